@@ -1,0 +1,234 @@
+"""The array type: a box around an immutable value. Its methods are the chapters' functions."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+import gradmesh.api as api
+from gradmesh.api.scope import current_scope, is_eager, known
+from gradmesh.errors import TraceError
+from gradmesh.ir import Constant, DType, NDArray, Shape, Value, Var
+from gradmesh.ir.builder import escaped_error
+from gradmesh.layout import Layout
+
+# An Array, a NumPy array, a Python number, or nested sequences of numbers.
+ArrayLike = Any
+# In a method, an unnamed receiver is held by the caller's stack, `self` and `getrefcount`.
+_TEMPORARY_REFERENCES = 3
+
+
+def _binary(name: str, reflected: bool = False) -> Any:
+    def method(self: Array, other: ArrayLike) -> Any:
+        if not isinstance(other, _OPERANDS):
+            return NotImplemented
+        function = getattr(api.elementwise, name)
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+def _in_place(name: str) -> Any:
+    def method(self: Array, other: ArrayLike) -> Any:
+        result = getattr(api.elementwise, name)(self, other)
+        # A weak array stands for a Python number, and those are immutable.
+        return result if self.weak else api.indexing.overwrite(self, result)
+
+    return method
+
+
+def _operators(name: str) -> tuple[Any, Any, Any]:
+    return _binary(name), _binary(name, reflected=True), _in_place(name)
+
+
+class Array:
+    """An array on a mesh. Make one with `asarray`, `relayout` or a creation function."""
+
+    __slots__ = ("__weakref__", "_is_selection", "_scope", "_value", "weak")
+    # NumPy's operators defer to ours.
+    __array_priority__ = 1000
+
+    def __init__(self, value: Value, weak: bool = False) -> None:
+        self._value = value
+        self._scope = current_scope()
+        self._is_selection = False
+        self.weak = weak
+
+    def _read(self) -> Value:
+        scope = current_scope()
+        return self._value if scope is None or scope is self._scope else scope.read(self)
+
+    def _write(self, value: Value) -> None:
+        scope = current_scope()
+        if scope is None or scope is self._scope:
+            self._value = value
+        else:
+            scope.write(self, value)
+
+    def _concrete(self, use: str, way_out: str) -> Constant:
+        value = self._read()
+        if (constant := known(value)) is not None:
+            return constant
+        if is_eager() and isinstance(value, Var):
+            raise escaped_error(value)
+        raise TraceError(
+            f"{use} needs the value of a traced {value.type} array, which exists only when the "
+            f"compiled code runs; {way_out}"
+        )
+
+    def _number(self, use: str, way_out: str = "return it, or use gm.callback") -> Any:
+        if self.size != 1:
+            error = ValueError if use.startswith("a Python") else TypeError
+            raise error(f"{use} needs an array of one element, got shape {self.shape}")
+        return self._concrete(use, way_out).whole().item()
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.type.shape)
+
+    @property
+    def size(self) -> int:
+        return self._value.type.size
+
+    @property
+    def layout(self) -> Layout:
+        """How the array is split over its mesh."""
+        return self._concrete("layout", "see compiled.explain(*args)").layout
+
+    @property
+    def T(self) -> Array:
+        return api.manipulation.permute_dims(self, tuple(reversed(range(self.ndim))))
+
+    @property
+    def mT(self) -> Array:
+        return api.products.matrix_transpose(self)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        return sys.modules["gradmesh"]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        view = self._concrete("NumPy", "use gradmesh's functions, or gm.callback").whole().view()
+        view.flags.writeable = False
+        return np.array(view, dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        return bool(self._number("a Python if or while", "use gm.cond, gm.where or gm.while_loop"))
+
+    def __int__(self) -> int:
+        return int(self._number("int()"))
+
+    def __float__(self) -> float:
+        return float(self._number("float()"))
+
+    def __complex__(self) -> complex:
+        return complex(self._number("complex()"))
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self.ndim:
+            raise TypeError(f"an index needs an integer scalar, got {self._value.type}")
+        way_out = "name the parameter in gm.compile(..., static=), or use gm.dynamic_slice"
+        return operator.index(self._number("a shape, slice bound or range", way_out))
+
+    def __format__(self, spec: str) -> str:
+        return format(self._number("formatting"), spec) if spec else str(self)
+
+    def __repr__(self) -> str:
+        constant = known(self._value)
+        if constant is None:
+            return f"Array(traced {self._value.type})"
+        values = np.array2string(constant.whole(), separator=", ", prefix="Array(")
+        layout = f", layout={constant.layout}" if constant.layout.mesh.dims else ""
+        return f"Array({values}, dtype={self.dtype}{layout})"
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a 0-dimensional array has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Array:
+        selection = api.indexing.read(self, key)
+        selection._is_selection = True
+        return selection
+
+    def __setitem__(self, key: Any, update: ArrayLike) -> None:
+        if self._is_selection and sys.getrefcount(self) <= _TEMPORARY_REFERENCES:
+            raise TypeError("u[i][j] = v would write to a copy and be lost; write u[i, j] = v")
+        api.indexing.write(self, key, update)
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self) -> Array:
+        return api.elementwise.negative(self)
+
+    def __pos__(self) -> Array:
+        return self.copy()
+
+    def __abs__(self) -> Array:
+        return api.elementwise.abs(self)
+
+    def __invert__(self) -> Array:
+        return api.elementwise.bitwise_invert(self)
+
+    def __matmul__(self, other: ArrayLike) -> Array:
+        return api.products.matmul(self, other)
+
+    def __rmatmul__(self, other: ArrayLike) -> Array:
+        return api.products.matmul(other, self)
+
+    def copy(self) -> Array:
+        return Array(self._read(), self.weak)
+
+    def item(self) -> Any:
+        return self._number("item()")
+
+    def astype(self, dtype: Any) -> Array:
+        return api.creation.astype(self, dtype)
+
+    def reshape(self, *shape: Any) -> Array:
+        return api.manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def sum(self, axis: Any = None, **options: Any) -> Array:
+        return api.statistics.sum(self, axis=axis, **options)
+
+    def mean(self, axis: Any = None, **options: Any) -> Array:
+        return api.statistics.mean(self, axis=axis, **options)
+
+    def max(self, axis: Any = None, **options: Any) -> Array:
+        return api.statistics.max(self, axis=axis, **options)
+
+    def min(self, axis: Any = None, **options: Any) -> Array:
+        return api.statistics.min(self, axis=axis, **options)
+
+
+_OPERANDS = (Array, int, float, complex, np.ndarray, np.generic, list, tuple)

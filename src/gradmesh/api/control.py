@@ -1,0 +1,210 @@
+"""Loops and branches. Outside `compile` they are Python's own."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradmesh.api import tree
+from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.manipulation import stack
+from gradmesh.api.operands import as_array, cast, value_of
+from gradmesh.api.scope import Scope, is_eager
+from gradmesh.api.state import State
+from gradmesh.ir import BOOL, INDEX, ArrayType, Builder, Value, bind, evaluate, literal, trace
+from gradmesh.ir.builder import building
+from gradmesh.primitives import control, scalar
+from gradmesh.primitives.elementwise import CheckIndex
+from gradmesh.primitives.indexing import DynamicSlice, DynamicUpdate
+from gradmesh.primitives.movement import full, reshape
+
+_COUNTER = ArrayType((), INDEX)
+
+
+def _scalar(x: ArrayLike, what: str) -> Array:
+    array = as_array(x)
+    if array.size != 1:
+        raise TypeError(f"{what} needs one value, got shape {array.shape}; reduce it first")
+    return Array(reshape(value_of(array), ()))
+
+
+class _Step:
+    """A loop's body, traced for the dtypes at which its weak state settles.
+
+    `body(state, *extras)` returns the next state and a tree of outputs.
+    """
+
+    def __init__(
+        self,
+        what: str,
+        body: Callable[..., tuple[Any, Any]],
+        init: Any,
+        extras: Sequence[ArrayType],
+    ) -> None:
+        self.init = State.of(init)
+        while True:
+            builder = Builder()
+            with building(builder), Scope(f"the body of {what}").entered():
+                before = self.init.holding([builder.input(x.type) for x in self.init.values])
+                state, outputs = body(before.tree(), *[builder.input(type) for type in extras])
+                after = State.of(state).joined(before, what, "state").placed_like(before)
+                self.outputs = State.of(outputs)
+                self._program, self._captured = builder.finish(
+                    [*after.values, *self.outputs.values]
+                )
+            if after.signature == self.init.signature:
+                break
+            values = map(cast, self.init.arrays(), [value.dtype for value in after.values])
+            self.init = after.holding(list(values))
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        return evaluate(self._program, [*inputs, *self._captured])
+
+
+def while_loop(
+    cond: Callable[[Any], ArrayLike],
+    body: Callable[[Any], Any],
+    init: Any,
+    *,
+    maximum_iterations: ArrayLike = None,
+) -> Any:
+    """Replace the state by `body(state)` while `cond(state)` holds, and return the last state.
+
+    Gradients pass through it with no bound on the number of trips.
+
+    Args:
+        cond: Gives one boolean from the state.
+        body: Gives the next state. It may write to the state that it gets.
+        init: The first state: a tree of arrays and numbers.
+        maximum_iterations: Ends the loop early. It may be traced.
+    """
+
+    def goes_on(state: State, trips: Value) -> Value:
+        holds = cast(_scalar(cond(state.tree()), "while_loop's condition"), BOOL)
+        return holds if limit is None else scalar.bitwise_and(holds, scalar.less(trips, limit))
+
+    limit = None if maximum_iterations is None else cast(maximum_iterations, INDEX)
+    if is_eager():
+        state, count = State.of(init), 0
+        while Array(goes_on(state, literal(count, INDEX))):
+            state, count = State.of(body(state.tree())).placed_like(state), count + 1
+        return state.tree()
+
+    step = _Step("while_loop", lambda state: (body(state), None), init, [])
+    types = [_COUNTER, *(value.type for value in step.init.values)]
+    with Scope("the condition of while_loop").entered():
+        test, captured = trace(lambda trips, *x: [goes_on(step.init.holding(x), trips)], types)
+
+    def tested(*values: Value) -> list[Value]:
+        return [*evaluate(test, [*values, *captured]), *values]
+
+    results = control.loop(
+        lambda _, trips, *values: tested(scalar.add(trips, 1), *step(*values)),
+        tested(literal(0, INDEX), *step.init.values),
+    )
+    return step.init.holding(results[2:]).tree()
+
+
+def _scan_length(xs: State, length: int | None) -> int:
+    lengths = {x.shape[0] if x.ndim else None for x in xs.values}
+    lengths |= set() if length is None else {operator.index(length)}
+    found = lengths.pop() if len(lengths) == 1 else None
+    if found is None or found < 0:
+        raise ValueError(
+            f"scan needs one length, from length= or the first axis of xs, got length={length} "
+            f"and shapes {[x.shape for x in xs.values]}"
+        )
+    return found
+
+
+def scan(
+    body: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `carry, y = body(carry, x)` for each row `x` of `xs`; return the carry and stacked `y`.
+
+    Args:
+        body: Gives the next carry and an output.
+        init: The first carry.
+        xs: A tree of arrays with a common first axis, or `None`.
+        length: The number of steps, if `xs` does not give it.
+        reverse: Go from the last row to the first. Outputs keep the order of the rows.
+    """
+    rows = State.of(xs)
+    count = _scan_length(rows, length)
+
+    def rows_at(position: Value) -> list[Value]:
+        return [reshape(DynamicSlice(0, 1)(x, position), x.shape[1:]) for x in rows.values]
+
+    def call(carry: Any, *row: Value) -> tuple[Any, Any]:
+        result = body(carry, rows.holding(row).tree())
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"scan's body must return (carry, y), got {result!r}")
+        return result[0], result[1]
+
+    if is_eager() and count:
+        state, ys = State.of(init), []
+        for position in reversed(range(count)) if reverse else range(count):
+            carry, y = call(state.tree(), *rows_at(literal(position, INDEX)))
+            state = State.of(carry).placed_like(state)
+            ys.append(State.of(y).tree())
+        return state.tree(), tree.map(lambda *y: stack(y), *(ys[::-1] if reverse else ys))
+
+    step = _Step("scan", call, init, [x.type.with_shape(x.shape[1:]) for x in rows.values])
+    carried = len(step.init.values)
+
+    def advance(_: Value, trips: Value, *values: Value) -> list[Value]:
+        position = scalar.subtract(count - 1, trips) if reverse else trips
+        results = step(*values[:carried], *rows_at(position))
+        stacks = [
+            DynamicUpdate(0, "fresh")(stacked, reshape(y, (1, *y.shape)), position)
+            for stacked, y in zip(values[carried:], results[carried:], strict=True)
+        ]
+        trips = scalar.add(trips, 1)
+        return [scalar.less(trips, count), trips, *results[:carried], *stacks]
+
+    empty = [full(y.type.with_shape((count, *y.shape)), 0) for y in step.outputs.values]
+    final: Sequence[Value] = [*step.init.values, *empty]
+    if count:
+        final = control.loop(advance, [literal(True, BOOL), literal(0, INDEX), *final], count)[2:]
+    stacked = tree.unflatten(step.outputs.structure, map(Array, final[carried:]))
+    return step.init.holding(final[:carried]).tree(), stacked
+
+
+def switch(index: ArrayLike, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+    """Run `branches[index](*operands)` and no other branch. A bad index raises `IndexError`."""
+    chosen = _scalar(index, "switch's index")
+    if chosen.dtype.kind not in "biu":
+        raise TypeError(f"switch needs an integer index, got {chosen.dtype}")
+    return _choose("switch", CheckIndex(len(branches))(cast(chosen, INDEX)), branches, operands)
+
+
+def cond(
+    pred: ArrayLike, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
+) -> Any:
+    """Run `if_true(*operands)` or `if_false(*operands)`, and not the other."""
+    holds = Array(cast(_scalar(pred, "cond's predicate"), BOOL))
+    return _choose("cond", cast(holds, INDEX), [if_false, if_true], operands)
+
+
+def _choose(
+    what: str, index: Value, branches: Sequence[Callable[..., Any]], operands: Sequence[Any]
+) -> Any:
+    given = State.of(tuple(operands))
+    if is_eager():
+        return State.of(branches[Array(index)](*given.tree())).tree()
+    builders, results = [Builder() for _ in branches], []
+    for builder, branch in zip(builders, branches, strict=True):
+        with building(builder), Scope(f"a branch of {what}").entered():
+            results.append(State.of(branch(*given.tree())))
+    outputs = []
+    for builder, result in zip(builders, results, strict=True):
+        with building(builder):
+            for other in results:
+                result = result.joined(other, what, "result")
+            outputs.append(result.values)
+    op, captured = control.switch_of(builders, outputs)
+    return result.holding(bind(op, index, *captured)).tree()

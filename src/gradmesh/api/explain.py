@@ -1,0 +1,92 @@
+"""What a compiled call would do: its layouts, its communication and its memory."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gradmesh.backends.lowering import Lowered
+from gradmesh.ir import ArrayType, Program, Value
+from gradmesh.layout import Layout
+from gradmesh.primitives.communication import Collective
+
+
+@dataclass(frozen=True)
+class Communication:
+    """One collective of a program.
+
+    Attributes:
+        kind: `all_reduce`, `reduce_scatter`, `all_gather` or `exchange`.
+        dims: The mesh dimensions along which devices take part.
+        nbytes: The most that one local device puts in or gets out, each time it runs.
+        source: The user's `file:line`.
+        depth: The number of loops and branches around it.
+    """
+
+    kind: str
+    dims: tuple[str, ...]
+    nbytes: int
+    source: str
+    depth: int
+
+
+def _collectives(program: Program, depth: int = 0) -> Iterator[Communication]:
+    for equation in program.equations:
+        op = equation.op
+        if isinstance(op, Collective):
+            nbytes = op.nbytes(*(value.type for value in equation.operands))
+            yield Communication(op.kind, op.dims, nbytes, equation.source, depth)
+        for body in op.bodies:
+            yield from _collectives(body, depth + 1)
+
+
+def _peak_bytes(program: Program) -> int:
+    """The most bytes of values alive at once, beyond the inputs."""
+    alive: dict[Value, int] = {}
+    total = peak = 0
+    for equation, dying in zip(program.equations, program.last_uses, strict=True):
+        made = {result: result.type.nbytes for result in equation.results}
+        alive.update(made)
+        total += sum(made.values())
+        peak = max(peak, total + max(map(_peak_bytes, equation.op.bodies), default=0))
+        total -= sum(alive.pop(value, 0) for value in dying)
+    return peak
+
+
+class Report:
+    """Print it, or read its attributes.
+
+    Attributes:
+        collectives: Every collective, in program order.
+        peak_bytes: The most memory that a device needs, inputs included, before fusion saves
+            any. A loop's tape counts as one step.
+    """
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered = lowered
+        programs = lowered.device_programs
+        self.collectives = [
+            max(versions, key=lambda collective: collective.nbytes)
+            for versions in zip(*map(_collectives, programs), strict=True)
+        ]
+        self.peak_bytes = max(
+            _peak_bytes(program) + sum(type.nbytes for type in program.input_types)
+            for program in programs
+        )
+
+    def __repr__(self) -> str:
+        lowered = self._lowered
+        lines = [f"{lowered.what} on {lowered.mesh}"]
+        lines += _arrays("inputs", lowered.program.input_types, lowered.input_layouts)
+        lines += _arrays("outputs", lowered.program.output_types, lowered.output_layouts)
+        lines.append("communication:" if self.collectives else "communication: none")
+        lines += [
+            f"  {c.kind} over {', '.join(c.dims)}: {c.nbytes:,} bytes"
+            f"{' in a loop or branch' * bool(c.depth)}, from {os.path.basename(c.source)}"
+            for c in self.collectives
+        ]
+        return "\n".join([*lines, f"peak memory per device: {self.peak_bytes:,} bytes"])
+
+
+def _arrays(title: str, types: Sequence[ArrayType], layouts: Sequence[Layout]) -> list[str]:
+    pairs = zip(types, layouts, strict=True)
+    return [f"{title}:", *(f"  {t!s:20} {layout.specs or 'replicated'}" for t, layout in pairs)]

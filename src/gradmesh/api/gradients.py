@@ -1,0 +1,165 @@
+"""Derivatives of functions of trees."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradmesh.api import tree
+from gradmesh.api.array import Array
+from gradmesh.api.operands import as_array, cast, value_of
+from gradmesh.api.scope import Scope, is_eager
+from gradmesh.api.state import State
+from gradmesh.ir import Builder, Tangent, Value
+from gradmesh.ir.builder import RunningBuilder, building
+from gradmesh.ir.types import is_inexact, kind
+from gradmesh.primitives.elementwise import StopGradient
+from gradmesh.primitives.movement import filled
+from gradmesh.primitives.placement import LayoutLike
+from gradmesh.transforms import forward
+from gradmesh.transforms.reverse import linearize
+from gradmesh.transforms.simplify import simplify
+
+
+class _Traced:
+    """A function of a tuple of trees, recorded as a program. Outside `compile` it also runs."""
+
+    def __init__(
+        self, what: str, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool
+    ) -> None:
+        self.primals = State.of(tuple(primals))
+        eager = is_eager()
+        builder = RunningBuilder() if eager else Builder()
+        with building(builder), Scope(f"a function under {what}").entered():
+            inputs = [builder.input(x.type, x if eager else None) for x in self.primals.values]
+            result = function(*self.primals.holding(inputs).tree())
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError(f"{what} with has_aux=True needs a function that returns a pair")
+            self.outputs = State.of(result[0] if has_aux else result)
+            self._aux, self._aux_structure = tree.flatten(result[1] if has_aux else None)
+            extras = [value_of(leaf) for leaf in self._aux if isinstance(leaf, Array)]
+            program, captured = builder.finish([*self.outputs.values, *extras])
+        self.program = program if eager else simplify(program)
+        self.inputs = [*self.primals.values, *captured]
+        self.wanted = range(len(self.outputs.values))
+
+    def results(self, values: Sequence[Value]) -> tuple[Any, Any]:
+        """The output and the auxiliary tree."""
+        extras = iter(values[len(self.wanted) :])
+        aux = [Array(next(extras), x.weak) if isinstance(x, Array) else x for x in self._aux]
+        output = self.outputs.holding(values[: len(self.wanted)]).tree()
+        return output, tree.unflatten(self._aux_structure, aux)
+
+
+def _directions(what: str, given: Any, like: State) -> list[Tangent]:
+    """The leaves of a tree of tangents or cotangents. Those of integers are ignored."""
+    leaves, structure = tree.flatten(given)
+    if structure != like.structure:
+        raise TypeError(f"{what} must have the structure {like.structure}, got {structure}")
+    directions: list[Tangent] = []
+    for position, (leaf, primal) in enumerate(zip(leaves, like.values, strict=True)):
+        direction = cast(leaf, primal.dtype) if is_inexact(primal.dtype) else None
+        if direction and direction.shape != primal.shape:
+            name = tree.paths(structure, what)[position]
+            raise ValueError(f"{name} must have shape {primal.shape}, got {direction.shape}")
+        directions.append(direction)
+    return directions
+
+
+def _derivatives(found: Sequence[Tangent], primals: State) -> Any:
+    """A tree of derivatives, with zeros for unused ones, each in its primal's layout."""
+    values = map(LayoutLike(optional=True), filled(found, primals.values), primals.values)
+    return primals.holding(list(values)).tree()
+
+
+def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`fn(*primals)`, and its derivative in the direction of `tangents`."""
+    traced = _Traced("jvp", fn, primals, has_aux=False)
+    given = _directions("tangents", tuple(tangents), traced.primals)
+    given += [None] * (len(traced.inputs) - len(given))
+    outputs, derivatives = forward.jvp(traced.program, traced.inputs, given, traced.wanted)
+    return traced.results(outputs)[0], _derivatives(derivatives, traced.outputs.holding(outputs))
+
+
+def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`fn(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents.
+
+    With `has_aux`, `fn` returns a pair, whose second item comes third in the result.
+    """
+    return _vjp(_Traced("vjp", fn, primals, has_aux))[: 2 + has_aux]
+
+
+def _vjp(traced: _Traced) -> tuple[Any, Callable[[Any], Any], Any]:
+    primals = traced.primals
+    active = [position for position, x in enumerate(primals.values) if is_inexact(x.dtype)]
+    outputs, pullback = linearize(traced.program, traced.inputs, active, traced.wanted)
+
+    def pull(cotangent: Any) -> Any:
+        found = pullback(_directions("cotangent", cotangent, traced.outputs), [None] * len(active))
+        return _derivatives(forward.spread(len(primals.values), active, found), primals)
+
+    output, aux = traced.results(outputs)
+    return output, pull, aux
+
+
+def value_and_grad(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """Like `grad`, but the new function returns `(fn's result, gradient)`."""
+    chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @functools.wraps(fn, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not all(-len(args) <= position < len(args) for position in chosen):
+            raise TypeError(f"grad has argnums={argnums}, but got {len(args)} positional arguments")
+
+        def partial(*primals: Any) -> Any:
+            replaced = {p % len(args): x for p, x in zip(chosen, primals, strict=True)}
+            return fn(*(replaced.get(p, x) for p, x in enumerate(args)), **kwargs)
+
+        traced = _Traced("grad", partial, [args[position] for position in chosen], has_aux)
+        _check_gradient(traced)
+        value, pull, aux = _vjp(traced)
+        gradients = pull(1)
+        return (value, aux) if has_aux else value, gradients[0] if isinstance(
+            argnums, int
+        ) else gradients
+
+    return differentiated
+
+
+def _check_gradient(traced: _Traced) -> None:
+    for position, primal in enumerate(traced.primals.values):
+        if not is_inexact(primal.dtype):
+            name = tree.paths(traced.primals.structure, "arguments")[position]
+            raise TypeError(f"grad needs floating-point inputs, but {name} is {primal.dtype}")
+    types = [value.type for value in traced.outputs.values]
+    if not traced.outputs.structure.is_leaf() or types[0].shape or kind(types[0].dtype) != "f":
+        raise TypeError(
+            f"grad needs a function that returns one real scalar, got {types}; "
+            "reduce the result, or use has_aux=True or gm.vjp"
+        )
+
+
+def grad(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the gradient of the scalar function `fn`.
+
+    Args:
+        fn: Returns one real scalar, or with `has_aux` a pair of that and anything else.
+        argnums: The positional argument to differentiate, or a tuple of them.
+        has_aux: Whether to return `(gradient, the second item of fn's result)`.
+    """
+    both = value_and_grad(fn, argnums, has_aux)
+
+    @functools.wraps(fn, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient
+
+
+def stop_gradient(x: Any) -> Any:
+    """The same tree of values, which derivatives treat as constants."""
+    return tree.map(lambda leaf: Array(StopGradient()(value_of(leaf)), as_array(leaf).weak), x)

@@ -1,0 +1,71 @@
+"""From what users pass to the values that primitives take."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.dtypes import NUMBER_DTYPES, as_dtype, promote
+from gradmesh.ir import Constant, DType, Shape, Value, literal
+from gradmesh.ir.program import Literal
+from gradmesh.primitives.elementwise import convert
+
+
+def is_weak(x: ArrayLike) -> bool:
+    return x.weak if isinstance(x, Array) else type(x) in NUMBER_DTYPES
+
+
+def value_of(x: ArrayLike) -> Value:
+    """The value of an array, or a private copy of anything else."""
+    if isinstance(x, Array):
+        return x._read()
+    host = np.array(x)
+    host = host.astype(as_dtype(host.dtype), copy=False)
+    return Constant.of(host) if host.ndim else Literal(host)
+
+
+def as_array(x: ArrayLike) -> Array:
+    """A new box, so that writes to it leave `x` alone."""
+    return Array(value_of(x), is_weak(x))
+
+
+def common_dtype(*operands: ArrayLike) -> DType:
+    return promote(*[(_dtype_of(x), is_weak(x)) for x in operands])
+
+
+def _dtype_of(x: ArrayLike) -> DType:
+    if isinstance(x, Array):
+        return x.dtype
+    if (dtype := NUMBER_DTYPES.get(type(x))) is not None:
+        return dtype
+    return as_dtype(np.asarray(x).dtype)
+
+
+def cast(x: ArrayLike, dtype: DType) -> Value:
+    """The value of `x` in a dtype. A Python integer that does not fit raises `OverflowError`."""
+    if type(x) in NUMBER_DTYPES:
+        with np.errstate(over="ignore"):
+            return literal(x, dtype)
+    return convert(value_of(x), dtype)
+
+
+def promoted(*operands: ArrayLike) -> list[Value]:
+    dtype = common_dtype(*operands)
+    return [cast(x, dtype) for x in operands]
+
+
+def as_shape(shape: int | Sequence[int]) -> Shape:
+    lengths: Any = shape if isinstance(shape, Sequence) or np.ndim(shape) else (shape,)
+    return tuple(map(operator.index, lengths))
+
+
+def as_axis(axis: int, ndim: int) -> int:
+    return np.lib.array_utils.normalize_axis_index(operator.index(axis), ndim)
+
+
+def as_axes(axis: int | Sequence[int] | None, ndim: int) -> Shape:
+    if axis is None:
+        return tuple(range(ndim))
+    return np.lib.array_utils.normalize_axis_tuple(as_shape(axis), ndim)

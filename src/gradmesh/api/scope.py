@@ -1,0 +1,83 @@
+"""Who may write to an array while a function is being traced."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from gradmesh.errors import TraceError
+from gradmesh.ir import Builder, Constant, Value, Var, current_builder
+from gradmesh.ir.builder import escaped_error
+
+if TYPE_CHECKING:
+    from gradmesh.api.array import Array
+
+_current: ContextVar[Scope | None] = ContextVar("scope", default=None)
+current_scope = _current.get
+
+
+class Scope:
+    """A traced function. It owns the arrays made inside it, and may only read the others."""
+
+    def __init__(self, what: str) -> None:
+        self.what = what
+        self.parent = current_scope()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def read(self, array: Array) -> Value:
+        """The value of an array made outside."""
+        if self.parent is None or array._scope is self.parent:
+            return array._value
+        return self.parent.read(array)
+
+    def write(self, array: Array, value: Value) -> None:
+        raise TraceError(
+            f"{self.what} cannot write to an array from outside it; pass the array in and "
+            "return it, or write to a copy()"
+        )
+
+
+class CompileScope(Scope):
+    """Arrays from outside become inputs, and writes to them become outputs."""
+
+    def __init__(self, builder: Builder) -> None:
+        super().__init__("a compiled function")
+        self._builder = builder
+        self.captured: list[Array] = []
+        self.latest: dict[int, Value] = {}
+
+    def read(self, array: Array) -> Value:
+        if id(array) not in self.latest:
+            if isinstance(array._value, Var):
+                raise escaped_error(array._value)
+            self.captured.append(array)
+            self.latest[id(array)] = self._builder.input(array._value.type)
+        return self.latest[id(array)]
+
+    def write(self, array: Array, value: Value) -> None:
+        self.read(array)
+        self.latest[id(array)] = value
+
+
+def is_eager() -> bool:
+    """Whether operations run as they are called, so that Python can branch on their results."""
+    builder = current_builder()
+    while builder is not None and builder.runs_code:
+        builder = builder.parent
+    return builder is None
+
+
+def known(value: Value) -> Constant | None:
+    """The data behind a value, unless it exists only when compiled code runs."""
+    while isinstance(value, Var) and value.known is not None:
+        value = value.known
+    return value if isinstance(value, Constant) else None

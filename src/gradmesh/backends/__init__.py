@@ -1,0 +1,14 @@
+"""Running programs: at once by NumPy, or compiled to machine code."""
+
+from gradmesh.backends.eager import execute
+from gradmesh.backends.lowering import Executable, Lowered
+from gradmesh.ir.builder import set_executor
+
+set_executor(execute)
+
+
+def build(lowered: Lowered) -> Executable:
+    """Compile a program with its mesh's backend."""
+    from gradmesh.backends.native import NativeExecutable
+
+    return NativeExecutable(lowered)

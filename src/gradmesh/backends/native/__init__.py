@@ -1,0 +1,1 @@
+from gradmesh.backends.reference import ReferenceExecutable as NativeExecutable

@@ -1,0 +1,176 @@
+"""Applying primitives: recorded by the current builder, or else run at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gradmesh.errors import TraceError
+from gradmesh.ir.program import Environment, Equation, Literal, Program, Value, Var
+from gradmesh.ir.source import current_source
+from gradmesh.ir.types import ArrayType
+
+if TYPE_CHECKING:
+    from gradmesh.ir.primitive import Primitive
+
+Executor = Callable[["Primitive", Sequence[Value]], Sequence[Value]]
+
+_current: ContextVar[Builder | None] = ContextVar("builder", default=None)
+current_builder = _current.get
+_execute: Executor
+
+
+def set_executor(executor: Executor) -> None:
+    """Name the backend that runs operations outside any trace."""
+    global _execute
+    _execute = executor
+
+
+def bind(op: Primitive, *operands: Value) -> Sequence[Value]:
+    """Apply `op` and return all its results."""
+    builder = _current.get()
+    return _execute(op, operands) if builder is None else builder.apply(op, operands)
+
+
+@contextmanager
+def building(builder: Builder | None) -> Iterator[None]:
+    """Send operations to `builder`; with None, run them at once."""
+    token = _current.set(builder)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def escaped_error(var: Var) -> TraceError:
+    made = f" (made at {var.equation.source})" if var.equation else ""
+    return TraceError(
+        f"a traced {var.type} array{made} is used outside the function that was being traced; "
+        "return it from that function instead of storing it elsewhere"
+    )
+
+
+class Builder:
+    """Records operations as a program, sharing repeated ones and applying their rewrites.
+
+    Values from outside become extra inputs, which follow the declared ones.
+    """
+
+    # Whether variables carry the values that they stand for.
+    runs_code = False
+
+    def __init__(self) -> None:
+        self.parent = _current.get()
+        self.inputs: list[Var] = []
+        self.equations: list[Equation] = []
+        self.captured: dict[Value, Var] = {}
+        self._seen: dict[tuple[object, ...], Sequence[Value]] = {}
+
+    def input(self, type: ArrayType, known: Value | None = None) -> Var:
+        self.inputs.append(Var(type, self, known))
+        return self.inputs[-1]
+
+    def owns(self, value: Value) -> bool:
+        return isinstance(value, Var) and value.builder is self
+
+    def apply(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+        if op.has_effects:
+            return self.record(op, [self.lift(value) for value in operands])
+        key = (op, *operands)
+        if (results := self._seen.get(key)) is None:
+            results = self._seen[key] = self._simplest(op, operands)
+        return results
+
+    def _simplest(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+        types = op.infer(*(value.type for value in operands))
+        if op.cheap and operands and not types[0].shape:
+            scalars = [value.whole() for value in operands if isinstance(value, Literal)]
+            if len(scalars) == len(operands):
+                with np.errstate(all="ignore"):
+                    return [Literal(np.asarray(result)) for result in op.evaluate(*scalars)]
+        if (simpler := op.rewrite(*operands)) is not None:
+            return [simpler]
+        return self.record(op, [self.lift(value) for value in operands], types)
+
+    def record(
+        self, op: Primitive, operands: Sequence[Value], types: Sequence[ArrayType] | None = None
+    ) -> Sequence[Var]:
+        if types is None:
+            types = op.infer(*(value.type for value in operands))
+        results = [Var(type, self) for type in types]
+        equation = Equation(op, operands, results, current_source())
+        for result in results:
+            result.equation = equation
+        self.equations.append(equation)
+        return results
+
+    def lift(self, value: Value) -> Value:
+        """The value as this program refers to it."""
+        if isinstance(value, Literal) or self.owns(value):
+            return value
+        if value not in self.captured:
+            self.captured[value] = Var(value.type, self)
+        return self.captured[value]
+
+    def capture_all(self, values: Sequence[Value]) -> list[Var]:
+        """An input for each outside value, whether or not it was used."""
+        return [self.captured.get(value) or Var(value.type, self) for value in values]
+
+    def finish(self, outputs: Sequence[Value]) -> tuple[Program, list[Value]]:
+        """The program, and the outside values to pass after its declared inputs."""
+        outputs = [self.lift(value) for value in outputs]
+        inputs = [*self.inputs, *self.captured.values()]
+        return Program(inputs, list(self.equations), outputs), list(self.captured)
+
+
+class PartialBuilder(Builder):
+    """Records only what depends on its inputs, and leaves the rest to the enclosing context."""
+
+    def apply(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+        if any(self.owns(value) for value in operands):
+            return self.apply_dependent(op, operands)
+        with building(self.parent):
+            return bind(op, *operands)
+
+    def apply_dependent(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+        return super().apply(op, operands)
+
+
+class RunningBuilder(PartialBuilder):
+    """Runs each operation as it records it, so that Python's `if` and `while` can read values."""
+
+    runs_code = True
+
+    def known(self, value: Value) -> Value:
+        if isinstance(value, Var) and value.builder is self and value.known is not None:
+            return value.known
+        return value
+
+    def apply_dependent(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+        with building(self.parent):
+            values = bind(op, *map(self.known, operands))
+        results = self.record(op, [self.lift(v) for v in operands], [v.type for v in values])
+        for result, value in zip(results, values, strict=True):
+            result.known = value
+        return results
+
+
+def trace(
+    function: Callable[..., Sequence[Value]], types: Sequence[ArrayType]
+) -> tuple[Program, list[Value]]:
+    """Record a function of values. Returns the program and the values that it captured."""
+    builder = Builder()
+    with building(builder):
+        return builder.finish(function(*[builder.input(type) for type in types]))
+
+
+def evaluate(program: Program, inputs: Sequence[Value]) -> list[Value]:
+    """Apply a program's operations in the current context."""
+    values = Environment(zip(program.inputs, inputs, strict=True))
+    for equation in program.replay():
+        values.write(equation.results, bind(equation.op, *values.read(equation.operands)))
+    return values.read(program.outputs)

@@ -1,0 +1,208 @@
+"""Values, equations and programs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradmesh.errors import LayoutError
+from gradmesh.ir.source import replayed_source
+from gradmesh.ir.types import ArrayType, DType, NDArray, Shape
+from gradmesh.layout import UNPLACED, Layout, box_slices
+
+if TYPE_CHECKING:
+    from gradmesh.ir.builder import Builder
+    from gradmesh.ir.primitive import Primitive
+
+
+class Value:
+    """An immutable array, symbolic or concrete. Values compare by identity."""
+
+    __slots__ = ("type",)
+    type: ArrayType
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+
+class Var(Value):
+    """A symbolic value. `known` is what it stands for, where the trace also runs the code."""
+
+    __slots__ = ("builder", "equation", "known")
+
+    def __init__(self, type: ArrayType, builder: Builder, known: Value | None = None) -> None:
+        self.type = type
+        self.builder = builder
+        self.known = known
+        self.equation: Equation | None = None
+
+
+class Constant(Value):
+    """Concrete data with a layout, which nobody writes to.
+
+    Devices of one process share memory, so the data is held either whole, with each shard a view
+    of it, or as one shard per local device.
+    """
+
+    __slots__ = ("_shards", "_whole", "layout")
+
+    def __init__(
+        self,
+        type: ArrayType,
+        layout: Layout,
+        whole: Any = None,
+        shards: Sequence[NDArray] | None = None,
+    ) -> None:
+        self.type = type
+        self.layout = layout
+        self._whole = whole
+        self._shards = shards
+
+    @staticmethod
+    def of(array: NDArray, layout: Layout = UNPLACED) -> Constant:
+        """Wrap an array that the caller gives up."""
+        return Constant(ArrayType(array.shape, array.dtype), layout, array)
+
+    def whole(self) -> NDArray:
+        """The whole value. This never talks to another process."""
+        shards = self._shards
+        if shards is not None and self._whole is None:
+            self._whole = self._assemble(shards)
+            self._shards = None
+        whole: NDArray = self._whole
+        return whole
+
+    def shards(self) -> Sequence[NDArray]:
+        """One array for each local device, in id order."""
+        shards = self._shards
+        if shards is not None:
+            return shards
+        return [
+            self._whole[(*box_slices(self.layout.box(self.shape, device)), ...)]
+            for device in self.layout.mesh.local_device_ids
+        ]
+
+    def _assemble(self, shards: Sequence[NDArray]) -> NDArray:
+        if shards[0].shape == self.shape:
+            return shards[0]
+        devices = self.layout.mesh.local_device_ids
+        pieces = {self.layout.box(self.shape, d): s for d, s in zip(devices, shards, strict=True)}
+        if sum(piece.size for piece in pieces.values()) < self.type.size:
+            raise LayoutError(
+                f"other processes hold parts of this array ({self.layout}); in every process, "
+                "call gm.relayout(x, gm.Layout([], mesh)) first"
+            )
+        whole = np.empty(self.shape, self.dtype)
+        for box, piece in pieces.items():
+            whole[box_slices(box)] = piece
+        return whole
+
+
+class Literal(Constant):
+    """A scalar that is part of a program's text. Equal bits make equal literals."""
+
+    __slots__ = ("_key",)
+
+    def __init__(self, scalar: NDArray) -> None:
+        super().__init__(ArrayType((), scalar.dtype), UNPLACED, scalar)
+        self._key = (scalar.dtype, scalar.tobytes())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Literal) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def literal(number: Any, dtype: DType) -> Literal:
+    return Literal(np.array(number, dtype))
+
+
+@dataclass(eq=False, slots=True)
+class Equation:
+    """`results = op(*operands)`, from the user's line `source`."""
+
+    op: Primitive
+    operands: Sequence[Value]
+    results: Sequence[Var]
+    source: str
+
+
+@dataclass(eq=False, repr=False)
+class Program:
+    """A closed, straight-line function: it reads only its inputs and literals."""
+
+    inputs: Sequence[Var]
+    equations: Sequence[Equation]
+    outputs: Sequence[Value]
+
+    @property
+    def input_types(self) -> list[ArrayType]:
+        return [var.type for var in self.inputs]
+
+    @property
+    def output_types(self) -> list[ArrayType]:
+        return [value.type for value in self.outputs]
+
+    @cached_property
+    def has_effects(self) -> bool:
+        return any(equation.op.has_effects for equation in self.equations)
+
+    @cached_property
+    def last_uses(self) -> list[list[Value]]:
+        """For each equation, the variables that nothing needs after it."""
+        needed, dying = set(self.outputs), []
+        for equation in reversed(self.equations):
+            mentioned = dict.fromkeys([*equation.operands, *equation.results])
+            dying.append([v for v in mentioned if isinstance(v, Var) and v not in needed])
+            needed.update(mentioned)
+        return dying[::-1]
+
+    def walk(self) -> Iterator[Equation]:
+        """Every equation, those of nested programs included."""
+        for equation in self.equations:
+            yield equation
+            for body in equation.op.bodies:
+                yield from body.walk()
+
+    def replay(self) -> Iterator[Equation]:
+        """The equations, such that whatever is emitted for one keeps its source line."""
+        return replay(self.equations)
+
+
+def replay(equations: Sequence[Equation]) -> Iterator[Equation]:
+    outer = replayed_source.get()
+    try:
+        for equation in equations:
+            replayed_source.set(equation.source)
+            yield equation
+    finally:
+        replayed_source.set(outer)
+
+
+class Environment(dict[Value, Value]):
+    """What each variable of a program stands for. Literals stand for themselves."""
+
+    def __missing__(self, key: Value) -> Value:
+        if isinstance(key, Var):
+            raise KeyError(key)
+        return key
+
+    def read(self, values: Sequence[Value]) -> list[Value]:
+        return [self[value] for value in values]
+
+    def write(self, variables: Sequence[Value], values: Sequence[Value]) -> None:
+        self.update(zip(variables, values, strict=True))

@@ -1,0 +1,1 @@
+"""One record per primitive operation, and the helpers that rules build on."""

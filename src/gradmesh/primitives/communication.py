@@ -1,0 +1,117 @@
+"""Communication in one device's program.
+
+All devices of a mesh reach the same collectives in the same order, even those with nothing to
+send, so none of these is ever dropped or merged by one device alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import ClassVar
+
+from gradmesh.ir import ArrayType, NDArray, Primitive
+
+
+class Communication(Primitive):
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Collective(Communication):
+    """An operation among `group`, the device ids in rank order, which lie along `dims`."""
+
+    kind: ClassVar[str]
+    dims: tuple[str, ...]
+    group: tuple[int, ...]
+
+    def nbytes(self, *types: ArrayType) -> int:
+        """The larger of what this device puts in and gets out."""
+        return max(sum(t.nbytes for t in side) for side in (types, self.infer(*types)))
+
+
+def resized(type: ArrayType, axis: int, length: int) -> ArrayType:
+    return type.with_shape((*type.shape[:axis], length, *type.shape[axis + 1 :]))
+
+
+@dataclass(frozen=True)
+class AllReduce(Collective):
+    """Every rank gets the combination of all operands, taken in rank order."""
+
+    kind = "all_reduce"
+    op: str
+
+    def infer(self, x: ArrayType) -> Sequence[ArrayType]:
+        return [x]
+
+
+@dataclass(frozen=True)
+class ReduceScatter(Collective):
+    """Rank `r` gets the next `lengths[r]` positions along `axis` of the combination."""
+
+    kind = "reduce_scatter"
+    op: str
+    axis: int
+    lengths: tuple[int, ...]
+    rank: int
+
+    def infer(self, x: ArrayType) -> Sequence[ArrayType]:
+        return [resized(x, self.axis, self.lengths[self.rank])]
+
+
+@dataclass(frozen=True)
+class AllGather(Collective):
+    """Concatenate along `axis`, where rank `r` has `lengths[r]` positions."""
+
+    kind = "all_gather"
+    axis: int
+    lengths: tuple[int, ...]
+
+    def infer(self, x: ArrayType) -> Sequence[ArrayType]:
+        return [resized(x, self.axis, sum(self.lengths))]
+
+
+@dataclass(frozen=True)
+class Exchange(Collective):
+    """Send each operand to one device of `targets`, and receive one array from each source."""
+
+    kind = "exchange"
+    targets: tuple[int, ...]
+    sources: tuple[int, ...]
+    received: tuple[ArrayType, ...]
+
+    def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
+        return self.received
+
+
+# Posts this device's arrays by slot, waits for the other threads, and returns all their posts.
+Meeting = Callable[[Mapping[int, NDArray]], Sequence[Mapping[int, NDArray]]]
+current_meeting: ContextVar[Meeting] = ContextVar("meeting")
+
+
+@dataclass(frozen=True)
+class Share(Communication):
+    """A barrier of a process's device threads, across which they read each other's arrays.
+
+    Collectives between threads are all lowered to this. Each operand is posted in one of `slots`,
+    and each result is what a thread posted: `reads` holds (thread, slot, type).
+
+    Attributes:
+        slot_count: The number of slots, which is the same on all threads.
+        lends: Whether some thread posts too much to copy, so that peers read its own memory.
+    """
+
+    slots: tuple[int, ...]
+    reads: tuple[tuple[int, int, ArrayType], ...]
+    slot_count: int
+    lends: bool
+
+    def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
+        return [type for _, _, type in self.reads]
+
+    def evaluate(self, *arrays: NDArray) -> Sequence[NDArray]:
+        posts = current_meeting.get()(dict(zip(self.slots, arrays, strict=True)))
+        return [posts[thread][slot] for thread, slot, _ in self.reads]

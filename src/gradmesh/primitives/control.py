@@ -1,0 +1,106 @@
+"""Loops and branches. Each transformation has its own rule for these two."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gradmesh.ir import ArrayType, Builder, Primitive, Program, Value, bind, trace
+from gradmesh.ir.builder import building
+from gradmesh.ir.program import Literal
+
+Body = Callable[..., Sequence[Value]]
+
+
+def interpret(program: Program, inputs: Sequence[Any]) -> list[Any]:
+    """A program's meaning in NumPy."""
+    values: dict[Value, Any] = dict(zip(program.inputs, inputs, strict=True))
+
+    def read(operands: Sequence[Value]) -> list[Any]:
+        return [x.whole() if isinstance(x, Literal) else values[x] for x in operands]
+
+    for equation, dying in zip(program.equations, program.last_uses, strict=True):
+        results = equation.op.evaluate(*read(equation.operands))
+        for var, result in zip(equation.results, results, strict=True):
+            values[var] = result if var.type.tape else np.asarray(result)
+        for value in dying:
+            del values[value]
+    return read(program.outputs)
+
+
+@dataclass(frozen=True)
+class Loop(Primitive):
+    """Replace the state by `body(*state, *constants)` while the state's first value is true.
+
+    The operands are the state and then the constants. `trips` is the count, where it is known.
+    """
+
+    body: Program = field(repr=False)
+    trips: int | None = None
+
+    @property
+    def bodies(self) -> Sequence[Program]:
+        return (self.body,)
+
+    @property
+    def carried(self) -> int:
+        """How many of the operands are state."""
+        return len(self.body.outputs)
+
+    def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
+        return types[: self.carried]
+
+    def evaluate(self, *arrays: Any) -> Sequence[Any]:
+        state, constants = list(arrays[: self.carried]), arrays[self.carried :]
+        while state[0]:
+            state = interpret(self.body, [*state, *constants])
+        return state
+
+
+@dataclass(frozen=True)
+class Switch(Primitive):
+    """`(index, *operands)` to `branches[index](*operands)`. The index is in range."""
+
+    branches: tuple[Program, ...] = field(repr=False)
+
+    @property
+    def bodies(self) -> Sequence[Program]:
+        return self.branches
+
+    def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
+        return self.branches[0].output_types
+
+    def evaluate(self, index: Any, *arrays: Any) -> Sequence[Any]:
+        return interpret(self.branches[int(index)], arrays)
+
+
+def loop(body: Body, state: Sequence[Value], trips: int | None = None) -> Sequence[Value]:
+    """Emit a loop. Whatever `body` captures becomes its constants."""
+    program, constants = trace(body, [value.type for value in state])
+    return bind(Loop(program, trips), *state, *constants)
+
+
+def switch(index: Value, branches: Sequence[Callable[[], Sequence[Value]]]) -> Sequence[Value]:
+    """Emit a choice between functions. Whatever they capture becomes the operands."""
+    builders, outputs = [Builder() for _ in branches], []
+    for builder, branch in zip(builders, branches, strict=True):
+        with building(builder):
+            outputs.append(branch())
+    op, operands = switch_of(builders, outputs)
+    return bind(op, index, *operands)
+
+
+def switch_of(
+    builders: Sequence[Builder], outputs: Sequence[Sequence[Value]]
+) -> tuple[Switch, list[Value]]:
+    """A choice between what some builders recorded, and the operands to pass after its index."""
+    lifted = [list(map(b.lift, own)) for b, own in zip(builders, outputs, strict=True)]
+    operands = list(dict.fromkeys(value for builder in builders for value in builder.captured))
+    programs = tuple(
+        Program(builder.capture_all(operands), builder.equations, results)
+        for builder, results in zip(builders, lifted, strict=True)
+    )
+    return Switch(programs), operands

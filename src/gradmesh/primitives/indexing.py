@@ -1,0 +1,291 @@
+"""Reading and writing at run-time positions.
+
+Positions have already passed `CheckIndex`. On a split axis each device subtracts its offset, reads
+zeros and drops writes outside its shard, and a read leaves a pending sum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from gradmesh.ir import INDEX, ArrayType, Factors, NDArray, Primitive, Shape, Site, Tangent, Value
+from gradmesh.ir.primitive import Contribution, Example
+from gradmesh.primitives import scalar
+from gradmesh.primitives.base import sample
+from gradmesh.primitives.movement import Iota, broadcast_to, filled, full, reshape
+
+# "fresh" writes to a place known to hold zeros: it runs as "set" and differentiates as "add".
+Mode = Literal["set", "add", "fresh"]
+# Adding negative zero changes nothing, not even the sign of a zero.
+NOTHING = -0.0
+
+
+def _local_indices(site: Site, axis: int, indices: Sequence[Value]) -> list[Value]:
+    starts = [site.operand_interval(0, axis + number)[0] for number in range(len(indices))]
+    return [scalar.subtract(i, s) if s else i for i, s in zip(indices, starts, strict=True)]
+
+
+def _is_split(site: Site, axis: int) -> bool:
+    return len(site.operand_splits[0][axis].cuts(0)) > 1
+
+
+@dataclass(frozen=True)
+class Indexed(Primitive):
+    """Index arrays of one shape that select along consecutive axes, from `axis` on.
+
+    The first `batch` axes of the array and of the indices go together. With an array of shape
+    (B, L, J, R) and indices (B, I), batch=1 and axis=2 select (B, L, I, R).
+    """
+
+    axis: int
+    batch: int = 0
+
+    def selected_shape(self, shape: Shape, index_shape: Shape, count: int) -> Shape:
+        return (*shape[: self.axis], *index_shape[self.batch :], *shape[self.axis + count :])
+
+    def _labels(self, ndim: int, index_ndim: int, count: int) -> tuple[Shape, Shape]:
+        """The factors of the indices and of the selection; the array's are its axis numbers."""
+        indices = (*range(self.batch), *range(ndim, ndim + index_ndim - self.batch))
+        return indices, self.selected_shape(tuple(range(ndim)), indices, count)
+
+    def _locate(self, shape: Shape, indices: Sequence[NDArray]) -> tuple[Any, NDArray | None]:
+        """A NumPy key for the selection, and which index positions are inside, unless all are."""
+        own = indices[0].ndim - self.batch
+        spread = (*[slice(None)] * self.batch, *[None] * (self.axis - self.batch), ...)
+        inside: Any = True
+        for index, length in zip(indices, shape[self.axis :], strict=False):
+            inside = inside & (index >= 0) & (index < length)
+        if not self.batch:
+            key = [*[slice(None)] * self.axis, *indices]
+        else:
+            grid = np.indices(shape[: self.axis], sparse=True)
+            key = [*(g[(..., *[None] * own)] for g in grid), *(index[spread] for index in indices)]
+        return tuple(key), None if inside.all() else np.asarray(inside)[spread]
+
+    def _inside_only(
+        self, shape: Shape, indices: Sequence[NDArray], inside: NDArray
+    ) -> tuple[Any, NDArray]:
+        """A key for the positions that are inside, and their mask over the selection's front."""
+        front = (*shape[: self.axis], *indices[0].shape[self.batch :])
+        mask = np.broadcast_to(inside, front)
+        grid = np.indices(front, sparse=True)[: self.axis]
+        spread = [index.reshape(inside.shape) for index in indices]
+        return tuple(np.broadcast_to(k, front)[mask] for k in (*grid, *spread)), mask
+
+
+@dataclass(frozen=True)
+class Gather(Indexed):
+    """`(array, *indices)` to the selected elements."""
+
+    def infer(self, x: ArrayType, *indices: ArrayType) -> Sequence[ArrayType]:
+        return [x.with_shape(self.selected_shape(x.shape, indices[0].shape, len(indices)))]
+
+    def evaluate(self, x: NDArray, *indices: NDArray) -> Sequence[NDArray]:
+        key, inside = self._locate(x.shape, indices)
+        if inside is None:
+            return [x[key]]
+        key, mask = self._inside_only(x.shape, indices, inside)
+        shape = self.selected_shape(x.shape, indices[0].shape, len(indices))
+        result = np.full(shape, NOTHING).astype(x.dtype)
+        result[mask] = x[key]
+        return [result]
+
+    def factors(self, x: ArrayType, *indices: ArrayType) -> Factors:
+        index, selection = self._labels(x.ndim, indices[0].ndim, len(indices))
+        return Factors([range(x.ndim), *[index] * len(indices)], [selection])
+
+    def localize(self, site: Site, *shards: Value) -> Sequence[Value]:
+        return [self(shards[0], *_local_indices(site, self.axis, shards[1:]))]
+
+    def jvp(
+        self, operands: Sequence[Value], results: Sequence[Value], tangents: Sequence[Tangent]
+    ) -> Sequence[Tangent]:
+        return [tangents[0] and self(tangents[0], *operands[1:])]
+
+    def transpose(self, cotangent: Value, operands: Sequence[Value], position: int) -> Contribution:
+        return lambda total: Scatter(self.axis, self.batch, "add")(total, cotangent, *operands[1:])
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
+        for axis, batch, shape, indices in _index_examples(rng):
+            yield cls(axis, batch), [sample(rng, *shape), *indices]
+
+
+@dataclass(frozen=True)
+class Scatter(Indexed):
+    """`(array, updates, *indices)` to the updated array. Of duplicates that set, the last wins."""
+
+    mode: Mode = "set"
+
+    def infer(self, x: ArrayType, updates: ArrayType, *indices: ArrayType) -> Sequence[ArrayType]:
+        return [x]
+
+    def evaluate(self, x: NDArray, updates: NDArray, *indices: NDArray) -> Sequence[NDArray]:
+        key, inside = self._locate(x.shape, indices)
+        if inside is not None:
+            key, mask = self._inside_only(x.shape, indices, inside)
+            updates = updates[mask]
+        result = x.copy()
+        if self.mode == "add":
+            np.add.at(result, key, updates)
+        else:
+            result[key] = updates
+        return [result]
+
+    def factors(self, x: ArrayType, updates: ArrayType, *indices: ArrayType) -> Factors:
+        index: Sequence[int | None]
+        selection: Sequence[int | None]
+        index, selection = self._labels(x.ndim, indices[0].ndim, len(indices))
+        if self.mode != "add":
+            # Devices cannot each set some of the elements and then combine their results.
+            index, selection = (
+                [f if f is not None and f < x.ndim else None for f in labels]
+                for labels in (index, selection)
+            )
+        return Factors([range(x.ndim), selection, *[index] * len(indices)], [range(x.ndim)])
+
+    def additive(self, *types: ArrayType) -> Sequence[int]:
+        return (0, 1) if self.mode == "add" else ()
+
+    def localize(self, site: Site, *shards: Value) -> Sequence[Value]:
+        return [self(*shards[:2], *_local_indices(site, self.axis, shards[2:]))]
+
+    def jvp(
+        self, operands: Sequence[Value], results: Sequence[Value], tangents: Sequence[Tangent]
+    ) -> Sequence[Tangent]:
+        return [self(*filled(tangents[:2], operands[:2]), *operands[2:])]
+
+    def transpose(self, cotangent: Value, operands: Sequence[Value], position: int) -> Value:
+        updates, indices = operands[1].type, operands[2:]
+        if position == 0:
+            return self(cotangent, full(updates, 0), *indices) if self.mode == "set" else cotangent
+        picked = Gather(self.axis, self.batch)(cotangent, *indices)
+        if self.mode != "set" or math.prod(indices[0].shape[self.batch :]) == 1:
+            return picked
+        won = self._winners(cotangent.shape, indices)
+        lead, own = won.shape[: self.batch], won.shape[self.batch :]
+        rest = cotangent.ndim - self.axis - len(indices)
+        spread = (*lead, *[1] * (self.axis - self.batch), *own, *[1] * rest)
+        return scalar.where(reshape(won, spread), picked, 0)
+
+    def _winners(self, shape: Shape, indices: Sequence[Value]) -> Value:
+        """Which index positions no later duplicate overwrites."""
+        own = indices[0].shape[self.batch :]
+        numbers = broadcast_to(reshape(Iota(math.prod(own))(), own), indices[0].shape)
+        places = (*shape[: self.batch], *shape[self.axis : self.axis + len(indices)])
+        last = replace(self, axis=self.batch)(full(ArrayType(places, INDEX), 0), numbers, *indices)
+        return scalar.equal(Gather(self.batch, self.batch)(last, *indices), numbers)
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
+        for axis, batch, shape, indices in _index_examples(rng):
+            for op in (cls(axis, batch, "set"), cls(axis, batch, "add")):
+                updates = sample(rng, *op.selected_shape(shape, indices[0].shape, len(indices)))
+                yield op, [sample(rng, *shape), updates, *indices]
+
+
+def _index_examples(rng: np.random.Generator) -> Iterator[tuple[int, int, Shape, list[NDArray]]]:
+    yield 0, 0, (7, 19), [rng.integers(7, size=(2, 5))]
+    yield 1, 0, (3, 5, 4), [rng.integers(5, size=21), rng.integers(4, size=21)]
+    yield 1, 1, (21, 5), [rng.integers(5, size=(21, 1))]
+    yield 2, 1, (4, 3, 5, 2), [rng.integers(5, size=(4, 7))]
+    yield 0, 0, (2, 5), [np.array(1), np.array(3)]
+
+
+def _positions(start: Value, size: int) -> Value:
+    return scalar.add(start, Iota(size)())
+
+
+@dataclass(frozen=True)
+class DynamicSlice(Primitive):
+    """`(array, start)` to `size` consecutive positions along `axis`."""
+
+    axis: int
+    size: int
+    cheap = True
+
+    def infer(self, x: ArrayType, start: ArrayType) -> Sequence[ArrayType]:
+        return [x.with_shape((*x.shape[: self.axis], self.size, *x.shape[self.axis + 1 :]))]
+
+    def evaluate(self, x: NDArray, start: NDArray) -> Sequence[NDArray]:
+        return [x[_run(self.axis, start, self.size)]]
+
+    def factors(self, x: ArrayType, start: ArrayType) -> Factors:
+        return Factors([range(x.ndim), []], [_all_but(self.axis, x.ndim)])
+
+    def localize(self, site: Site, *shards: Value) -> Sequence[Value]:
+        if _is_split(site, self.axis):
+            return Gather(self.axis).localize(site, shards[0], _positions(shards[1], self.size))
+        return [self(*shards)]
+
+    def jvp(
+        self, operands: Sequence[Value], results: Sequence[Value], tangents: Sequence[Tangent]
+    ) -> Sequence[Tangent]:
+        return [tangents[0] and self(tangents[0], operands[1])]
+
+    def transpose(self, cotangent: Value, operands: Sequence[Value], position: int) -> Contribution:
+        return lambda total: DynamicUpdate(self.axis, "add")(total, cotangent, operands[1])
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
+        yield cls(0, 1), [sample(rng, 7, 19), np.array(4)]
+        yield cls(1, 5), [sample(rng, 3, 11), np.array(2)]
+
+
+@dataclass(frozen=True)
+class DynamicUpdate(Primitive):
+    """`(array, update, start)` to the array with consecutive positions along `axis` updated."""
+
+    axis: int
+    mode: Mode = "set"
+
+    def infer(self, x: ArrayType, update: ArrayType, start: ArrayType) -> Sequence[ArrayType]:
+        return [x]
+
+    def evaluate(self, x: NDArray, update: NDArray, start: NDArray) -> Sequence[NDArray]:
+        result, key = x.copy(), _run(self.axis, start, update.shape[self.axis])
+        result[key] = x[key] + update if self.mode == "add" else update
+        return [result]
+
+    def factors(self, x: ArrayType, update: ArrayType, start: ArrayType) -> Factors:
+        return Factors([range(x.ndim), _all_but(self.axis, x.ndim), []], [range(x.ndim)])
+
+    def additive(self, *types: ArrayType) -> Sequence[int]:
+        return (0, 1) if self.mode == "add" else ()
+
+    def localize(self, site: Site, *shards: Value) -> Sequence[Value]:
+        x, update, start = shards
+        if _is_split(site, self.axis):
+            positions = _positions(start, update.shape[self.axis])
+            return Scatter(self.axis, 0, self.mode).localize(site, x, update, positions)
+        return [self(*shards)]
+
+    def jvp(
+        self, operands: Sequence[Value], results: Sequence[Value], tangents: Sequence[Tangent]
+    ) -> Sequence[Tangent]:
+        return [self(*filled(tangents[:2], operands[:2]), operands[2])]
+
+    def transpose(self, cotangent: Value, operands: Sequence[Value], position: int) -> Value:
+        _, update, start = operands
+        if position == 1:
+            return DynamicSlice(self.axis, update.shape[self.axis])(cotangent, start)
+        return self(cotangent, full(update.type, 0), start) if self.mode == "set" else cotangent
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
+        for op in (cls(0, "set"), cls(0, "add")):
+            yield op, [sample(rng, 7, 19), sample(rng, 3, 19), np.array(2)]
+        yield cls(1), [sample(rng, 20, 3), sample(rng, 20, 1), np.array(2)]
+
+
+def _run(axis: int, start: NDArray, size: int) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, slice(int(start), int(start) + size))
+
+
+def _all_but(axis: int, ndim: int) -> list[int | None]:
+    return [None if other == axis else other for other in range(ndim)]

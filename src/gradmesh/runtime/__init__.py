@@ -1,0 +1,1 @@
+"""Device threads, and what they use to meet."""

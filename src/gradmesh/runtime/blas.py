@@ -1,0 +1,36 @@
+"""Keeping BLAS and device threads from oversubscribing the cores."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+_lock = threading.Lock()
+_holders = 0
+_limiter: Any = None
+
+
+@cache
+def _controller() -> Any:
+    # Making one costs milliseconds.
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """The limit is the whole process's, so it lasts until the last of overlapping scopes ends."""
+    global _holders, _limiter
+    with _lock:
+        if not _holders:
+            _limiter = _controller().limit(limits=1)
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                _limiter.restore_original_limits()

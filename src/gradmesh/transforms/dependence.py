@@ -1,0 +1,94 @@
+"""Which operands each result depends on, through any nesting of loops and branches.
+
+Sets of positions are bit masks. Dead code, active tangents and useful cotangents all follow from
+this one analysis.
+"""
+
+from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
+
+from gradmesh.ir import Equation, Program, Value
+from gradmesh.ir.types import is_inexact
+from gradmesh.primitives.control import Loop, Switch
+
+_known: dict[bool, WeakKeyDictionary[Program, list[int]]] = {
+    False: WeakKeyDictionary(),
+    True: WeakKeyDictionary(),
+}
+
+
+def mask_of(flags: Iterable[object]) -> int:
+    return sum(1 << position for position, flag in enumerate(flags) if flag)
+
+
+def positions(mask: int) -> list[int]:
+    return [position for position in range(mask.bit_length()) if mask >> position & 1]
+
+
+def union(masks: Sequence[int], chosen: int) -> int:
+    """The union of the masks at the chosen positions."""
+    total = 0
+    for position in positions(chosen):
+        total |= masks[position] if position < len(masks) else 0
+    return total
+
+
+def output_sources(program: Program, derivative: bool) -> list[int]:
+    """The inputs behind each output: behind its value, or with `derivative`, its tangent.
+
+    For values, a last entry gives the inputs behind the program's effects.
+    """
+    if (known := _known[derivative].get(program)) is not None:
+        return known
+    sources: dict[Value, int] = {
+        var: 1 << position
+        for position, var in enumerate(program.inputs)
+        if is_inexact(var.dtype) or not derivative
+    }
+    effects = 0
+    for equation in program.equations:
+        operands = [sources.get(value, 0) for value in equation.operands]
+        masks = [union(operands, mask) for mask in result_sources(equation, derivative)]
+        sources.update(zip(equation.results, masks, strict=False))
+        effects |= 0 if derivative else masks[-1]
+    masks = [sources.get(value, 0) for value in program.outputs]
+    return _known[derivative].setdefault(program, masks if derivative else [*masks, effects])
+
+
+def result_sources(equation: Equation, derivative: bool) -> list[int]:
+    """The operands behind each result, in the form of `output_sources`."""
+    op, count = equation.op, len(equation.operands)
+    if isinstance(op, Loop):
+        return _loop_sources(op, derivative)
+    if isinstance(op, Switch):
+        by_branch = [output_sources(branch, derivative) for branch in op.branches]
+        masks = [union(row, (1 << len(row)) - 1) << 1 for row in zip(*by_branch, strict=True)]
+        return masks if derivative else [*(m | 1 for m in masks[:-1]), masks[-1] | op.has_effects]
+    if derivative:
+        passing = sum(1 << position for position in op.differentiable(count))
+        return [passing * is_inexact(result.dtype) for result in equation.results]
+    everything = (1 << count) - 1
+    return [everything] * len(equation.results) + [everything * op.has_effects]
+
+
+def _loop_sources(op: Loop, derivative: bool) -> list[int]:
+    step = output_sources(op.body, derivative)
+    if derivative:
+        masks = [is_inexact(x.dtype) << position for position, x in enumerate(op.body.outputs)]
+    else:
+        # The number of trips, and so every result and effect, depends on the predicate.
+        masks = [1 << position | 1 for position in range(op.carried)]
+        masks.append(step[-1] | op.has_effects)
+    while (grown := [mask | union(step[: op.carried], mask) for mask in masks]) != masks:
+        masks = grown
+    return masks
+
+
+def behind(program: Program, wanted: Iterable[Value], derivative: bool) -> set[Value]:
+    """The values on which the wanted ones depend. For values, effects count as wanted."""
+    needed = set(wanted)
+    for equation in reversed(program.equations):
+        chosen = mask_of([*(result in needed for result in equation.results), not derivative])
+        mask = union(result_sources(equation, derivative), chosen)
+        needed.update(equation.operands[position] for position in positions(mask))
+    return needed

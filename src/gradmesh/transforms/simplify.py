@@ -1,0 +1,119 @@
+"""Removing work: dead code, unchanging loop state, and what a loop computes again and again.
+
+Sharing and each primitive's own rewrites happen whenever a program is built.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from gradmesh.ir import Equation, Program, Value, bind, trace
+from gradmesh.ir.program import Environment, replay
+from gradmesh.primitives.control import Loop, Switch, switch
+from gradmesh.primitives.dot import Dot
+from gradmesh.primitives.elementwise import CheckIndex, Pointwise
+from gradmesh.primitives.movement import Reshape, Transpose
+from gradmesh.primitives.placement import Constraint
+from gradmesh.primitives.reduction import Reduce
+from gradmesh.transforms.dependence import behind, mask_of, positions, result_sources, union
+
+
+def simplify(program: Program) -> Program:
+    """The same function with less work. Its inputs stay as they are."""
+    program = prune(program)
+    if any(equation.op.bodies for equation in program.equations):
+        source = program
+        program = prune(trace(lambda *inputs: _rebuild(source, inputs), source.input_types)[0])
+    return program
+
+
+def prune(program: Program, outputs: Sequence[Value] | None = None) -> Program:
+    """Drop what neither the outputs nor an effect need."""
+    outputs = program.outputs if outputs is None else outputs
+    needed = behind(program, outputs, derivative=False)
+    kept = [
+        _prune_bodies(equation, needed) if isinstance(equation.op, Loop | Switch) else equation
+        for equation in program.equations
+        if equation.op.has_effects or any(result in needed for result in equation.results)
+    ]
+    return Program(program.inputs, kept, outputs)
+
+
+def _prune_bodies(equation: Equation, needed: set[Value]) -> Equation:
+    op = equation.op
+    live = mask_of(result in needed for result in equation.results)
+    sources = result_sources(equation, derivative=False)
+    operands = positions(union(sources, live | 1 << len(equation.results)))
+
+    def narrowed(body: Program, inputs: Sequence[int], outputs: Sequence[int]) -> Program:
+        body = prune(body, [body.outputs[position] for position in outputs])
+        return replace(body, inputs=[body.inputs[position] for position in inputs])
+
+    if isinstance(op, Loop):
+        results = [position for position in operands if position < op.carried]
+        op = replace(op, body=narrowed(op.body, operands, results))
+    else:
+        results, inputs = positions(live), [position - 1 for position in operands[1:]]
+        op = Switch(tuple(narrowed(branch, inputs, results) for branch in op.bodies))
+    return Equation(
+        op,
+        [equation.operands[position] for position in operands],
+        [equation.results[position] for position in results],
+        equation.source,
+    )
+
+
+def _rebuild(program: Program, inputs: Sequence[Value]) -> list[Value]:
+    values = Environment(zip(program.inputs, inputs, strict=True))
+    _emit(program.equations, values)
+    return values.read(program.outputs)
+
+
+def _emit(equations: Sequence[Equation], values: Environment) -> None:
+    for equation in replay(equations):
+        op, operands = equation.op, values.read(equation.operands)
+        if isinstance(op, Loop):
+            results = _rebuild_loop(op, operands)
+        elif isinstance(op, Switch):
+            results = _rebuild_switch(op, operands[0], operands[1:])
+        else:
+            results = bind(op, *operands)
+        values.write(equation.results, results)
+
+
+def _rebuild_switch(op: Switch, index: Value, operands: Sequence[Value]) -> Sequence[Value]:
+    return switch(index, [partial(_rebuild, branch, operands) for branch in op.branches])
+
+
+def _rebuild_loop(op: Loop, operands: Sequence[Value]) -> Sequence[Value]:
+    body = op.body
+    changing = [p for p in range(op.carried) if p == 0 or body.outputs[p] is not body.inputs[p]]
+    values = Environment(zip(body.inputs, operands, strict=True))
+    varying: set[Value] = {body.inputs[position] for position in changing}
+    inside = []
+    for equation in body.equations:
+        if _may_hoist(equation) and varying.isdisjoint(equation.operands):
+            _emit([equation], values)
+        else:
+            inside.append(equation)
+            varying.update(equation.results)
+
+    def step(*state: Value) -> list[Value]:
+        values.write([body.inputs[position] for position in changing], state)
+        _emit(inside, values)
+        return values.read([body.outputs[position] for position in changing])
+
+    state = [operands[position] for position in changing]
+    program, constants = trace(step, [value.type for value in state])
+    final = dict(zip(changing, bind(replace(op, body=program), *state, *constants), strict=True))
+    return [final.get(position, operands[position]) for position in range(op.carried)]
+
+
+def _may_hoist(equation: Equation) -> bool:
+    """Whether it can run before a loop that may never start, and needs no more memory there."""
+    op = equation.op
+    if isinstance(op, CheckIndex):
+        return False
+    if isinstance(op, Pointwise):
+        return any(value.shape == equation.results[0].shape for value in equation.operands)
+    return isinstance(op, Dot | Reduce | Reshape | Transpose | Constraint)
