@@ -4,6 +4,7 @@ A workload takes `xp` and a size, and returns a function, its NumPy arguments, a
 argument the axis to split over the devices (or None).
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -30,7 +31,7 @@ def mlp(xp, size):
     """A training step of a three-layer classifier, data parallel."""
     rng, widths = np.random.default_rng(0), [size, size, size, 10]
     weights = []
-    for rows, columns in zip(widths, widths[1:], strict=False):
+    for rows, columns in itertools.pairwise(widths):
         weights += [_normal(rng, rows, columns, scale=rows**-0.5), _normal(rng, columns, scale=0.1)]
 
     def loss(w, x, labels):

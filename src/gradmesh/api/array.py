@@ -27,7 +27,7 @@ def _binary(name: str, reflected: bool = False) -> Any:
     def method(self: Array, other: ArrayLike) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        function = getattr(api.elementwise, name)
+        function = getattr(api.standard.elementwise, name)
         return function(other, self) if reflected else function(self, other)
 
     return method
@@ -35,9 +35,9 @@ def _binary(name: str, reflected: bool = False) -> Any:
 
 def _in_place(name: str) -> Any:
     def method(self: Array, other: ArrayLike) -> Any:
-        result = getattr(api.elementwise, name)(self, other)
+        result = getattr(api.standard.elementwise, name)(self, other)
         # A weak array stands for a Python number, and those are immutable.
-        return result if self.weak else api.indexing.overwrite(self, result)
+        return result if self.weak else api.standard.indexing.overwrite(self, result)
 
     return method
 
@@ -110,11 +110,11 @@ class Array:
 
     @property
     def T(self) -> Array:
-        return api.manipulation.permute_dims(self, tuple(reversed(range(self.ndim))))
+        return api.standard.manipulation.permute_dims(self, tuple(reversed(range(self.ndim))))
 
     @property
     def mT(self) -> Array:
-        return api.products.matrix_transpose(self)
+        return api.standard.products.matrix_transpose(self)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
         return sys.modules["gradmesh"]
@@ -162,14 +162,14 @@ class Array:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, key: Any) -> Array:
-        selection = api.indexing.read(self, key)
+        selection = api.standard.indexing.read(self, key)
         selection._is_selection = True
         return selection
 
     def __setitem__(self, key: Any, update: ArrayLike) -> None:
         if self._is_selection and sys.getrefcount(self) <= _TEMPORARY_REFERENCES:
             raise TypeError("u[i][j] = v would write to a copy and be lost; write u[i, j] = v")
-        api.indexing.write(self, key, update)
+        api.standard.indexing.write(self, key, update)
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -189,22 +189,22 @@ class Array:
     __hash__ = None  # type: ignore[assignment]
 
     def __neg__(self) -> Array:
-        return api.elementwise.negative(self)
+        return api.standard.elementwise.negative(self)
 
     def __pos__(self) -> Array:
         return self.copy()
 
     def __abs__(self) -> Array:
-        return api.elementwise.abs(self)
+        return api.standard.elementwise.abs(self)
 
     def __invert__(self) -> Array:
-        return api.elementwise.bitwise_invert(self)
+        return api.standard.elementwise.bitwise_invert(self)
 
     def __matmul__(self, other: ArrayLike) -> Array:
-        return api.products.matmul(self, other)
+        return api.standard.products.matmul(self, other)
 
     def __rmatmul__(self, other: ArrayLike) -> Array:
-        return api.products.matmul(other, self)
+        return api.standard.products.matmul(other, self)
 
     def copy(self) -> Array:
         return Array(self._read(), self.weak)
@@ -213,22 +213,22 @@ class Array:
         return self._number("item()")
 
     def astype(self, dtype: Any) -> Array:
-        return api.creation.astype(self, dtype)
+        return api.standard.creation.astype(self, dtype)
 
     def reshape(self, *shape: Any) -> Array:
-        return api.manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return api.standard.manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def sum(self, axis: Any = None, **options: Any) -> Array:
-        return api.statistics.sum(self, axis=axis, **options)
+        return api.standard.statistics.sum(self, axis=axis, **options)
 
     def mean(self, axis: Any = None, **options: Any) -> Array:
-        return api.statistics.mean(self, axis=axis, **options)
+        return api.standard.statistics.mean(self, axis=axis, **options)
 
     def max(self, axis: Any = None, **options: Any) -> Array:
-        return api.statistics.max(self, axis=axis, **options)
+        return api.standard.statistics.max(self, axis=axis, **options)
 
     def min(self, axis: Any = None, **options: Any) -> Array:
-        return api.statistics.min(self, axis=axis, **options)
+        return api.standard.statistics.min(self, axis=axis, **options)
 
 
 _OPERANDS = (Array, int, float, complex, np.ndarray, np.generic, list, tuple)

@@ -29,7 +29,7 @@ def register(
 def _register_dataclass(cls: Any) -> None:
     names = tuple(field.name for field in dataclasses.fields(cls))
 
-    def rebuild(_: None, children: Iterable[Any]) -> Any:
+    def rebuild(_: object, children: Iterable[Any]) -> Any:
         # Leaves may be anything, so the class's own checks must not run.
         instance = object.__new__(cls)
         for name, child in zip(names, children, strict=True):

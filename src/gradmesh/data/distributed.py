@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradmesh.api import tree
-from gradmesh.api.placement import relayout
+from gradmesh.api.sharding.placement import relayout
 from gradmesh.data.dataset import Dataset
 
 

@@ -12,7 +12,7 @@ from gradmesh.errors import TraceError
 from gradmesh.ir.builder import bind
 from gradmesh.ir.program import Program, Value
 from gradmesh.ir.types import ArrayType, NDArray, Shape
-from gradmesh.layout import Interval
+from gradmesh.layout import Interval, Layout, Mesh
 
 # A tangent or cotangent. None is a zero that costs nothing.
 Tangent = Value | None
@@ -65,6 +65,8 @@ class Site:
     result_shapes: Sequence[Shape]
     # Other devices do the same work, and must get the same bits.
     replicated: bool
+    mesh: Mesh
+    device_id: int
 
     def operand_interval(self, operand: int, axis: int) -> Interval:
         split = self.operand_splits[operand][axis]
@@ -117,6 +119,10 @@ class Primitive:
             [[None] * type.ndim for type in types],
             [[None] * type.ndim for type in self.infer(*types)],
         )
+
+    def fixed_layouts(self) -> tuple[Sequence[Layout], Sequence[Layout]] | None:
+        """The layouts of its operands and results, if it names them instead of having factors."""
+        return None
 
     def additive(self, *types: Any, **_: Any) -> Sequence[int]:
         """The operands whose pending sums may pass through, all together."""

@@ -30,7 +30,7 @@ def _lines(program: Program, names: dict[Value, str], indent: str) -> Iterator[s
 
 
 def _parameters(op: Primitive) -> Iterator[str]:
-    for field in dataclasses.fields(op) if dataclasses.is_dataclass(op) else ():
+    for field in dataclasses.fields(op):  # type: ignore[arg-type]
         value = getattr(op, field.name)
         if field.repr and value != field.default:
             yield f"{field.name}={value if isinstance(value, ArrayType) else repr(value)}"

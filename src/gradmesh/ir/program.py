@@ -164,7 +164,8 @@ class Program:
     @cached_property
     def last_uses(self) -> list[list[Value]]:
         """For each equation, the variables that nothing needs after it."""
-        needed, dying = set(self.outputs), []
+        needed = set(self.outputs)
+        dying: list[list[Value]] = []
         for equation in reversed(self.equations):
             mentioned = dict.fromkeys([*equation.operands, *equation.results])
             dying.append([v for v in mentioned if isinstance(v, Var) and v not in needed])

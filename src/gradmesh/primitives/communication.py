@@ -87,6 +87,8 @@ class Exchange(Collective):
         return self.received
 
 
+# Up to this many bytes are copied to a mailbox, which frees the sender at once.
+COPY_LIMIT = 16384
 # Posts this device's arrays by slot, waits for the other threads, and returns all their posts.
 Meeting = Callable[[Mapping[int, NDArray]], Sequence[Mapping[int, NDArray]]]
 current_meeting: ContextVar[Meeting] = ContextVar("meeting")
@@ -100,14 +102,17 @@ class Share(Communication):
     and each result is what a thread posted: `reads` holds (thread, slot, type).
 
     Attributes:
-        slot_count: The number of slots, which is the same on all threads.
-        lends: Whether some thread posts too much to copy, so that peers read its own memory.
+        slot_bytes: The most that any thread posts in each slot.
     """
 
     slots: tuple[int, ...]
     reads: tuple[tuple[int, int, ArrayType], ...]
-    slot_count: int
-    lends: bool
+    slot_bytes: tuple[int, ...]
+
+    @property
+    def lends(self) -> bool:
+        """Whether the posts are too large to copy, so that peers read the thread's own memory."""
+        return sum(self.slot_bytes) > COPY_LIMIT
 
     def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
         return [type for _, _, type in self.reads]

@@ -32,7 +32,11 @@ from gradmesh.primitives.movement import Broadcast, broadcast_labels, broadcast_
 Partial = Callable[..., Value]
 
 SCALAR_OPS: dict[str, Elementwise] = {}
-_EXAMPLE_DTYPES = {"b": [np.bool_], "i": [np.int32, np.uint8], "f": [np.float64, np.float32]}
+_EXAMPLE_DTYPES: dict[str, list[Any]] = {
+    "b": [np.bool_],
+    "i": [np.int32, np.uint8],
+    "f": [np.float64, np.float32],
+}
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:

@@ -45,6 +45,9 @@ class Relayout(Constraint):
         self.layout.axes(types[0].ndim)
         return types
 
+    def fixed_layouts(self) -> tuple[Sequence[Layout], Sequence[Layout]]:
+        return [self.layout], [self.layout]
+
 
 @dataclass(frozen=True)
 class LayoutLike(Constraint):

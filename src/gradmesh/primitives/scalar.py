@@ -92,7 +92,7 @@ where: Elementwise = Elementwise(
 )
 
 absolute = Elementwise("abs", np.abs, [lambda t, r, x: multiply(t, sign(x))], ORDERED)
-sign = Elementwise("sign", np.sign, [None], REALS)
+sign: Elementwise = Elementwise("sign", np.sign, [None], REALS)
 floor = Elementwise("floor", np.floor, [None], "f")
 ceil = Elementwise("ceil", np.ceil, [None], "f")
 trunc = Elementwise("trunc", np.trunc, [None], "f")
@@ -101,7 +101,7 @@ rint = Elementwise("round", np.rint, [None], "f")
 sqrt = Elementwise("sqrt", np.sqrt, [lambda t, r, x: multiply(t, divide(0.5, r))], domain=POSITIVE)
 exp = Elementwise("exp", np.exp, [lambda t, r, x: multiply(t, r)])
 expm1 = Elementwise("expm1", np.expm1, [lambda t, r, x: multiply(t, exp(x))])
-log = Elementwise("log", np.log, [lambda t, r, x: divide(t, x)], domain=POSITIVE)
+log: Elementwise = Elementwise("log", np.log, [lambda t, r, x: divide(t, x)], domain=POSITIVE)
 log1p = Elementwise("log1p", np.log1p, [lambda t, r, x: divide(t, add(x, 1))], domain=UNIT)
 sin: Elementwise = Elementwise("sin", np.sin, [lambda t, r, x: multiply(t, cos(x))])
 cos: Elementwise = Elementwise("cos", np.cos, [lambda t, r, x: multiply(t, negative(sin(x)))])
@@ -116,7 +116,7 @@ erf = Elementwise(
     "f",
 )
 
-equal = _predicate("equal", np.equal, 2, ANY)
+equal: Elementwise = _predicate("equal", np.equal, 2, ANY)
 not_equal = _predicate("not_equal", np.not_equal, 2, ANY)
 less = _predicate("less", np.less, 2, ORDERED)
 less_equal = _predicate("less_equal", np.less_equal, 2, ORDERED)

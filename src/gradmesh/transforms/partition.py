@@ -86,5 +86,7 @@ def _emit(step: Step, shards: _Shards) -> Sequence[Value]:
         [list(map(device.split, placement.axes)) for placement in step.results],
         [box_shape(device.box(result.shape, placement.axes)) for result, placement in results],
         replicated=math.prod(device.mesh.sizes(list(busy))) < device.mesh.size,
+        mesh=device.mesh,
+        device_id=device.id,
     )
     return op.localize(site, *operands)

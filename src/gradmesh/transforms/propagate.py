@@ -15,7 +15,7 @@ from gradmesh.ir import ArrayType, Equation, Factors, Program, Value
 from gradmesh.ir.primitive import Labels
 from gradmesh.layout import NO_MESH, Axes, Layout, Mesh
 from gradmesh.primitives.control import Loop, Switch
-from gradmesh.primitives.placement import LayoutLike, Relayout
+from gradmesh.primitives.placement import LayoutLike
 from gradmesh.transforms.placement import Placement, refines
 
 # The mesh dimensions that split each factor.
@@ -56,7 +56,7 @@ def common_mesh(layouts: Sequence[Layout], what: str) -> Mesh:
 
 def propagate(program: Program, layouts: Sequence[Layout], what: str) -> tuple[Mesh, Plan]:
     """Plan a program whose inputs have these layouts. `what` names it in errors."""
-    asked = [e.op.layout for e in program.walk() if isinstance(e.op, Relayout)]
+    asked = [x for e in program.walk() for side in e.op.fixed_layouts() or () for x in side]
     planner = _Planner(common_mesh([*layouts, *asked], what))
     inputs = [Placement.of(x, var.ndim) for x, var in zip(layouts, program.inputs, strict=True)]
     while True:
@@ -105,9 +105,10 @@ class _Planner:
             return self._loop(equation, op, operands)
         if isinstance(op, Switch):
             return self._switch(equation, op, operands)
-        if isinstance(op, Relayout):
-            target = Placement.of(op.layout, equation.results[0].ndim)
-            return Step(equation, [target], [target])
+        if fixed := op.fixed_layouts():
+            taken = map(Placement.of, fixed[0], [value.ndim for value in equation.operands])
+            given = map(Placement.of, fixed[1], [value.ndim for value in equation.results])
+            return Step(equation, list(taken), list(given))
         if isinstance(op, LayoutLike):
             own, model = operands
             target = own if op.optional and not model.placed else model.settled

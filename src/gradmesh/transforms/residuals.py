@@ -16,7 +16,7 @@ Graph = dict[Hashable, dict[Hashable, float]]
 def choose_residuals(
     equations: Sequence[Equation], needed: Sequence[Value], available: Collection[Value]
 ) -> tuple[list[Value], list[Equation]]:
-    """The values to save, and the equations that make the needed ones from those and `available`."""
+    """The values to save, and the equations that remake the needed ones from those."""
     producers: dict[Value, Equation] = {}
     free = set(available)
     for equation in equations:

@@ -39,7 +39,7 @@ CURSOR = ArrayType((), INDEX)
 
 
 class History:
-    """The cursors and tapes of the loops and branches in a program. At the top, they start empty."""
+    """The cursors and tapes of a program's loops and branches. At the top, they start empty."""
 
     def open(self, types: Sequence[ArrayType]) -> list[Value]:
         return [zeros(type) for type in types]

@@ -24,8 +24,6 @@ from gradmesh.primitives.movement import reshape
 from gradmesh.primitives.window import concatenate, crop_axis
 from gradmesh.transforms.rounds import into_rounds
 
-# Up to this many bytes are copied to a mailbox, which frees the sender at once.
-COPY_LIMIT = 16384
 # From this many bytes, a group of more than two divides an all-reduce among its members.
 DIVIDED_REDUCTION = 32768
 
@@ -101,18 +99,26 @@ def _communicate(threads: Sequence[_Thread], stage: Sequence[Sequence[Equation]]
             pairs = zip(replay(equations), divided, strict=True)
             active.append({e: _begin(e, thread, divide) for e, divide in pairs})
     while active[0]:
-        sizes = [
-            sum(x.type.nbytes for t in own.values() for x in t.posts.values()) for own in active
-        ]
+        sizes = tuple(map(max, zip(*map(_slot_bytes, active), strict=True)))
         devices = [thread.device for thread in threads]
         active = [
-            _meet(thread, own, devices, lends=max(sizes) > COPY_LIMIT)
-            for thread, own in zip(threads, active, strict=True)
+            _meet(thread, own, devices, sizes) for thread, own in zip(threads, active, strict=True)
         ]
+
+
+def _slot_bytes(transfers: dict[Equation, _Transfer]) -> list[int]:
+    return [
+        transfer.posts[slot].type.nbytes if slot in transfer.posts else 0
+        for transfer in transfers.values()
+        for slot in range(transfer.slot_count)
+    ]
 
 
 def _meet(
-    thread: _Thread, transfers: dict[Equation, _Transfer], devices: Sequence[int], lends: bool
+    thread: _Thread,
+    transfers: dict[Equation, _Transfer],
+    devices: Sequence[int],
+    sizes: tuple[int, ...],
 ) -> dict[Equation, _Transfer]:
     """Emit one barrier for all the transfers, and return those that need another."""
     posts, reads, base = {}, [], 0
@@ -124,7 +130,7 @@ def _meet(
     with building(thread.builder):
         for equation in replay(list(transfers)):
             if arrived is None:
-                share = Share(tuple(posts), tuple(reads), base, lends)
+                share = Share(tuple(posts), tuple(reads), sizes)
                 arrived = iter(bind(share, *posts.values()))
             transfer = transfers[equation]
             outcome = transfer.finish([next(arrived) for _ in transfer.reads])

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.api import elementwise
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype, working
 from gradmesh.api.operands import as_array, as_axes, as_axis, cast, common_dtype, value_of
+from gradmesh.api.standard import elementwise
 from gradmesh.ir import BOOL, INDEX, DType
 from gradmesh.ir.types import FLOAT64, is_inexact
 from gradmesh.primitives import scalar

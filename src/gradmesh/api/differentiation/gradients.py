@@ -6,9 +6,9 @@ from typing import Any
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
+from gradmesh.api.differentiation.state import State
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import Scope, is_eager
-from gradmesh.api.state import State
 from gradmesh.ir import Builder, Tangent, Value
 from gradmesh.ir.builder import RunningBuilder, building
 from gradmesh.ir.types import is_inexact, kind

@@ -15,10 +15,10 @@ from gradmesh import backends
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.dtypes import NUMBER_DTYPES, as_dtype
-from gradmesh.api.explain import Report
 from gradmesh.api.operands import as_array, value_of
-from gradmesh.api.placement import relayout
 from gradmesh.api.scope import CompileScope
+from gradmesh.api.sharding.explain import Report
+from gradmesh.api.sharding.placement import relayout
 from gradmesh.backends.cache import Cache
 from gradmesh.backends.lowering import Executable, Lowered
 from gradmesh.errors import TraceError
@@ -191,7 +191,7 @@ class Compiled:
         return specialization(leaves, inputs)
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
-        """The layouts, communication and memory of a call with these arguments, without running it."""
+        """The layouts, communication and memory of such a call, without running it."""
         return Report(self._specialize(*self._flatten(args, kwargs))[0].lowered)
 
     def _flatten(
@@ -206,7 +206,7 @@ class Compiled:
         self, leaves: Sequence[Any], structure: tree.Structure
     ) -> tuple[_Specialization, list[Constant]]:
         inputs: list[Constant] = []
-        signature: list[Hashable] = [structure]
+        signature: list[object] = [structure]
         for leaf in leaves:
             if isinstance(leaf, Array):
                 value, weak = _constant(leaf), leaf.weak
@@ -224,7 +224,7 @@ class Compiled:
         return found, inputs
 
     def _host_input(self, leaf: Any) -> Constant:
-        """The call only reads it, and ends before the caller can write to it, so it is not copied."""
+        """Not a copy: the call only reads it, and ends before the caller can write to it."""
         if not isinstance(leaf, int | float | complex) and not hasattr(leaf, "__array__"):
             raise TypeError(
                 f"{self.name} takes arrays, numbers and trees of them, got a "

@@ -6,10 +6,10 @@ from typing import Any
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.manipulation import stack
+from gradmesh.api.differentiation.state import State
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import Scope, is_eager
-from gradmesh.api.state import State
+from gradmesh.api.standard.manipulation import stack
 from gradmesh.ir import BOOL, INDEX, ArrayType, Builder, Value, bind, evaluate, literal, trace
 from gradmesh.ir.builder import building
 from gradmesh.primitives import control, scalar
@@ -195,7 +195,7 @@ def _choose(
 ) -> Any:
     given = State.of(tuple(operands))
     if is_eager():
-        return State.of(branches[Array(index)](*given.tree())).tree()
+        return State.of(branches[int(Array(index))](*given.tree())).tree()
     builders, results = [Builder() for _ in branches], []
     for builder, branch in zip(builders, branches, strict=True):
         with building(builder), Scope(f"a branch of {what}").entered():

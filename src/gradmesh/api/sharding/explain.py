@@ -44,7 +44,7 @@ def _peak_bytes(program: Program) -> int:
     alive: dict[Value, int] = {}
     total = peak = 0
     for equation, dying in zip(program.equations, program.last_uses, strict=True):
-        made = {result: result.type.nbytes for result in equation.results}
+        made: dict[Value, int] = {result: result.type.nbytes for result in equation.results}
         alive.update(made)
         total += sum(made.values())
         peak = max(peak, total + max(map(_peak_bytes, equation.op.bodies), default=0))

@@ -14,6 +14,8 @@ from gradmesh.primitives.movement import broadcast_to, reshape
 from gradmesh.primitives.placement import LayoutLike
 from gradmesh.primitives.window import crop_axis
 
+__all__ = ["take_along_axis"]
+
 
 def _entries(key: Any, ndim: int) -> list[Any]:
     """The key with one entry for each axis, beside any `None`."""

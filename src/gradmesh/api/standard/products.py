@@ -12,6 +12,8 @@ from gradmesh.primitives.dot import Dot
 from gradmesh.primitives.elementwise import convert
 from gradmesh.primitives.movement import reshape, transpose
 
+__all__ = ["matmul", "matrix_transpose"]
+
 
 def contract(
     x: Value, left: Sequence[int], y: Value, right: Sequence[int], result: Sequence[int]

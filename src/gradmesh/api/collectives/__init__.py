@@ -1,0 +1,1 @@
+"""Code that runs on each device, and talks to the others."""

@@ -1,0 +1,5 @@
+"""The names that `gradmesh` exports from this package."""
+
+from gradmesh.api.compiling.compiled import compile
+
+__all__ = ["compile"]

@@ -1,0 +1,1 @@
+"""Derivatives, and the control flow that they pass through."""

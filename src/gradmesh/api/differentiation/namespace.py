@@ -1,0 +1,16 @@
+"""The names that `gradmesh` exports from this package."""
+
+from gradmesh.api.differentiation.control import cond, scan, switch, while_loop
+from gradmesh.api.differentiation.gradients import grad, jvp, stop_gradient, value_and_grad, vjp
+
+__all__ = [
+    "cond",
+    "grad",
+    "jvp",
+    "scan",
+    "stop_gradient",
+    "switch",
+    "value_and_grad",
+    "vjp",
+    "while_loop",
+]

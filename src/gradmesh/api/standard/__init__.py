@@ -1,0 +1,1 @@
+"""The array API standard and its extensions, a module for each chapter."""

@@ -1,0 +1,70 @@
+"""Worker threads that wait for compiled programs in machine code, without the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+
+import numpy as np
+
+from gradmesh.backends.native.support import WORDS, State, Worker, support
+from gradmesh.ir import NDArray
+from gradmesh.layout.job import core_count
+
+
+def aligned(nbytes: int) -> NDArray:
+    """Zeroed bytes that start a cache line. Pages cost nothing until they are touched."""
+    memory = np.zeros(nbytes + 128, np.uint8)
+    start = -memory.ctypes.data % 128
+    return memory[start : start + nbytes]
+
+
+def spins(threads: int) -> int:
+    """How long to spin before yielding. Spinning only helps if the awaited thread has a core."""
+    return 1000 if threads <= core_count() else 0
+
+
+class Crew:
+    """One call at a time uses a crew, so nested and concurrent calls never wait for each other."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._words = aligned(8 * WORDS * size).view(np.int64).reshape(size, WORDS)
+        self.address: int = self._words.ctypes.data
+        self._threads = [self._start(worker) for worker in self._words]
+
+    def _start(self, worker: NDArray) -> threading.Thread:
+        allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+        worker[Worker.LOCK] = lock = allocate()
+        ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
+        worker[Worker.SPINS] = spins(self.size + 1)
+
+        def serve() -> None:
+            support().serve(worker.ctypes.data)
+
+        thread = threading.Thread(target=serve, name="gradmesh", daemon=True)
+        thread.start()
+        return thread
+
+    def stop(self) -> None:
+        for worker, thread in zip(self._words, self._threads, strict=True):
+            support().signal(worker.ctypes.data, State.STOPPED)
+            thread.join()
+            ctypes.pythonapi.PyThread_free_lock(ctypes.c_void_p(int(worker[Worker.LOCK])))
+
+
+idle: list[Crew] = []
+os.register_at_fork(after_in_child=idle.clear)
+
+
+def borrow(size: int) -> Crew:
+    """A crew of at least this size. Put it back in `idle` afterwards."""
+    try:
+        crew = idle.pop()
+    except IndexError:
+        return Crew(size)
+    if crew.size >= size:
+        return crew
+    crew.stop()
+    return Crew(size)

@@ -1,0 +1,211 @@
+"""Emitting the function that runs one device's statements: its loops, branches and barriers."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from gradmesh.backends.native.code import POINTER, Function, Module, Register, Variable
+from gradmesh.backends.native.expressions import Buffer
+from gradmesh.backends.native.kernels import emit_kernel
+from gradmesh.backends.native.matmul import emit_product
+from gradmesh.backends.native.memory import Arena
+from gradmesh.backends.native.statements import (
+    Barrier,
+    Block,
+    Choice,
+    HostCall,
+    Kernel,
+    Offset,
+    OpenTape,
+    Outbox,
+    Product,
+    Statement,
+    TapeEntry,
+    While,
+)
+from gradmesh.backends.native.support import (
+    TAPE_WORDS,
+    Context,
+    Request,
+    call_python,
+    mailbox,
+    word,
+)
+from gradmesh.backends.native.tensors import View
+from gradmesh.ir import BOOL, INDEX
+
+# A loop looks at the clock after about this many operations.
+POLL_WORK = 1 << 20
+# Where CPython keeps a tuple's items, and NumPy an array's data pointer.
+_ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
+
+
+class Driver:
+    """Attributes:
+    host_calls: What each request number of the program stands for.
+    tapes: The statement that opens each tape, in the order of their headers.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        name: str,
+        block: Block,
+        external: Mapping[Buffer, tuple[int, int]],
+        helpers: dict[Any, str],
+    ) -> None:
+        """`external` gives buffers as a position among the call's arrays and a byte offset."""
+        self.arena = Arena(block)
+        self.host_calls: list[HostCall] = []
+        self.tapes: list[OpenTape] = []
+        self._code = code = Function(module, POINTER, result=BOOL)
+        self._context = code.parameters[0]
+        self._external = external
+        self._helpers = helpers
+        self._pointers: dict[Buffer, Variable] = {}
+        self._base = word(self._context, Context.ARENA).load(POINTER)
+        self._budget = Variable(code, INDEX)
+        self._budget.set(POLL_WORK)
+        self._run(block)
+        code.give(code.constant(False, BOOL))
+        code.finish(name)
+
+    def _pointer(self, buffer: Buffer) -> Register:
+        if buffer in self._pointers:
+            return self._pointers[buffer].get()
+        if buffer in self._external:
+            position, offset = self._external[buffer]
+            items = word(self._context, Context.ARRAYS).load(POINTER).at(_ITEMS + 8 * position)
+            return items.load(POINTER).at(_DATA).load(POINTER).at(offset)
+        return self._base.at(self.arena.offsets[buffer])
+
+    def _point(self, buffer: Buffer, address: Register) -> None:
+        if buffer not in self._pointers:
+            self._pointers[buffer] = Variable(self._code, POINTER)
+        self._pointers[buffer].set(address)
+
+    def _point_all(self, sources: Mapping[Buffer, Buffer]) -> None:
+        for buffer, address in {b: self._pointer(source) for b, source in sources.items()}.items():
+            self._point(buffer, address)
+
+    def _address(self, view: View) -> Register:
+        return self._pointer(view.buffer).at(view.offset, view.dtype)
+
+    def _scalar(self, view: View) -> Any:
+        return self._address(view).load(view.dtype)
+
+    def _stop_if(self, failed: Register) -> None:
+        with self._code.when(failed):
+            self._code.give(self._code.constant(True, BOOL))
+
+    def _run(self, block: Block) -> None:
+        for statement in block.statements:
+            self._emit(statement)
+
+    @functools.singledispatchmethod
+    def _emit(self, statement: Statement) -> None:
+        raise TypeError(f"the driver cannot emit {statement}")
+
+    @_emit.register
+    def _kernel(self, kernel: Kernel) -> None:
+        if kernel.writes:
+            name, buffers = emit_kernel(self._code.module, kernel)
+            self._code.run(name, *map(self._pointer, buffers))
+
+    @_emit.register
+    def _product(self, product: Product) -> None:
+        name = emit_product(self._code.module, product, self._helpers)
+        addresses = map(self._address, (product.result, product.left, product.right))
+        self._code.run(name, *addresses, self._pointer(product.scratch))
+
+    @_emit.register
+    def _offset(self, offset: Offset) -> None:
+        distance = self._scalar(offset.count) * offset.stride
+        self._point(offset.pointer, self._pointer(offset.base).at(distance))
+
+    @_emit.register
+    def _open_tape(self, tape: OpenTape) -> None:
+        header = word(
+            word(self._context, Context.TAPES).load(POINTER), TAPE_WORDS * len(self.tapes)
+        )
+        self.tapes.append(tape)
+        header.store(self._code.constant(0))
+        self._address(tape.handle).store(header)
+
+    @_emit.register
+    def _tape_entry(self, entry: TapeEntry) -> None:
+        code, nbytes = self._code, entry.nbytes + -entry.nbytes % (64 if entry.nbytes > 256 else 8)
+        header, position = self._address(entry.handle).load(POINTER), self._scalar(entry.position)
+        arguments = [
+            self._context,
+            header,
+            position,
+            nbytes,
+            code.constant(entry.overwritten, BOOL),
+        ]
+        address = code.call("gm_tape_entry", arguments, POINTER)
+        self._stop_if(address.equals(0))
+        self._point(entry.pointer, address)
+
+    def _next_outbox(self) -> Register:
+        thread, epoch = (word(self._context, f).load() for f in (Context.THREAD, Context.EPOCH))
+        return mailbox(self._context, thread, epoch + 1)
+
+    @_emit.register
+    def _outbox(self, outbox: Outbox) -> None:
+        self._point(outbox.pointer, self._next_outbox().at(outbox.offset))
+
+    @_emit.register
+    def _barrier(self, barrier: Barrier) -> None:
+        for offset, view in barrier.lent:
+            self._next_outbox().at(offset).store(self._address(view))
+        self._stop_if(self._code.call("gm_barrier", [self._context], BOOL))
+        for pointer, thread, offset in barrier.received:
+            slot = mailbox(self._context, thread, word(self._context, Context.EPOCH).load()).at(
+                offset
+            )
+            self._point(pointer, slot.load(POINTER) if barrier.indirect else slot)
+
+    @_emit.register
+    def _host_call(self, call: HostCall) -> None:
+        code, views = self._code, [*call.operands, *call.results]
+        with code.when(
+            self._scalar(call.condition) if call.condition else code.constant(True, BOOL)
+        ):
+            addresses = code.stack(f"[{len(views)} x ptr]")
+            for position, view in enumerate(views):
+                word(addresses, position).store(self._address(view))
+            request = len(self.host_calls)
+            self._stop_if(call_python(self._context, request, addresses.cast("ptrtoint", INDEX)))
+        self.host_calls.append(call)
+
+    @_emit.register
+    def _while(self, loop: While) -> None:
+        code = self._code
+        self._point_all(loop.initial)
+        with code.forever() as leave:
+            with code.when(~self._scalar(loop.condition)):
+                code.leave(leave)
+            self._point_all(loop.aliases)
+            self._run(loop.body)
+            self._point_all(loop.rotation)
+            self._budget.set(self._budget.get() - (16 + sum(map(_work, loop.body.walk()))))
+            with code.when(self._budget.get() < 0):
+                self._budget.set(POLL_WORK)
+                self._stop_if(code.call("gm_poll", [self._context, int(Request.POLL), 0, 0], BOOL))
+
+    @_emit.register
+    def _choice(self, choice: Choice) -> None:
+        index = self._scalar(choice.index)
+        for number, branch in enumerate(choice.branches):
+            with self._code.when(index.equals(number)):
+                self._run(branch)
+
+
+def _work(statement: Statement) -> int:
+    if isinstance(statement, Kernel):
+        return len(statement.nodes) * math.prod(axis.length for axis in statement.axes)
+    if isinstance(statement, Product):
+        return statement.result.size * statement.left.shape[-1]
+    return POLL_WORK if isinstance(statement, HostCall) else 16

@@ -1,0 +1,197 @@
+"""From one device's program to statements."""
+
+from collections.abc import Sequence
+
+from gradmesh.backends.native import barriers, fusion, products, rules, tensors  # noqa: F401
+from gradmesh.backends.native.expressions import Buffer
+from gradmesh.backends.native.frame import Frame, held_type
+from gradmesh.backends.native.laziness import count_reads, should_store
+from gradmesh.backends.native.statements import Block, Choice, Statement, While, roots
+from gradmesh.backends.native.tensors import Formula, Tensor, View
+from gradmesh.ir import Equation, Program, Value, Var
+from gradmesh.layout import Box, box_shape
+from gradmesh.primitives.communication import Share
+from gradmesh.primitives.control import Loop, Switch
+from gradmesh.primitives.indexing import DynamicUpdate, Scatter
+from gradmesh.primitives.tape import ReadTape
+
+
+def lower_device(
+    program: Program,
+    inputs: Sequence[View],
+    outputs: Sequence[tuple[Box, View] | None],
+    uses_all_cores: bool,
+) -> Block:
+    """Statements that write the given part of each output to its view."""
+    frame = Frame(uses_all_cores=uses_all_cores)
+    for value, output in zip(program.outputs, outputs, strict=True):
+        if output and output[1].shape == value.shape:
+            frame.homes[value] = output[1]
+    for x, output in zip(_run(frame, program, inputs), outputs, strict=True):
+        if output:
+            box, view = output
+            frame.store(tensors.cropped(x, [start for start, _ in box], box_shape(box)), view)
+    return _finish(frame)
+
+
+def _finish(frame: Frame) -> Block:
+    frame.values.clear()
+    barriers.take_back(frame)
+    fusion.drop_unread_stores(frame.block)
+    return frame.block
+
+
+def _run(frame: Frame, program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    frame.values.update(zip(program.inputs, inputs, strict=True))
+    reads = count_reads(program)
+    for unused in set(program.inputs).difference(reads):
+        del frame.values[unused]
+    for equation, dying in zip(program.equations, program.last_uses, strict=True):
+        frame.source = equation.source
+        operands = list(map(frame.tensor, equation.operands))
+        for value in dying:
+            frame.values.pop(value, None)
+        for result, x in zip(equation.results, _lower(frame, equation, operands), strict=True):
+            if result not in dying:
+                at_home = isinstance(x, Formula) and result in frame.homes
+                if at_home or should_store(x, reads[result]):
+                    x = frame.store(x, frame.place_for(result))
+                frame.values[result] = x
+    return list(map(frame.tensor, program.outputs))
+
+
+def _lower(frame: Frame, equation: Equation, operands: list[Tensor]) -> Sequence[Tensor]:
+    op, results = equation.op, equation.results
+    if isinstance(op, Share):
+        return barriers.share(op, frame, operands)
+    if isinstance(op, Loop | Switch):
+        if op.has_effects:
+            operands = [frame.detached(x, frame.borrowed) for x in operands]
+            frame.evict(frame.borrowed)
+        return _loop(frame, op, operands) if isinstance(op, Loop) else _switch(frame, op, operands)
+    if not op.has_effects and not any(held_type(result.type).size for result in results):
+        return [tensors.filled(result.type, 0) for result in results]
+    if isinstance(op, ReadTape):
+        return [rules.read_tape(frame, equation.operands[0].type, *operands)]
+    if len(results) == 1 and (lowered := rules.lower(op, frame, results[0], *operands)):
+        return [lowered]
+    places = list(map(frame.place_for, results))
+    frame.call_host(op, operands, places)
+    return places
+
+
+def _captured(frame: Frame, x: Tensor) -> Tensor:
+    """An operand as a nested program should see it: computed once, outside."""
+    return frame.view(x) if x.cost else x
+
+
+def _add_nested(frame: Frame, statement: Statement) -> None:
+    for block in statement.blocks:
+        for inner in block.statements:
+            statement.reads |= inner.reads - block.buffers
+            statement.writes |= inner.writes - block.buffers
+    frame.add(statement)
+
+
+def _loop(frame: Frame, op: Loop, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """State lives behind pointers. A trip updates it in place, or swaps spares in."""
+    constants = [_captured(frame, x) for x in operands[op.carried :]]
+    first: list[View] = []
+    for position, x in enumerate(operands[: op.carried]):
+        first.append(frame.claim(x, [*first, *operands[position + 1 : op.carried], *constants]))
+    body = Frame(frame)
+    for x in constants:
+        if isinstance(x, View):
+            body.steady.setdefault(x.buffer, frame)
+    state = [View(x.type, Buffer()) for x in first]
+    spares = [View(x.type, Buffer()) for x in first]
+    body.writable.update(x.buffer for x in state)
+    body.homes.update(zip(op.body.outputs, spares, strict=True))
+    following: dict[Buffer, Buffer] = {}
+    for own, spare, x in zip(state, spares, _run(body, op.body, [*state, *constants]), strict=True):
+        unclaimed = (s for s in state if s.same_as(x) and s.buffer not in following.values())
+        following[own.buffer] = (next(unclaimed, None) or body.store(x, spare)).buffer
+    _finish(body)
+
+    initial = {own.buffer: x.buffer for own, x in zip(state, first, strict=True)}
+    aliases: dict[Buffer, Buffer] = {}
+    kept = set(following.values())
+    freed = [own for own in state if own.buffer not in kept]
+    for own, spare in zip(state, spares, strict=True):
+        if spare.buffer not in kept:
+            continue
+        alike = sorted((x for x in freed if x.type == own.type), key=lambda x: x is not own)
+        dead = [x for x in alike if fusion.can_overwrite(body.block, x.buffer, spare.buffer)]
+        old = (dead or alike)[0]
+        freed.remove(old)
+        if dead:
+            following[own.buffer] = aliases[spare.buffer] = old.buffer
+        else:
+            initial[spare.buffer] = frame.scratch(own.type.nbytes)
+            following[spare.buffer] = old.buffer
+    rotation = {pointer: source for pointer, source in following.items() if pointer is not source}
+    for pointer in rotation:
+        pointer.keeps = [initial[pointer], rotation[pointer]]
+    touched = roots([*initial, *initial.values()])
+    loop = While(
+        state[0], body.block, initial, rotation, aliases, reads=touched, writes=set(touched)
+    )
+    _add_nested(frame, loop)
+    return [own if own.buffer in rotation else x for own, x in zip(state, first, strict=True)]
+
+
+def _updated_input(program: Program, value: Value) -> int | None:
+    """The input that a chain of updates in place would turn into `value`."""
+    for equation in reversed(program.equations):
+        if isinstance(value, Var) and value in equation.results:
+            op, position = equation.op, equation.results.index(value)
+            if isinstance(op, Switch):
+                found = _tied_operand(op, position)
+            else:
+                found = position if isinstance(op, Loop | DynamicUpdate | Scatter) else None
+            if found is None:
+                return None
+            value = equation.operands[found]
+    return next((position for position, var in enumerate(program.inputs) if var is value), None)
+
+
+def _tied_operand(op: Switch, result: int) -> int | None:
+    found = (_updated_input(branch, branch.outputs[result]) for branch in op.branches)
+    return next((position + 1 for position in found if position is not None), None)
+
+
+def _switch(frame: Frame, op: Switch, given: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A result that some branch makes by updating an operand takes that operand's memory."""
+    operands = [frame.view(given[0]), *(_captured(frame, x) for x in given[1:])]
+    results: list[View] = []
+    tied: dict[int, View] = {}
+    for number, type in enumerate(op.branches[0].output_types):
+        position = _tied_operand(op, number)
+        if position is None or position in tied:
+            results.append(frame.allocate(held_type(type)))
+        else:
+            others = [*operands[:position], *operands[position + 1 :]]
+            operands[position] = tied[position] = frame.claim(operands[position], others)
+            results.append(tied[position])
+    shared, blocks = roots(tied.values()), []
+    for branch in op.branches:
+        side = Frame(frame)
+        side.writable |= shared
+        pairs = list(zip(branch.outputs, results, strict=True))
+        side.homes.update((value, view) for value, view in pairs if view.buffer not in shared)
+        outputs = _run(side, branch, operands[1:])
+        # All are read before any is written.
+        pending = [
+            (x, view) for x, view in zip(outputs, results, strict=True) if not view.same_as(x)
+        ]
+        pending = [(side.detached(x, shared), view) for x, view in pending]
+        if side.lent & shared:
+            pending = [(side.detached(x, side.borrowed), view) for x, view in pending]
+            side.values.clear()
+            barriers.take_back(side)
+        for x, view in pending:
+            side.store(x, view)
+        blocks.append(_finish(side))
+    index = frame.view(operands[0])
+    _add_nested(frame, Choice(index, blocks, reads=roots([index]) | shared, writes=roots(results)))
+    return results

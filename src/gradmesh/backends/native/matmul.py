@@ -1,0 +1,226 @@
+"""Matrix products as register tiles, blocked for the caches (Goto and van de Geijn, 2008).
+
+Every element is summed in order of the inner index, so the blocking never changes its bits.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from gradmesh.backends.native.code import POINTER, Function, Module, Register, Variable
+from gradmesh.backends.native.elementary import fma
+from gradmesh.backends.native.jit import host
+from gradmesh.backends.native.statements import Product
+from gradmesh.backends.native.tensors import View
+from gradmesh.ir import BOOL, INDEX, DType
+
+DEPTH = 384
+LEFT_BLOCK_BYTES = 400_000
+# Rows this far apart crowd into a few cache sets, so reading them many times repays a copy.
+FAR_BYTES = 1024
+
+
+def lanes(dtype: DType) -> int:
+    return host().vector_bytes // dtype.itemsize
+
+
+def _even(total: int, most: int) -> int:
+    """The piece size that cuts `total` most evenly into the fewest pieces."""
+    return -(-total // -(-total // most))
+
+
+class Blocking:
+    """The sizes of a product's tiles and blocks, and which operands are copied into tile order."""
+
+    def __init__(self, left: View, right: View) -> None:
+        (m, k), n, size = left.shape[-2:], right.shape[-1], left.dtype.itemsize
+        registers, width = host().vector_registers, lanes(left.dtype)
+        vectors = _even(-(-n // width), 4 if registers > 16 else 2)
+        self.columns = vectors * width
+        self.rows = _even(m, min(8 if vectors > 1 else 12, (registers - 2) // vectors - 1))
+        self.depth = _even(k, DEPTH)
+        tiles = _even(
+            -(-m // self.rows), max(1, LEFT_BLOCK_BYTES // (size * self.depth * self.rows))
+        )
+        self.height = tiles * self.rows
+        far = abs(right.strides[-2]) * size >= FAR_BYTES and m > 3 * self.rows
+        self.packs_right = right.strides[-1] != 1 or far
+        far = abs(left.strides[-1]) * size >= FAR_BYTES and n > 2 * self.columns
+        self.packs_left = left.strides[-2] == 1 and far
+        self.right_bytes = self.packs_right * self.depth * self.columns * size
+        self.scratch_bytes = self.right_bytes + self.packs_left * self.height * self.depth * size
+
+
+def _first(code: Function, count: int, width: int) -> Register | None:
+    """A mask for the first `count` lanes."""
+    return None if count >= width else code.vector([lane < count for lane in range(width)], BOOL)
+
+
+def _pieces(code: Function, total: int, size: int) -> Iterator[tuple[Any, int]]:
+    """Emit a loop over the whole pieces, then the last one. Yields each start and size."""
+    whole = total - total % size
+    if whole:
+        with code.count(0, whole, size) as start:
+            yield start, size
+    if whole < total:
+        yield code.constant(whole), total - whole
+
+
+def _tile(module: Module, dtype: DType, rows: int, columns: int) -> str:
+    """`c = a @ b`, or `c += a @ b`, for one tile that stays in registers."""
+    code = Function(module, *[POINTER] * 3, *[INDEX] * 5, BOOL)
+    c, a, b, c_row, a_row, a_step, b_step, depth, adds = code.parameters
+    width = lanes(dtype)
+    masks = {start: _first(code, columns - start, width) for start in range(0, columns, width)}
+    sums = {(row, start): Variable(code, dtype, width) for row in range(rows) for start in masks}
+    for total in sums.values():
+        total.set(0)
+    with code.when(adds):
+        for (row, start), total in sums.items():
+            total.set(c.at(c_row * row, dtype).at(start, dtype).load(dtype, width, masks[start]))
+    offsets = [a_row * row for row in range(rows)]
+    with code.count(0, depth) as k:
+        left, right = a.at(k * a_step, dtype), b.at(k * b_step, dtype)
+        vectors = {s: right.at(s, dtype).load(dtype, width, mask) for s, mask in masks.items()}
+        for row, offset in enumerate(offsets):
+            factor = left.at(offset, dtype).load(dtype).splat(width)
+            for start, vector in vectors.items():
+                sums[row, start].set(fma(factor, vector, sums[row, start].get()))
+    for (row, start), total in sums.items():
+        c.at(c_row * row, dtype).at(start, dtype).store(total.get(), masks[start])
+    return code.finish()
+
+
+def _copy_rows(
+    target: Register, stride: int, source: Register, step: int, shape: tuple[int, int], dtype: DType
+) -> None:
+    code, width = target.code, lanes(dtype)
+    with code.count(0, shape[0]) as row:
+        into, out_of = target.at(row * stride, dtype), source.at(row * step, dtype)
+        for start in range(0, shape[1], width):
+            mask = _first(code, shape[1] - start, width)
+            into.at(start, dtype).store(out_of.at(start, dtype).load(dtype, width, mask), mask)
+
+
+def _transposer(module: Module, dtype: DType) -> str:
+    """Copy a square of up to a vector each way, transposed. Rows beyond `count` repeat the last."""
+    code = Function(module, POINTER, POINTER, *[INDEX] * 4)
+    target, source, stride, step, count, length = code.parameters
+    width = lanes(dtype)
+    mask = code.vector(range(width), INDEX) < length.splat(width)
+    rows = [
+        source.at((count > row).select(row, count - 1) * step, dtype).load(dtype, width, mask)
+        for row in range(width)
+    ]
+    # Interleaving the two halves, log2(width) times, transposes.
+    half = width // 2
+    for _ in range(width.bit_length() - 1):
+        rows = [
+            rows[row].shuffle(
+                [base + n // 2 + n % 2 * width for n in range(width)], rows[row + half]
+            )
+            for row in range(half)
+            for base in (0, half)
+        ]
+    for number, row_vector in enumerate(rows):
+        with code.when(length > number):
+            target.at(stride * number, dtype).store(row_vector)
+    return code.finish()
+
+
+@contextmanager
+def _batches(code: Function, product: Product) -> Iterator[list[Register]]:
+    views, pointers = (product.result, product.left, product.right), code.parameters[:3]
+    with ExitStack() as loops:
+        for axis, length in enumerate(product.result.shape[:-2]):
+            index = loops.enter_context(code.count(0, length))
+            pointers = [
+                p.at(index * x.strides[axis], x.dtype) for p, x in zip(pointers, views, strict=True)
+            ]
+        yield pointers
+
+
+class _Emitter:
+    def __init__(self, module: Module, product: Product, tiles: dict[Any, str]) -> None:
+        self.code = Function(module, *[POINTER] * 4)
+        self.product = product
+        self.dtype = product.result.dtype
+        self.plan = Blocking(product.left, product.right)
+        self._helpers = tiles
+
+    def _helper(self, make: Any, *arguments: Any) -> str:
+        key = (make, self.dtype, *arguments)
+        if key not in self._helpers:
+            self._helpers[key] = make(self.code.module, self.dtype, *arguments)
+        return self._helpers[key]
+
+    def _at(self, pointer: Register, x: View, row: Any, column: Any) -> Register:
+        return pointer.at(row * x.strides[-2] + column * x.strides[-1], self.dtype)
+
+    def emit(self) -> str:
+        code, plan, product = self.code, self.plan, self.product
+        m, k = product.left.shape[-2:]
+        with _batches(code, product) as (c, a, b):
+            for inner, depth in _pieces(code, k, plan.depth):
+                for top, height in _pieces(code, m, plan.height):
+                    self._block(
+                        self._at(c, product.result, top, 0),
+                        self._at(a, product.left, top, inner),
+                        self._at(b, product.right, inner, 0),
+                        height,
+                        depth,
+                        adds=inner > 0,
+                    )
+        return code.finish()
+
+    def _block(
+        self, c: Register, a: Register, b: Register, height: int, depth: int, adds: Register
+    ) -> None:
+        code, plan, dtype, product = self.code, self.plan, self.dtype, self.product
+        a_row, a_step = product.left.strides[-2:]
+        tile_step = a_row
+        if plan.packs_left:
+            packed = code.parameters[3].at(plan.right_bytes)
+            for top, rows in _pieces(code, height, plan.rows):
+                into = packed.at(top * depth, dtype)
+                _copy_rows(into, plan.rows, a.at(top, dtype), a_step, (depth, rows), dtype)
+            a, a_step, tile_step = packed, plan.rows, depth
+        for left, columns in _pieces(code, product.right.shape[-1], plan.columns):
+            panel, b_step = self._panel(self._at(b, product.right, 0, left), depth, columns)
+            for top, rows in _pieces(code, height, plan.rows):
+                pointers = (
+                    self._at(c, product.result, top, left),
+                    a.at(top * tile_step, dtype),
+                    panel,
+                )
+                strides = product.result.strides[-2], a_row, a_step, b_step
+                code.run(self._helper(_tile, rows, columns), *pointers, *strides, depth, adds)
+
+    def _panel(self, b: Register, depth: int, columns: int) -> tuple[Register, int]:
+        """Some columns of the right operand with unit stride, and the step between their rows."""
+        code, plan, dtype = self.code, self.plan, self.dtype
+        packed, (row_step, column_step) = code.parameters[3], self.product.right.strides[-2:]
+        if not plan.packs_right:
+            return b, row_step
+        if column_step == 1:
+            _copy_rows(packed, plan.columns, b, row_step, (depth, columns), dtype)
+            return packed, plan.columns
+        for left, count in _pieces(code, columns, lanes(dtype)):
+            for top, length in _pieces(code, depth, lanes(dtype)):
+                into = packed.at(top * plan.columns + left, dtype)
+                source = b.at(left * column_step + top, dtype)
+                code.run(
+                    self._helper(_transposer),
+                    into,
+                    source,
+                    plan.columns,
+                    column_step,
+                    count,
+                    length,
+                )
+        return packed, plan.columns
+
+
+def emit_product(module: Module, product: Product, helpers: dict[Any, str]) -> str:
+    """A function of pointers to the result, the two operands and the scratch space."""
+    return _Emitter(module, product, helpers).emit()

@@ -1,0 +1,258 @@
+"""How each straight-line primitive becomes tensors and statements.
+
+A rule returns None for what it cannot do, which then runs through NumPy.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gradmesh.backends.native import scalars, tensors
+from gradmesh.backends.native.expressions import Affine, Buffer, Index, Node
+from gradmesh.backends.native.frame import MOST_UNROLLED, Frame, loops_over
+from gradmesh.backends.native.statements import Kernel, Offset, OpenTape, Store, TapeEntry, roots
+from gradmesh.backends.native.tensors import Formula, Tensor, View
+from gradmesh.backends.storage import row_major
+from gradmesh.ir import BOOL, ArrayType, Primitive, Shape, Var
+from gradmesh.primitives.elementwise import SCALAR_OPS, CheckIndex, Convert, Elementwise
+from gradmesh.primitives.indexing import DynamicSlice, DynamicUpdate, Gather, Scatter
+from gradmesh.primitives.movement import Broadcast, Flip, Iota, Reshape, Transpose
+from gradmesh.primitives.reduction import Reduce, identity
+from gradmesh.primitives.tape import NewTape, WriteTape
+from gradmesh.primitives.window import Concatenate, Window
+
+# Joining more pieces than this in a formula would test too many guards for each element.
+MOST_PIECES = 4
+
+
+@functools.singledispatch
+def lower(op: Primitive, frame: Frame, result: Var, *operands: Any) -> Tensor | None:
+    """The tensor for the one result of `op`."""
+    return None
+
+
+@lower.register
+def _elementwise(op: Elementwise, frame: Frame, result: Var, *operands: Tensor) -> Tensor | None:
+    if not scalars.is_supported(op.name, operands[-1].dtype):
+        return None
+    cost = 20 if op.name in scalars.FUNCTIONS else 7 if op.name in ("divide", "sqrt") else 1
+    return tensors.mapped(op.name, result.type, operands, cost)
+
+
+@lower.register
+def _convert(op: Convert, frame: Frame, result: Var, x: Tensor) -> Tensor | None:
+    is_complex = "c" in (x.dtype.kind, op.dtype.kind)
+    return None if is_complex else tensors.mapped("convert", result.type, [x])
+
+
+@lower.register
+def _check_index(op: CheckIndex, frame: Frame, result: Var, x: Tensor) -> Tensor:
+    def number(value: int) -> Tensor:
+        return tensors.filled(ArrayType((), x.dtype), value)
+
+    def test(name: str, *operands: Tensor) -> Tensor:
+        return tensors.mapped(name, ArrayType(x.shape, BOOL), operands)
+
+    x = frame.view(x)
+    wrapped = tensors.mapped("add", x.type, [x, number(op.length)])
+    wrapped = tensors.mapped("where", x.type, [test("less", x, number(0)), wrapped, x])
+    last = number(op.length - op.size)
+    bad = test("bitwise_or", test("less", wrapped, number(0)), test("less", last, wrapped))
+    failed = frame.allocate(ArrayType((), BOOL))
+    reduce_into(frame, "maximum", bad, range(len(x.shape)), failed)
+    checked = frame.copy(wrapped)
+    # NumPy finds the index, and raises. It stands between the check and every use.
+    frame.call_host(op, [x], [checked], condition=failed)
+    return checked
+
+
+@lower.register
+def _iota(op: Iota, frame: Frame, result: Var) -> Tensor:
+    return tensors.counting(op.length, op.start)
+
+
+@lower.register
+def _broadcast(op: Broadcast, frame: Frame, result: Var, x: Tensor) -> Tensor:
+    return tensors.broadcast(x, op.shape)
+
+
+@lower.register
+def _transpose(op: Transpose, frame: Frame, result: Var, x: Tensor) -> Tensor:
+    return tensors.transposed(x, op.order)
+
+
+@lower.register
+def _flip(op: Flip, frame: Frame, result: Var, x: Tensor) -> Tensor:
+    return tensors.flipped(x, op.axis)
+
+
+@lower.register
+def _reshape(op: Reshape, frame: Frame, result: Var, x: Tensor) -> Tensor | None:
+    moved = tensors.reshaped(x, op.shape)
+    return moved or tensors.reshaped(frame.copy(x, row_major(x.shape)), op.shape)
+
+
+@lower.register
+def _window(op: Window, frame: Frame, result: Var, x: Tensor) -> Tensor:
+    return tensors.windowed(x, op.spans)
+
+
+def _part(x: View, axis: int, start: int, size: int) -> View:
+    type = ArrayType((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype)
+    return View(type, x.buffer, x.strides, x.offset + start * x.strides[axis])
+
+
+@lower.register
+def _concatenate(op: Concatenate, frame: Frame, result: Var, *pieces: Tensor) -> Tensor:
+    if len(pieces) <= (
+        MOST_UNROLLED if op.axis in tensors.short_axes(result.shape) else MOST_PIECES
+    ):
+        return tensors.joined(pieces, op.axis, result.shape)
+    whole = frame.place_for(result)
+    for piece, (start, stop) in zip(pieces, op.intervals([x.type for x in pieces]), strict=True):
+        frame.store(piece, _part(whole, op.axis, start, stop - start))
+    return whole
+
+
+def reduce_into(
+    frame: Frame,
+    op: str,
+    x: Tensor,
+    reduced: Sequence[int],
+    target: View,
+    fixed_order: bool = False,
+) -> View:
+    if not x.size:
+        return frame.store(tensors.filled(target.type, identity(op, x.dtype)), target)
+    axes, indices = loops_over(x.shape)
+    terms: dict[Affine, list[Node]] = {}
+    for index in indices:
+        kept = tuple(position for axis, position in enumerate(index) if axis not in reduced)
+        terms.setdefault(target.position(kept), []).append(x.at(index))
+    stores = [
+        Store(
+            target.buffer,
+            position,
+            tensors.combined(op, own),
+            op * (len(position.terms) < len(axes)),
+        )
+        for position, own in terms.items()
+    ]
+    frame.add(Kernel(axes, stores, fixed_order and x.dtype.kind == "f"))
+    return target
+
+
+@lower.register
+def reduction(op: Reduce, frame: Frame, result: Var, x: Tensor) -> Tensor | None:
+    if not scalars.is_supported(op.op, x.dtype):
+        return None
+    lengths: Shape = tuple(x.shape[axis] for axis in op.axes)
+    count = math.prod(lengths)
+    is_short = set(op.axes) <= set(tensors.short_axes(x.shape)) and count <= MOST_UNROLLED
+    if not count or (count > 4 and not is_short):
+        return reduce_into(frame, op.op, x, op.axes, frame.place_for(result), op.replicated)
+
+    def element(index: Index) -> Node:
+        terms = []
+        for positions in itertools.product(*map(range, lengths)):
+            whole = list(index)
+            for axis, position in zip(op.axes, positions, strict=True):
+                whole.insert(axis, Affine(position))
+            terms.append(x.at(tuple(whole)))
+        return tensors.combined(op.op, terms)
+
+    return Formula(result.shape, x.dtype, element, [x], count * (x.cost + 1))
+
+
+@lower.register
+def _gather(op: Gather, frame: Frame, result: Var, x: Tensor, *indices: Tensor) -> Tensor:
+    return tensors.gathered(op, frame.view(x), indices, result.shape)
+
+
+@lower.register
+def _scatter(
+    op: Scatter, frame: Frame, result: Var, x: Tensor, updates: Tensor, *indices: Tensor
+) -> Tensor | None:
+    if op.mode == "add" and not scalars.is_supported("add", x.dtype):
+        return None
+    updates, *positions = (frame.detached(other, _memory(x)) for other in (updates, *indices))
+    target = frame.claim(x)
+    axes, (index,) = loops_over(updates.shape, unroll=False)
+    static, dynamic = tensors.indexed(op, target, positions, index)
+    reduction = "add" * (op.mode == "add")
+    store = Store(target.buffer, target.position(static), updates.at(index), reduction, dynamic)
+    frame.add(Kernel(axes, [store], fixed_order=True))
+    return target
+
+
+def _memory(x: Tensor) -> frozenset[Buffer]:
+    """What an update in place might overwrite."""
+    return x.sources if isinstance(x, View) else frozenset()
+
+
+def _run_of(frame: Frame, x: View, axis: int, start: Tensor, size: int) -> View:
+    first = start.at(())
+    if first.op == "constant":
+        return _part(x, axis, int(first.detail), size)
+    count, pointer = frame.view(start), Buffer(root=x.buffer.root)
+    stride = x.strides[axis] * x.dtype.itemsize
+    offset = Offset(pointer, x.buffer, count, stride, reads=roots([count]), writes=roots([x]))
+    frame.add(offset, early=True)
+    return _part(View(x.type, pointer, x.strides, x.offset), axis, 0, size)
+
+
+@lower.register
+def _dynamic_slice(op: DynamicSlice, frame: Frame, result: Var, x: Tensor, start: Tensor) -> Tensor:
+    return _run_of(frame, frame.view(x), op.axis, start, op.size)
+
+
+def _write(frame: Frame, update: Tensor, target: View, mode: str) -> None:
+    frame.store(
+        tensors.mapped("add", target.type, [target, update]) if mode == "add" else update, target
+    )
+
+
+@lower.register
+def _dynamic_update(
+    op: DynamicUpdate, frame: Frame, result: Var, x: Tensor, update: Tensor, start: Tensor
+) -> Tensor | None:
+    if op.mode == "add" and not scalars.is_supported("add", x.dtype):
+        return None
+    update, start = frame.detached(update, _memory(x)), frame.detached(start, _memory(x))
+    target = frame.claim(x)
+    _write(frame, update, _run_of(frame, target, op.axis, start, update.shape[op.axis]), op.mode)
+    return target
+
+
+@lower.register
+def _new_tape(op: NewTape, frame: Frame, result: Var) -> Tensor:
+    handle = frame.place_for(result)
+    frame.add(OpenTape(op, handle, writes=roots([handle, frame.tapes[op.type.tape]])))
+    return handle
+
+
+def _entry(frame: Frame, tape: ArrayType, handle: Tensor, position: Tensor, fresh: bool) -> View:
+    handle, position = frame.view(handle), frame.view(position)
+    pointer = Buffer(root=frame.tapes[tape.tape])
+    reads, writes = roots([handle, position]), roots([pointer])
+    entry = TapeEntry(pointer, handle, position, tape.nbytes, fresh, reads=reads, writes=writes)
+    frame.add(entry, early=True)
+    return View(ArrayType(tape.shape, tape.dtype), pointer)
+
+
+@lower.register
+def _write_tape(
+    op: WriteTape, frame: Frame, result: Var, handle: Tensor, entry: Tensor, position: Tensor
+) -> Tensor:
+    target = _entry(frame, result.type, handle, position, op.mode == "fresh")
+    if op.mode == "add" and not scalars.is_supported("add", entry.dtype):
+        frame.call_host(SCALAR_OPS["add"], [target, entry], [target])
+    else:
+        _write(frame, entry, target, op.mode)
+    return handle
+
+
+def read_tape(frame: Frame, tape: ArrayType, handle: Tensor, position: Tensor) -> Tensor:
+    return _entry(frame, tape, handle, position, fresh=False)

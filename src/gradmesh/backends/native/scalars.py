@@ -1,0 +1,176 @@
+"""The scalar operations and conversions as instructions. Those not here run through NumPy."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradmesh.backends.native import elementary
+from gradmesh.backends.native.code import Register, type_name
+from gradmesh.ir import BOOL, INDEX, DType
+from gradmesh.ir.types import BFLOAT16, FLOAT32, FLOAT64, HALVES
+
+UINT32: DType = np.dtype(np.uint32)
+
+
+def _library(name: str) -> Callable[..., Register]:
+    """A function of the C math library, called for each lane."""
+
+    def call(*operands: Register) -> Register:
+        x = operands[0]
+        symbol = name + "f" * (x.dtype == FLOAT32)
+        lanes = [[operand.lane(lane) for operand in operands] for lane in range(x.lanes)]
+        return x.code.join([x.code.call(symbol, own, x.dtype) for own in lanes], x.lanes)
+
+    return call
+
+
+def _extreme(beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def choose(x: Register, y: Register) -> Any:
+        best = beats(x, y).select(x, y)
+        return x.differs(x).select(x, best) if x.dtype.kind == "f" else best
+
+    return choose
+
+
+def _divmod(x: Register, y: Register) -> tuple[Any, Any]:
+    """Floor division and its remainder, as NumPy defines them. Nothing here traps."""
+    if x.dtype.kind == "f":
+        rest = _library("fmod")(x, y)
+        wraps = rest.differs(0) & ((rest < 0) ^ (y < 0))
+        exact = (x - rest) / y
+        exact = wraps.select(exact - 1, exact)
+        floor = exact.intrinsic("floor")
+        quotient = (exact - floor > 0.5).select(floor + 1, floor)
+        quotient = exact.equals(0).select(x.like(0).intrinsic("copysign", x / y), quotient)
+        rest = rest.equals(0).select(
+            x.like(0).intrinsic("copysign", y), wraps.select(rest + y, rest)
+        )
+        return y.equals(0).select(x / y, quotient), rest
+    if x.dtype.kind == "u":
+        safe = y.equals(0).select(1, y)
+        return y.equals(0).select(0, x / safe), x % safe
+    safe = (y.equals(0) | y.equals(-1)).select(1, y)
+    quotient, rest = x / safe, x % safe
+    wraps = rest.differs(0) & ((rest ^ y) < 0)
+    quotient = y.equals(-1).select(-x, wraps.select(quotient - 1, quotient))
+    return y.equals(0).select(0, quotient), wraps.select(rest + y, rest)
+
+
+def _shift(x: Register, count: Register, left: bool) -> Any:
+    bits = 8 * x.dtype.itemsize
+    fits = count.cast("bitcast", np.dtype(f"u{bits // 8}")) < bits
+    if left:
+        return fits.select(x << count, 0)
+    return fits.select(x >> count, x >> (bits - 1) if x.dtype.kind == "i" else 0)
+
+
+def _absolute(x: Register) -> Any:
+    return x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x)
+
+
+def _sign(x: Register) -> Any:
+    return (x > 0).select(1, (x < 0).select(-1, x.equals(0).select(0, x)))
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": lambda x, y: x | y if x.dtype == BOOL else x + y,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "floor_divide": lambda x, y: _divmod(x, y)[0],
+    "remainder": lambda x, y: _divmod(x, y)[1],
+    "maximum": _extreme(operator.gt),
+    "minimum": _extreme(operator.lt),
+    "where": Register.select,
+    "abs": _absolute,
+    "sign": _sign,
+    "equal": Register.equals,
+    "not_equal": Register.differs,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_invert": operator.invert,
+    "bitwise_left_shift": lambda x, y: _shift(x, y, left=True),
+    "bitwise_right_shift": lambda x, y: _shift(x, y, left=False),
+    "floor": lambda x: x.intrinsic("floor"),
+    "ceil": lambda x: x.intrinsic("ceil"),
+    "trunc": lambda x: x.intrinsic("trunc"),
+    "round": lambda x: x.intrinsic("rint"),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+}
+# These cost tens of instructions, so they are not worth computing twice.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "exp": elementary.exp,
+    "log": elementary.log,
+    "tanh": elementary.tanh,
+    "sigmoid": elementary.sigmoid,
+    **{name: _library(name) for name in ("pow", "expm1", "log1p", "sin", "cos", "erf")},
+}
+
+
+def is_supported(name: str, dtype: DType) -> bool:
+    if name in FUNCTIONS:
+        return dtype in (FLOAT32, FLOAT64)
+    return name == "where" or (name in OPERATIONS and dtype.kind != "c" and dtype not in HALVES)
+
+
+def operate(name: str, *operands: Register) -> Register:
+    result: Register = (OPERATIONS.get(name) or FUNCTIONS[name])(*operands)
+    return result
+
+
+def convert(x: Register, dtype: DType) -> Register:
+    """NumPy's `astype` between real dtypes."""
+    if x.dtype == dtype:
+        return x
+    if x.dtype in HALVES:
+        return convert(_widen_half(x), dtype)
+    if dtype in HALVES:
+        return _narrow_to_half(x, dtype)
+    if dtype == BOOL:
+        nonzero: Register = x.differs(0)
+        return nonzero
+    widens, signed = dtype.itemsize > x.dtype.itemsize, x.dtype.kind == "i"
+    if x.dtype.kind == "f" == dtype.kind:
+        return x.cast("fpext" if widens else "fptrunc", dtype)
+    if dtype.kind == "f":
+        return x.cast("sitofp" if signed else "uitofp", dtype)
+    if x.dtype.kind == "f":
+        # A value out of range gives some integer, as in NumPy, but never LLVM's poison.
+        wide = dtype if dtype in (np.int32, np.uint64) else INDEX
+        whole = x.cast("fptoui" if wide.kind == "u" else "fptosi", wide)
+        return convert(x.code.emit(f"freeze {whole}", wide, x.lanes), dtype)
+    return x.cast(("sext" if signed else "zext") if widens or x.dtype == BOOL else "trunc", dtype)
+
+
+def _half_type(lanes: int) -> str:
+    return type_name(FLOAT32, lanes).replace("float", "half")
+
+
+def _widen_half(x: Register) -> Register:
+    if x.dtype == BFLOAT16:
+        return (x.cast("zext", UINT32) << 16).cast("bitcast", FLOAT32)  # type: ignore[no-any-return]
+    half = x.code.emit(f"bitcast {x} to {_half_type(x.lanes)}", x.dtype, x.lanes)
+    text = f"fpext {_half_type(x.lanes)} {half.text} to {type_name(FLOAT32, x.lanes)}"
+    return x.code.emit(text, FLOAT32, x.lanes)
+
+
+def _narrow_to_half(x: Register, dtype: DType) -> Register:
+    single = convert(x, FLOAT32)
+    bits: Any = single.cast("bitcast", UINT32)
+    if dtype == BFLOAT16:
+        rounded = bits + 0x7FFF + ((bits >> 16) & 1)
+        bits = single.differs(single).select(bits | 0x400000, rounded)
+        return (bits >> 16).cast("trunc", dtype)  # type: ignore[no-any-return]
+    if x.dtype == FLOAT64:
+        # Rounding to odd first keeps two roundings from differing from one.
+        back = convert(single, FLOAT64)
+        truncated = (back.intrinsic("fabs") > x.intrinsic("fabs")).select(bits - 1, bits)
+        single = back.differs(x).select(truncated | 1, bits).cast("bitcast", FLOAT32)
+    half = x.code.emit(f"fptrunc {single} to {_half_type(x.lanes)}", dtype, x.lanes)
+    return x.code.emit(f"bitcast {_half_type(x.lanes)} {half.text} to {half.type}", dtype, x.lanes)

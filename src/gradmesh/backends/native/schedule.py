@@ -1,0 +1,110 @@
+"""Choosing a kernel's loops: their order, which are merged, and which one fills the vectors."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gradmesh.backends.native.expressions import Affine, Axis, Guard
+from gradmesh.backends.native.jit import host
+from gradmesh.backends.native.statements import Kernel
+from gradmesh.layout import Interval
+
+# A kernel's body is repeated for each run of each loop, within about this many nodes in all.
+CODE_BUDGET = 1500
+
+
+class Level(NamedTuple):
+    """One loop. It stands for `axis`, and for the axes in `mask` that were merged into it."""
+
+    axis: Axis
+    length: int
+    mask: int
+    lanes: int = 1
+
+
+def plan_loops(kernel: Kernel) -> list[Level]:
+    """The loops from outermost to innermost. Only the last may have several lanes."""
+    accesses = [load.position for load in kernel.loads]
+    accesses += [s.position for s in kernel.stores if s.buffer not in kernel.unstored]
+    levels = [Level(axis, axis.length, 1 << axis.number) for axis in kernel.axes]
+    indexed = 0
+    for store in kernel.stores:
+        for node in store.dynamic:
+            # Lanes that write at run-time positions could collide.
+            indexed |= node.axes | ~sum(1 << axis.number for axis, _ in store.position.terms)
+    lanes = _lanes(kernel)
+    if kernel.fixed_order:
+        free = [level for level in levels if not level.mask & indexed]
+        vector = max(free[::-1], key=lambda level: min(level.length, 4), default=None)
+        lanes = host().vector_bytes // 4
+    else:
+        levels.sort(key=lambda level: -sum(abs(x.step(level.axis)) for x in accesses))
+        levels = _merged(levels, kernel)
+        vector = min(
+            levels[::-1], key=lambda level: _cost(kernel, level, accesses, lanes), default=None
+        )
+        if vector and len(kernel.nodes) <= 24 and vector.length >= 32 * lanes:
+            # Independent halves hide the latency of a running sum, and the loop's own cost.
+            lanes *= 2
+    if vector is None:
+        return levels
+    levels.remove(vector)
+    return [*levels, vector._replace(lanes=min(lanes, 1 << (vector.length - 1).bit_length()))]
+
+
+def _lanes(kernel: Kernel) -> int:
+    sizes = [node.dtype.itemsize for node in kernel.nodes if node.axes and node.dtype.kind == "f"]
+    sizes = sizes or [store.value.dtype.itemsize for store in kernel.stores]
+    return max(2, min(32, host().vector_bytes // min(sizes)))
+
+
+def _merged(levels: Sequence[Level], kernel: Kernel) -> list[Level]:
+    positions = {store.position for store in kernel.stores if store.buffer not in kernel.unstored}
+    positions.update(node.position for node in kernel.nodes)
+    positions.update(guard.position for node in kernel.nodes for guard in node.guards)
+    merged: list[Level] = []
+    for level in levels:
+        if merged and all(
+            x.step(merged[-1].axis) == x.step(level.axis) * level.length for x in positions
+        ):
+            outer = merged.pop()
+            level = Level(level.axis, outer.length * level.length, outer.mask | level.mask)
+        merged.append(level)
+    return merged
+
+
+def _cost(kernel: Kernel, level: Level, accesses: Sequence[Affine], lanes: int) -> float:
+    """About how many instructions an element takes if vectors run along this loop."""
+    work: float = sum(bool(node.axes & level.mask) for node in kernel.nodes)
+    work += sum(1.5 * lanes for x in accesses if abs(x.step(level.axis)) > 1)
+    work += sum(
+        2 * lanes for load in kernel.loads if load.operands and load.operands[0].axes & level.mask
+    )
+    folds = sum(
+        12 for store in kernel.stores if store.reduction and not store.position.step(level.axis)
+    )
+    once = sum(not node.axes & level.mask for node in kernel.nodes if node.axes)
+    return (math.ceil(level.length / lanes) * (work + 1) + folds + once) / level.length
+
+
+def runs(
+    level: Level, guards: Sequence[Guard], ranges: Mapping[Axis, Interval], most: int
+) -> list[Interval]:
+    """Cut a loop, between vectors, into runs within which its guards rarely change.
+
+    A stencil's interior then tests nothing. A last, partial vector is always a run of its own.
+    """
+    lanes, length = level.lanes, level.length
+    edges = {0, length - length % lanes, length}
+    cuts = set(edges)
+    for guard in guards:
+        step = guard.position.step(level.axis)
+        if step and guard.decided(ranges) is None:
+            low, high = guard.position.bounds({**ranges, level.axis: (0, 1)})
+            if high - low == 1:
+                for bound in (guard.start, guard.stop):
+                    turn = -((low - bound) // step) if step > 0 else (low - bound) // -step + 1
+                    cuts.update((turn - turn % lanes, turn + -turn % lanes))
+    cuts = {cut for cut in cuts if 0 <= cut <= length}
+    return list(itertools.pairwise(sorted(cuts if len(cuts) - 1 <= most else edges)))

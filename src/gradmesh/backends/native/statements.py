@@ -1,0 +1,197 @@
+"""What a device's driver does, step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradmesh.backends.native.expressions import Affine, Axis, Buffer, Node, reachable
+from gradmesh.backends.native.tensors import View
+from gradmesh.ir import Primitive
+from gradmesh.primitives.tape import NewTape
+
+
+@dataclass(eq=False)
+class Statement:
+    """`reads` and `writes` hold the roots of buffers. Setting a pointer counts as a write."""
+
+    reads: set[Buffer] = field(default_factory=set, kw_only=True)
+    writes: set[Buffer] = field(default_factory=set, kw_only=True)
+    source: str = field(default="", kw_only=True)
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return ()
+
+    def must_follow(self, earlier: Statement) -> bool:
+        return not (
+            self.reads.isdisjoint(earlier.writes)
+            and self.writes.isdisjoint(earlier.writes)
+            and self.writes.isdisjoint(earlier.reads)
+        )
+
+
+@dataclass(eq=False)
+class Block:
+    """Statements, and the buffers that live only while they run."""
+
+    statements: list[Statement] = field(default_factory=list)
+    buffers: set[Buffer] = field(default_factory=set)
+
+    def walk(self) -> Iterator[Statement]:
+        for statement in self.statements:
+            yield statement
+            for block in statement.blocks:
+                yield from block.walk()
+
+
+def roots(buffers: Iterable[Buffer | View]) -> set[Buffer]:
+    return {(x.buffer if isinstance(x, View) else x).root for x in buffers}
+
+
+def kept_by(buffers: Iterable[Buffer]) -> set[Buffer]:
+    """These roots, and all the memory that they may point to."""
+    found, stack = set(), list(buffers)
+    while stack:
+        if (buffer := stack.pop().root) not in found:
+            found.add(buffer)
+            stack += buffer.keeps
+    return found
+
+
+class Store(NamedTuple):
+    """Write `value` at `position`, or with `reduction`, combine all that share a position.
+
+    `dynamic` is a run-time offset and whether it is valid. There, a reduction adds to what the
+    buffer held before.
+    """
+
+    buffer: Buffer
+    position: Affine
+    value: Node
+    reduction: str = ""
+    dynamic: Sequence[Node] = ()
+
+
+@dataclass(eq=False)
+class Kernel(Statement):
+    """A nest of loops. For each element, all loads come before all stores.
+
+    Attributes:
+        fixed_order: Whether sums must be taken in an order that depends on the axes alone.
+        unstored: Buffers that no other statement reads, whose values stay in registers.
+    """
+
+    axes: Sequence[Axis]
+    stores: list[Store]
+    fixed_order: bool = False
+    unstored: set[Buffer] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.nodes = list(reachable(x for s in self.stores for x in (s.value, *s.dynamic)))
+        self.loads = [node for node in self.nodes if node.op == "load"]
+        self.reads = roots(load.detail for load in self.loads)
+        self.reads |= roots(store.buffer for store in self.stores if store.dynamic)
+        self.writes = roots(store.buffer for store in self.stores)
+
+
+@dataclass(eq=False)
+class Product(Statement):
+    """`result = left @ right` for batches of matrices, with unit stride along a result's rows."""
+
+    result: View
+    left: View
+    right: View
+    scratch: Buffer
+
+
+@dataclass(eq=False)
+class Offset(Statement):
+    """Point `pointer` at `base` plus `count` times `stride` bytes."""
+
+    pointer: Buffer
+    base: Buffer
+    count: View
+    stride: int
+
+
+@dataclass(eq=False)
+class OpenTape(Statement):
+    """Empty this statement's own tape, and store its handle."""
+
+    op: NewTape
+    handle: View
+
+
+@dataclass(eq=False)
+class TapeEntry(Statement):
+    """Point `pointer` at an entry, which is zeroed if new, unless it will be `overwritten`."""
+
+    pointer: Buffer
+    handle: View
+    position: View
+    nbytes: int
+    overwritten: bool
+
+
+@dataclass(eq=False)
+class Outbox(Statement):
+    """Point `pointer` into the mailbox that peers read after the next barrier."""
+
+    pointer: Buffer
+    offset: int
+
+
+@dataclass(eq=False)
+class Barrier(Statement):
+    """Wait for all threads, and then point at what they posted.
+
+    Attributes:
+        lent: Arrays whose addresses are posted, by mailbox offset.
+        received: A pointer to set, a thread, and an offset in that thread's mailbox.
+        indirect: Whether mailboxes hold addresses instead of data.
+    """
+
+    lent: Sequence[tuple[int, View]] = ()
+    received: Sequence[tuple[Buffer, int, int]] = ()
+    indirect: bool = False
+
+
+@dataclass(eq=False)
+class HostCall(Statement):
+    """Run an operation through NumPy; with a `condition`, only if that holds."""
+
+    op: Primitive
+    operands: Sequence[View]
+    results: Sequence[View]
+    condition: View | None = None
+
+
+@dataclass(eq=False)
+class While(Statement):
+    """Set pointers as in `initial`; while `condition` holds, run `body` and then `rotation`.
+
+    Both map a pointer to the buffer whose address it takes, all at once.
+    """
+
+    condition: View
+    body: Block
+    initial: dict[Buffer, Buffer]
+    rotation: dict[Buffer, Buffer]
+    # Pointers that take the address of another at the start of each trip.
+    aliases: dict[Buffer, Buffer]
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return (self.body,)
+
+
+@dataclass(eq=False)
+class Choice(Statement):
+    index: View
+    branches: Sequence[Block]
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return self.branches
