@@ -10,6 +10,12 @@ import math
 import numpy as np
 
 
+def loops(workload):
+    """Mark a workload as more than straight-line code."""
+    workload.loops = True
+    return workload
+
+
 def _normal(rng, *shape, scale=1.0, dtype=np.float32):
     return (rng.normal(size=shape) * scale).astype(dtype)
 
@@ -73,6 +79,7 @@ def transformer(xp, size):
     return _descend(xp, loss), [weights, x, target], [[1, 1, 1, 0, 1, 0], None, None]
 
 
+@loops
 def gru(xp, size):
     """A training step of a gated recurrent unit by `scan`, data parallel."""
     rng, steps, batch = np.random.default_rng(0), 150, 32
@@ -95,6 +102,7 @@ def gru(xp, size):
     return _descend(xp, loss), [weights, h, xs, targets], [[None] * 3, 0, 1, 1]
 
 
+@loops
 def solver(xp, size):
     """The gradient through an adaptive Bogacki-Shampine solver of Van der Pol oscillators."""
     rng, end, tolerance = np.random.default_rng(0), 20.0, 2e-6
@@ -130,6 +138,7 @@ def _laplacian(xp, u):
     return padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:] - 4 * u
 
 
+@loops
 def conjugate_gradients(xp, size):
     """Conjugate gradients on a row-sharded five-point stencil."""
 
@@ -149,6 +158,7 @@ def conjugate_gradients(xp, size):
     return solve, [np.random.default_rng(0).normal(size=(size, size))], [0]
 
 
+@loops
 def wave(xp, size):
     """The gradient of a row-sharded wave simulation with respect to the medium."""
     rng = np.random.default_rng(0)
@@ -190,3 +200,4 @@ WORKLOADS = {
     "wave": (wave, (200, 157, 256)),
     "k-means": (kmeans, (100_000, 77_777, 200_000)),
 }
+PROGRAMS = WORKLOADS

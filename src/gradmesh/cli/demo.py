@@ -28,7 +28,8 @@ def solve(slope: Callable[[Any], Any], start: Any) -> Any:
         y = gm.where(accepted, y + dt / 2 * (first + second), y)
         return gm.where(accepted, t + dt, t), dt * gm.clip(0.9 / gm.sqrt(error), 0.2, 4), y
 
-    return gm.while_loop(lambda state: state[0] < DURATION, attempt, (0.0, 0.1, start))[2]
+    zero = gm.zeros((), dtype=start.dtype)
+    return gm.while_loop(lambda state: state[0] < DURATION, attempt, (zero, 0.1, start))[2]
 
 
 def pendulum(y: Any) -> Any:
