@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Constant, Value, Var, current_builder
-from gradmesh.ir.builder import escaped_error
+from gradmesh.ir.builder import building, escaped_error
 
 if TYPE_CHECKING:
     from gradmesh.api.array import Array
@@ -66,6 +66,17 @@ class CompileScope(Scope):
     def write(self, array: Array, value: Value) -> None:
         self.read(array)
         self.latest[id(array)] = value
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Leave every trace: operations run at once, on the arrays' own values."""
+    token = _current.set(None)
+    try:
+        with building(None):
+            yield
+    finally:
+        _current.reset(token)
 
 
 def is_eager() -> bool:

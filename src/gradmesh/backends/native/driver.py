@@ -34,6 +34,7 @@ from gradmesh.backends.native.support import (
 )
 from gradmesh.backends.native.tensors import View
 from gradmesh.ir import BOOL, INDEX
+from gradmesh.primitives.callback import Callback
 
 # A loop looks at the clock after about this many operations.
 POLL_WORK = 1 << 20
@@ -169,6 +170,8 @@ class Driver:
 
     @_emit.register
     def _host_call(self, call: HostCall) -> None:
+        if call.op == Callback(None):
+            return
         code, views = self._code, [*call.operands, *call.results]
         with code.when(
             self._scalar(call.condition) if call.condition else code.constant(True, BOOL)
