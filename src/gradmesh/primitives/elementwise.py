@@ -75,6 +75,7 @@ class Elementwise(Pointwise):
         sums: The operands through which pending sums pass.
         identity: The operand value that leaves the other operand unchanged.
         domain: An interval of valid inputs, for its examples.
+        adjoint: The transpose of a linear operation that is not its own.
     """
 
     label: str = field(repr=False)
@@ -85,6 +86,7 @@ class Elementwise(Pointwise):
     sums: Sequence[int] = field(default=(), repr=False)
     identity: float | None = field(default=None, repr=False)
     domain: tuple[float, float] = field(default=(-3, 3), repr=False)
+    adjoint: Callable[[Value], Value] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         SCALAR_OPS[self.label] = self
@@ -93,7 +95,7 @@ class Elementwise(Pointwise):
     def name(self) -> str:
         return self.label
 
-    def __call__(self, *operands: Value | float) -> Value:
+    def __call__(self, *operands: Value | complex) -> Value:
         """Apply the operation. Python numbers take the dtype of the last array operand."""
         dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Value))
         return bind(self, *(x if isinstance(x, Value) else literal(x, dtype) for x in operands))[0]
@@ -130,6 +132,8 @@ class Elementwise(Pointwise):
         return [broadcast_to(functools.reduce(SCALAR_OPS["add"], terms), results[0].shape)]
 
     def transpose(self, cotangent: Value, operands: Sequence[Value], position: int) -> Contribution:
+        if self.adjoint:
+            return self.adjoint(cotangent)
         # A linear elementwise map is diagonal, and so is its own transpose.
         partial = self.partials[position]
         if partial is None:
@@ -184,6 +188,29 @@ class Convert(Pointwise, Linear):
             for target in dtypes:
                 if source != target:
                     yield cls(target), [rng.uniform(0, 100, (3, 7)).astype(source)]
+
+
+@dataclass(frozen=True)
+class Bitcast(Pointwise):
+    """The same bits, read as another integer or float dtype of the same size."""
+
+    dtype: DType
+
+    def infer(self, x: ArrayType) -> Sequence[ArrayType]:
+        if x.dtype.itemsize != self.dtype.itemsize:
+            raise TypeError(f"a bitcast needs dtypes of one size, got {x.dtype} and {self.dtype}")
+        return [ArrayType(x.shape, self.dtype)]
+
+    def evaluate(self, x: NDArray) -> Sequence[NDArray]:
+        return [x.view(self.dtype)]
+
+    def differentiable(self, count: int) -> Sequence[int]:
+        return ()
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
+        yield cls(np.dtype(np.uint32)), [sample(rng, 5, 19, dtype=np.float32)]
+        yield cls(np.dtype(np.float64)), [sample(rng, 37).view(np.uint64)]
 
 
 def out_of_bounds(index: int, length: int) -> IndexError:

@@ -17,7 +17,8 @@ from gradmesh.ir import INDEX, ArrayType, Factors, NDArray, Primitive, Shape, Si
 from gradmesh.ir.primitive import Contribution, Example
 from gradmesh.primitives import scalar
 from gradmesh.primitives.base import sample
-from gradmesh.primitives.movement import Iota, broadcast_to, filled, full, reshape
+from gradmesh.primitives.movement import Iota, broadcast_to, filled, full, move_axis, reshape
+from gradmesh.primitives.precision import working
 
 # "fresh" writes to a place known to hold zeros: it runs as "set" and differentiates as "add".
 Mode = Literal["set", "add", "fresh"]
@@ -130,11 +131,12 @@ class Scatter(Indexed):
         if inside is not None:
             key, mask = self._inside_only(x.shape, indices, inside)
             updates = updates[mask]
-        result = x.copy()
         if self.mode == "add":
-            np.add.at(result, key, updates)
-        else:
-            result[key] = updates
+            total = x.astype(working(x.dtype))
+            np.add.at(total, key, updates.astype(total.dtype, copy=False))
+            return [total.astype(x.dtype, copy=False)]
+        result = x.copy()
+        result[key] = updates
         return [result]
 
     def factors(self, x: ArrayType, updates: ArrayType, *indices: ArrayType) -> Factors:
@@ -187,6 +189,13 @@ class Scatter(Indexed):
             for op in (cls(axis, batch, "set"), cls(axis, batch, "add")):
                 updates = sample(rng, *op.selected_shape(shape, indices[0].shape, len(indices)))
                 yield op, [sample(rng, *shape), updates, *indices]
+
+
+def gather_along(x: Value, indices: Value, axis: int) -> Value:
+    """NumPy's `take_along_axis`, for operands that agree on the other axes."""
+    last = x.ndim - 1
+    picked = Gather(last, last)(move_axis(x, axis, last), move_axis(indices, axis, last))
+    return move_axis(picked, last, axis)
 
 
 def _index_examples(rng: np.random.Generator) -> Iterator[tuple[int, int, Shape, list[NDArray]]]:

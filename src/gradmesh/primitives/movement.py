@@ -30,6 +30,12 @@ def transpose(x: Value, order: Sequence[int]) -> Value:
     return x if list(order) == sorted(order) else Transpose(tuple(order))(x)
 
 
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = [axis for axis in range(x.ndim) if axis != source]
+    order.insert(destination, source)
+    return transpose(x, order)
+
+
 def filled(tangents: Sequence[Tangent], like: Sequence[Value]) -> list[Value]:
     """Tangents with real zeros in place of None."""
     return [t or full(x.type, 0) for t, x in zip(tangents, like, strict=True)]

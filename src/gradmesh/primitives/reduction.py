@@ -13,6 +13,7 @@ from gradmesh.ir.primitive import Example
 from gradmesh.primitives import scalar
 from gradmesh.primitives.base import sample
 from gradmesh.primitives.movement import broadcast_labels, broadcast_to, reshape
+from gradmesh.primitives.precision import working
 
 
 def identity(op: str, dtype: DType) -> Any:
@@ -59,7 +60,9 @@ class Reduce(Primitive):
 
     def evaluate(self, x: NDArray) -> Sequence[NDArray]:
         ufunc = getattr(np, self.op)
-        return [ufunc.reduce(x, self.axes, x.dtype, initial=identity(self.op, x.dtype))]
+        dtype = working(x.dtype)
+        result = ufunc.reduce(x, self.axes, dtype, initial=identity(self.op, dtype))
+        return [result if dtype is x.dtype else result.astype(x.dtype)]
 
     def factors(self, x: ArrayType) -> Factors:
         return Factors([range(x.ndim)], [self._kept(x.ndim)], self.op)

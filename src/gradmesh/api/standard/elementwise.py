@@ -64,7 +64,7 @@ def apply(op: Elementwise, dtype: DType, *operands: ArrayLike) -> Array:
         raise TypeError(f"{op.name} does not take arrays of {dtype}")
     wide = working(dtype)
     result = op(*[convert(cast(x, dtype), wide) for x in operands])
-    if op.result is None:
+    if op.result is None or result.dtype == wide != BOOL:
         result = convert(result, dtype)
     return Array(result, all(map(is_weak, operands)))
 
