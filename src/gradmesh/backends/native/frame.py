@@ -49,7 +49,7 @@ class Frame:
     lent: What peers may read until the next barrier.
     """
 
-    def __init__(self, parent: Frame | None = None, uses_all_cores: bool = False) -> None:
+    def __init__(self, parent: Frame | None = None) -> None:
         self.block = Block()
         self.values: dict[Value, Tensor] = {}
         self.writable: set[Buffer] = set()
@@ -58,7 +58,6 @@ class Frame:
         self.borrowed: set[Buffer] = set()
         self.lent: set[Buffer] = set()
         self.source: str = parent.source if parent else ""
-        self.uses_all_cores: bool = parent.uses_all_cores if parent else uses_all_cores
         # These stand for memory that has no buffer of its own, to keep its accesses in order.
         self.effects: Buffer = parent.effects if parent else Buffer()
         self.tapes: dict[int, Buffer] = parent.tapes if parent else defaultdict(Buffer)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,14 @@ from gradmesh.backends.native.code import (
     Variable,
 )
 from gradmesh.backends.native.expressions import Affine, Axis, Buffer, Guard, Node
-from gradmesh.backends.native.schedule import CODE_BUDGET, Level, plan_loops, runs
+from gradmesh.backends.native.schedule import (
+    CODE_BUDGET,
+    STRIP,
+    Level,
+    plan_loops,
+    runs,
+    transposes,
+)
 from gradmesh.backends.native.statements import Kernel, Store
 from gradmesh.ir import BOOL, INDEX, DType
 from gradmesh.ir.types import FLOAT32, FLOAT64
@@ -42,15 +50,24 @@ class _Scope:
     known: dict[Hashable, Any] = field(default_factory=dict)
 
 
-def emit_kernel(module: Module, kernel: Kernel) -> tuple[str, list[Buffer]]:
-    """The name of a function, and the buffers to pass to it."""
-    emitter = _Emitter(Function(module), kernel)
+def emit_kernel(
+    module: Module, kernel: Kernel, split: Axis | None = None
+) -> tuple[str, list[Buffer]]:
+    """The name of a function, and the buffers to pass to it.
+
+    With `split`, it first takes the start and stop of its part of that loop, in whole vectors.
+    """
+    emitter = _Emitter(Function(module), kernel, split)
     return emitter.code.finish(), list(emitter.pointers)
 
 
 class _Emitter:
-    def __init__(self, code: Function, kernel: Kernel) -> None:
+    def __init__(self, code: Function, kernel: Kernel, split: Axis | None) -> None:
         self.code = code
+        # The run-time bounds of loops that do not run their whole length.
+        self.limits: dict[Axis, tuple[Any, Any]] = {}
+        if split:
+            self.limits[split] = code.parameter(INDEX), code.parameter(INDEX)
         self.kernel = kernel
         self.pointers: dict[Buffer, Register] = {}
         self.levels = plan_loops(kernel)
@@ -63,7 +80,33 @@ class _Emitter:
         for store in self.stores:
             if store.reduction and not store.dynamic:
                 self._prepare_reduction(store)
-        self._nest(0, CODE_BUDGET // (len(kernel.nodes) + 8))
+        with self._strips() if transposes(kernel, self.levels) else nullcontext():
+            self._nest(0, CODE_BUDGET // (len(kernel.nodes) + 8))
+
+    @contextmanager
+    def _strips(self) -> Iterator[None]:
+        whole = self.code.constant(0), self.code.constant(self.inner.length)
+        low, high = self.limits.get(self.inner.axis, whole)
+        with self.code.count(0, high - low, STRIP) as offset:
+            start = low + offset
+            self.limits[self.inner.axis] = start, high.intrinsic("smin", start + STRIP)
+            yield
+
+    @contextmanager
+    def _loop(self, axis: Axis, start: int, stop: int, step: int) -> Iterator[Register]:
+        code = self.code
+        if axis not in self.limits:
+            with code.count(start, stop, step) as index:
+                yield index
+            return
+        low, high = self.limits[axis]
+        low, high = low.intrinsic("smax", start), high.intrinsic("smin", stop)
+        with code.when(low < high):
+            if start + step >= stop:
+                yield code.constant(start)
+            else:
+                with code.count(0, high - low, step) as index:
+                    yield low + index
 
     def _prepare_reduction(self, store: Store) -> None:
         moving = [n for n, level in enumerate(self.levels) if store.position.step(level.axis)]
@@ -83,7 +126,7 @@ class _Emitter:
         if not levels:
             neutral = self.code.constant(identity(store.reduction, dtype), dtype)
             return pointer.at(store.position.constant, dtype).store(neutral)
-        with self.code.count(0, levels[0].length) as index:
+        with self._loop(levels[0].axis, 0, levels[0].length, 1) as index:
             offset = index * store.position.step(levels[0].axis)
             return self._clear(store, levels[1:], pointer.at(offset, dtype))
 
@@ -96,7 +139,7 @@ class _Emitter:
             total.set(identity(store.reduction, total.dtype))
         pieces = runs(level, self.guards, ranges, copies if level is self.inner else copies // 3)
         for start, stop in pieces:
-            with code.count(start, stop, level.lanes) as index:
+            with self._loop(level.axis, start, stop, level.lanes) as index:
                 partial = stop - start < level.lanes
                 valid = [lane < stop - start for lane in range(level.lanes)] if partial else None
                 own = {**ranges, level.axis: (start, stop)}

@@ -23,7 +23,7 @@ def lower_device(
     uses_all_cores: bool,
 ) -> Block:
     """Statements that write the given part of each output to its view."""
-    frame = Frame(uses_all_cores=uses_all_cores)
+    frame = Frame()
     for value, output in zip(program.outputs, outputs, strict=True):
         if output and output[1].shape == value.shape:
             frame.homes[value] = output[1]

@@ -12,9 +12,6 @@ from gradmesh.ir.types import FLOAT32, FLOAT64
 from gradmesh.primitives.dot import Dot, Labels
 from gradmesh.primitives.reduction import Reduce
 
-# From this many multiplications, BLAS repays its call from Python by using every core.
-BLAS_PRODUCT = 1 << 26
-
 
 class _Operand:
     def __init__(self, tensor: Tensor, labels: Labels) -> None:
@@ -47,8 +44,8 @@ class _Operand:
 def _dot(op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor | None:
     batch, rows, inner, columns = op.roles
     lengths = op.lengths(x.shape, y.shape)
-    count, m, k, n = (ArrayType(tuple(lengths[a] for a in g), x.dtype).size for g in op.roles)
-    if x.dtype.kind == "c" or (frame.uses_all_cores and count * m * k * n >= BLAS_PRODUCT):
+    _, m, k, n = (ArrayType(tuple(lengths[a] for a in g), x.dtype).size for g in op.roles)
+    if x.dtype.kind == "c":
         return None
     if x.dtype not in (FLOAT32, FLOAT64) or min(m, n) <= 1 or k <= 2:
         return _as_reduction(op, frame, result, frame.view(x), frame.view(y))

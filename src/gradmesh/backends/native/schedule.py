@@ -12,6 +12,8 @@ from gradmesh.layout import Interval
 
 # A kernel's body is repeated for each run of each loop, within about this many nodes in all.
 CODE_BUDGET = 1500
+# A transposing kernel works through its innermost loop in strips this wide.
+STRIP = 64
 
 
 class Level(NamedTuple):
@@ -28,14 +30,9 @@ def plan_loops(kernel: Kernel) -> list[Level]:
     accesses = [load.position for load in kernel.loads]
     accesses += [s.position for s in kernel.stores if s.buffer not in kernel.unstored]
     levels = [Level(axis, axis.length, 1 << axis.number) for axis in kernel.axes]
-    indexed = 0
-    for store in kernel.stores:
-        for node in store.dynamic:
-            # Lanes that write at run-time positions could collide.
-            indexed |= node.axes | ~sum(1 << axis.number for axis, _ in store.position.terms)
     lanes = _lanes(kernel)
     if kernel.fixed_order:
-        free = [level for level in levels if not level.mask & indexed]
+        free = [level for level in levels if not level.mask & indexed_axes(kernel)]
         vector = max(free[::-1], key=lambda level: min(level.length, 4), default=None)
         lanes = host().vector_bytes // 4
     else:
@@ -51,6 +48,26 @@ def plan_loops(kernel: Kernel) -> list[Level]:
         return levels
     levels.remove(vector)
     return [*levels, vector._replace(lanes=min(lanes, 1 << (vector.length - 1).bit_length()))]
+
+
+def indexed_axes(kernel: Kernel) -> int:
+    """The axes along which writes at run-time positions could collide, so that order matters."""
+    indexed = 0
+    for store in kernel.stores:
+        for node in store.dynamic:
+            indexed |= node.axes | ~sum(1 << axis.number for axis, _ in store.position.terms)
+    return indexed
+
+
+def transposes(kernel: Kernel, levels: Sequence[Level]) -> bool:
+    """Whether vectors cross so many rows of an array that those leave the cache between uses."""
+    if len(levels) < 2 or levels[-1].length <= 2 * STRIP or any(s.reduction for s in kernel.stores):
+        return False
+    accesses = [*(load.position for load in kernel.loads), *(s.position for s in kernel.stores)]
+    return not indexed_axes(kernel) and any(
+        abs(x.step(levels[-1].axis)) > 16 and any(abs(x.step(o.axis)) == 1 for o in levels[:-1])
+        for x in accesses
+    )
 
 
 def _lanes(kernel: Kernel) -> int:

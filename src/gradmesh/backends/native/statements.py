@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradmesh.backends.native.expressions import Affine, Axis, Buffer, Node, reachable
+from gradmesh.backends.native.scalars import FUNCTIONS
 from gradmesh.backends.native.tensors import View
 from gradmesh.ir import Primitive
+from gradmesh.layout import Interval
 from gradmesh.primitives.tape import NewTape
 
 
@@ -74,6 +76,10 @@ class Store(NamedTuple):
     dynamic: Sequence[Node] = ()
 
 
+def instructions(op: str) -> int:
+    return 20 if op in FUNCTIONS else 7 if op in ("divide", "sqrt") else 1
+
+
 @dataclass(eq=False)
 class Kernel(Statement):
     """A nest of loops. For each element, all loads come before all stores.
@@ -95,6 +101,11 @@ class Kernel(Statement):
         self.reads |= roots(store.buffer for store in self.stores if store.dynamic)
         self.writes = roots(store.buffer for store in self.stores)
 
+    @property
+    def cost(self) -> int:
+        """About how many instructions one trip takes."""
+        return sum(instructions(node.op) for node in self.nodes if node.axes)
+
 
 @dataclass(eq=False)
 class Product(Statement):
@@ -104,6 +115,21 @@ class Product(Statement):
     left: View
     right: View
     scratch: Buffer
+
+
+@dataclass(eq=False)
+class Parallel(Statement):
+    """Work for a team of threads: a product for each, or one kernel of which each runs a range.
+
+    Attributes:
+        split: The kernel's loop that is cut, and each thread's range.
+        strides: For buffers of which each thread has its own part, the bytes between parts.
+    """
+
+    parts: Sequence[Kernel | Product]
+    team: int
+    split: tuple[Axis, Sequence[Interval]] | None = None
+    strides: dict[Buffer, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
