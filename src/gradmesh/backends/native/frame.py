@@ -9,7 +9,15 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from gradmesh.backends.native import fusion, tensors
 from gradmesh.backends.native.expressions import Affine, Axis, Buffer, Index
-from gradmesh.backends.native.statements import Block, HostCall, Kernel, Statement, Store, roots
+from gradmesh.backends.native.statements import (
+    Block,
+    HostCall,
+    Kernel,
+    Statement,
+    Store,
+    kept_by,
+    roots,
+)
 from gradmesh.backends.native.tensors import Tensor, View
 from gradmesh.ir import INDEX, ArrayType, Primitive, Shape, Value
 from gradmesh.ir.program import Literal
@@ -39,10 +47,15 @@ def loops_over(shape: Shape, unroll: bool = True) -> tuple[list[Axis], Iterator[
     return axes, itertools.product(*choices)
 
 
+def copying(x: Tensor, target: View) -> Kernel:
+    axes, indices = loops_over(x.shape)
+    return Kernel(axes, [Store(target.buffer, target.position(i), x.at(i)) for i in indices])
+
+
 class Frame:
     """Attributes:
     values: The variables that are still needed.
-    writable: Buffers that may be updated in place, once no live value reads them.
+    writable: Arrays that may be updated in place once no live value reads them, by buffer.
     homes: Where outputs must end up, so that they can be computed there.
     steady: For each buffer that a loop only reads, the frame around that loop.
     borrowed: What peers posted at the last barrier.
@@ -52,7 +65,7 @@ class Frame:
     def __init__(self, parent: Frame | None = None) -> None:
         self.block = Block()
         self.values: dict[Value, Tensor] = {}
-        self.writable: set[Buffer] = set()
+        self.writable: dict[Buffer, View] = {}
         self.homes: dict[Value, View] = {}
         self.steady: dict[Buffer, Frame] = dict(parent.steady) if parent else {}
         self.borrowed: set[Buffer] = set()
@@ -84,7 +97,7 @@ class Frame:
 
     def allocate(self, type: ArrayType, strides: Shape | None = None) -> View:
         view = View(type, self.scratch(type.nbytes), strides)
-        self.writable.add(view.buffer)
+        self.writable[view.buffer] = view
         return view
 
     def place_for(self, result: Value) -> View:
@@ -93,10 +106,7 @@ class Frame:
     def store(self, x: Tensor, target: View) -> View:
         """Write `x` to a view that it does not overlap, other than element for element."""
         if not target.same_as(x):
-            axes, indices = loops_over(x.shape)
-            self.add(
-                Kernel(axes, [Store(target.buffer, target.position(i), x.at(i)) for i in indices])
-            )
+            self.add(copying(x, target))
         return target
 
     def copy(self, x: Tensor, strides: Shape | None = None) -> View:
@@ -114,7 +124,7 @@ class Frame:
             self.values[value] = self.copy(self.values[value])
 
     def detached(self, x: Tensor, buffers: Collection[Buffer]) -> Tensor:
-        return x if x.sources.isdisjoint(buffers) else self.copy(x)
+        return x if kept_by(x.sources).isdisjoint(buffers) else self.copy(x)
 
     def claim(self, x: Tensor, others: Iterable[Tensor] = ()) -> View:
         """The value in memory that may be overwritten: its own, unless much else still reads that.
@@ -123,7 +133,7 @@ class Frame:
         """
         if isinstance(x, View) and x.buffer in self.writable and x.buffer not in self.lent:
             root = {x.buffer.root}
-            is_whole = x.is_usual and not x.offset and x.buffer.nbytes in (None, x.type.nbytes)
+            is_whole = x.same_as(self.writable[x.buffer])
             needed = sum(self.values[value].size for value in self.readers(root))
             if is_whole and needed < x.size and all(o.sources.isdisjoint(root) for o in others):
                 self.evict(root)

@@ -115,13 +115,14 @@ def can_overwrite(block: Block, old: Buffer, new: Buffer) -> bool:
         starts = not started and new in kept_by(statement.writes)
         started |= starts
         in_use = started and old in kept_by(statement.reads | statement.writes)
-        if in_use and not (starts and _replaces_in_step(statement, old, new)):
+        if in_use and not (starts and replaces_in_step(statement, old, new)):
             return False
     return True
 
 
-def _replaces_in_step(statement: Statement, old: Buffer, new: Buffer) -> bool:
-    if not isinstance(statement, Kernel) or old in kept_by(statement.writes):
+def replaces_in_step(statement: Statement, old: Buffer, new: Buffer) -> bool:
+    """Whether the statement reads each element of `old` only to write that element of `new`."""
+    if not isinstance(statement, Kernel) or old in kept_by(statement.writes - {new}):
         return False
     if old in kept_by(statement.reads - {old}) or new in kept_by(statement.writes - {new}):
         return False

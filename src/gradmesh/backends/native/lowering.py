@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from gradmesh.backends.native import barriers, fusion, products, rules, tensors  # noqa: F401
 from gradmesh.backends.native.expressions import Buffer
-from gradmesh.backends.native.frame import Frame, held_type
+from gradmesh.backends.native.frame import Frame, copying, held_type
 from gradmesh.backends.native.laziness import count_reads, should_store
-from gradmesh.backends.native.statements import Block, Choice, Statement, While, roots
+from gradmesh.backends.native.statements import Block, Choice, Statement, While, kept_by, roots
 from gradmesh.backends.native.tensors import Formula, Tensor, View
 from gradmesh.ir import Equation, Program, Value, Var
 from gradmesh.layout import Box, box_shape
@@ -22,16 +22,51 @@ def lower_device(
     outputs: Sequence[tuple[Box, View] | None],
     uses_all_cores: bool,
 ) -> Block:
-    """Statements that write the given part of each output to its view."""
+    """Statements that write the given part of each output to its view.
+
+    An input that is itself an output's view may be updated in place.
+    """
     frame = Frame()
-    for value, output in zip(program.outputs, outputs, strict=True):
-        if output and output[1].shape == value.shape:
-            frame.homes[value] = output[1]
-    for x, output in zip(_run(frame, program, inputs), outputs, strict=True):
-        if output:
-            box, view = output
-            frame.store(tensors.cropped(x, [start for start, _ in box], box_shape(box)), view)
+    wanted = [(value, *part) for value, part in zip(program.outputs, outputs, strict=True) if part]
+    targets = [view for _, _, view in wanted]
+    frame.writable.update((view.buffer, view) for view in targets if view in inputs)
+    shared = set(frame.writable)
+    for value, _, view in wanted:
+        if view.shape == value.shape and view.buffer not in shared:
+            frame.homes[value] = view
+    results = dict(zip(program.outputs, _run(frame, program, inputs), strict=True))
+    parts = [
+        tensors.cropped(results[value], [start for start, _ in box], box_shape(box))
+        for value, box, _ in wanted
+    ]
+    return _deliver(frame, parts, targets, shared)
+
+
+def _deliver(
+    frame: Frame, results: Sequence[Tensor], targets: Sequence[View], shared: set[Buffer]
+) -> Block:
+    """End a program by writing its results, whose targets in `shared` also held its inputs."""
+    pending = [(x, view) for x, view in zip(results, targets, strict=True) if not view.same_as(x)]
+    if kept_by(frame.lent) & shared:
+        pending = [(frame.detached(x, frame.borrowed), view) for x, view in pending]
+        frame.values.clear()
+        barriers.take_back(frame)
+    # Whatever reads a target is computed before any is written, unless it is that target's own
+    # value and reads it element for element.
+    written = roots(view for _, view in pending) & shared
+    pending = [
+        (frame.detached(x, written - roots([view]) if _in_step(x, view) else written), view)
+        for x, view in pending
+    ]
+    for x, view in pending:
+        frame.store(x, view)
     return _finish(frame)
+
+
+def _in_step(x: Tensor, target: View) -> bool:
+    return not x.sources.isdisjoint(target.sources) and fusion.replaces_in_step(
+        copying(x, target), target.buffer, target.buffer
+    )
 
 
 def _finish(frame: Frame) -> Block:
@@ -98,18 +133,26 @@ def _loop(frame: Frame, op: Loop, operands: Sequence[Tensor]) -> Sequence[Tensor
     constants = [_captured(frame, x) for x in operands[op.carried :]]
     first: list[View] = []
     for position, x in enumerate(operands[: op.carried]):
-        first.append(frame.claim(x, [*first, *operands[position + 1 : op.carried], *constants]))
+        others = [*first, *operands[position + 1 : op.carried], *constants]
+        # Other strides would slow every trip, and are only worth it for an update in place.
+        in_place = _updated_input(op.body, op.body.outputs[position]) == position
+        suits = in_place or (isinstance(x, View) and x.is_usual)
+        first.append(frame.claim(x, others) if suits else frame.copy(x))
     body = Frame(frame)
     for x in constants:
         if isinstance(x, View):
             body.steady.setdefault(x.buffer, frame)
-    state = [View(x.type, Buffer()) for x in first]
-    spares = [View(x.type, Buffer()) for x in first]
-    body.writable.update(x.buffer for x in state)
+    state = [View(x.type, Buffer(), x.strides) for x in first]
+    spares = [View(x.type, Buffer(), x.strides) for x in first]
+    body.writable.update((x.buffer, x) for x in state)
     body.homes.update(zip(op.body.outputs, spares, strict=True))
     following: dict[Buffer, Buffer] = {}
     for own, spare, x in zip(state, spares, _run(body, op.body, [*state, *constants]), strict=True):
-        unclaimed = (s for s in state if s.same_as(x) and s.buffer not in following.values())
+        unclaimed = (
+            s
+            for s in state
+            if s.same_as(x) and s.strides == own.strides and s.buffer not in following.values()
+        )
         following[own.buffer] = (next(unclaimed, None) or body.store(x, spare)).buffer
     _finish(body)
 
@@ -120,14 +163,17 @@ def _loop(frame: Frame, op: Loop, operands: Sequence[Tensor]) -> Sequence[Tensor
     for own, spare in zip(state, spares, strict=True):
         if spare.buffer not in kept:
             continue
-        alike = sorted((x for x in freed if x.type == own.type), key=lambda x: x is not own)
+        alike = sorted(
+            (x for x in freed if (x.type, x.strides) == (own.type, own.strides)),
+            key=lambda x: x is not own,
+        )
         dead = [x for x in alike if fusion.can_overwrite(body.block, x.buffer, spare.buffer)]
         old = (dead or alike)[0]
         freed.remove(old)
         if dead:
             following[own.buffer] = aliases[spare.buffer] = old.buffer
         else:
-            initial[spare.buffer] = frame.scratch(own.type.nbytes)
+            initial[spare.buffer] = frame.scratch(own.span)
             following[spare.buffer] = old.buffer
     rotation = {pointer: source for pointer, source in following.items() if pointer is not source}
     for pointer in rotation:
@@ -176,22 +222,11 @@ def _switch(frame: Frame, op: Switch, given: Sequence[Tensor]) -> Sequence[Tenso
     shared, blocks = roots(tied.values()), []
     for branch in op.branches:
         side = Frame(frame)
-        side.writable |= shared
+        side.writable.update((view.buffer, view) for view in tied.values())
         pairs = list(zip(branch.outputs, results, strict=True))
         side.homes.update((value, view) for value, view in pairs if view.buffer not in shared)
         outputs = _run(side, branch, operands[1:])
-        # All are read before any is written.
-        pending = [
-            (x, view) for x, view in zip(outputs, results, strict=True) if not view.same_as(x)
-        ]
-        pending = [(side.detached(x, shared), view) for x, view in pending]
-        if side.lent & shared:
-            pending = [(side.detached(x, side.borrowed), view) for x, view in pending]
-            side.values.clear()
-            barriers.take_back(side)
-        for x, view in pending:
-            side.store(x, view)
-        blocks.append(_finish(side))
+        blocks.append(_deliver(side, outputs, results, shared))
     index = frame.view(operands[0])
     _add_nested(frame, Choice(index, blocks, reads=roots([index]) | shared, writes=roots(results)))
     return results

@@ -125,6 +125,12 @@ class View(Tensor):
         """Whether it lies in memory as a new array of its shape would, wherever that starts."""
         return self.strides == View(self.type, self.buffer).strides
 
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize if self.size else 0
+
     def same_as(self, other: Tensor) -> bool:
         return isinstance(other, View) and (self.buffer, self.offset, self.strides, self.shape) == (
             other.buffer,
