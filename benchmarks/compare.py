@@ -16,7 +16,8 @@ from pathlib import Path
 
 import numpy as np
 from contenders import CONTENDERS
-from workloads import PROGRAMS, WORKLOADS
+from programs import OTHERS, PROGRAMS
+from workloads import WORKLOADS
 
 PEERS = [name for name, (library, *_) in CONTENDERS.items() if library != "gradmesh"]
 
@@ -90,7 +91,8 @@ def draw(speedups, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(PROGRAMS))
+    parser.add_argument("workloads", nargs="*", help=", ".join(PROGRAMS))
+    parser.add_argument("--others", action="store_true", help="run the second set of programs")
     parser.add_argument("--jax", help="a Python with JAX and Equinox")
     parser.add_argument("--torch", help="a Python with PyTorch")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
@@ -111,7 +113,7 @@ def main():
 
     show("Milliseconds a call", *names, "Speed-up")
     show("---", *["---:"] * (len(names) + 1))
-    for workload in options.workloads:
+    for workload in options.workloads or (OTHERS if options.others else WORKLOADS):
         ratios = []
         for size in PROGRAMS[workload][1][: options.sizes]:
             rows = measure(contenders, workload, size, options)

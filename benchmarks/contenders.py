@@ -9,7 +9,7 @@ import sys
 import time
 
 import numpy as np
-from workloads import PROGRAMS
+from programs import PROGRAMS
 
 
 def _nested(function, arguments, axes):

@@ -16,11 +16,11 @@ def loops(workload):
     return workload
 
 
-def _normal(rng, *shape, scale=1.0, dtype=np.float32):
+def normal(rng, *shape, scale=1.0, dtype=np.float32):
     return (rng.normal(size=shape) * scale).astype(dtype)
 
 
-def _descend(xp, loss, rate=0.01):
+def descend(xp, loss, rate=0.01):
     def step(weights, *batch):
         value, gradients = xp.value_and_grad(loss)(weights, *batch)
         return value, [w - rate * g for w, g in zip(weights, gradients, strict=True)]
@@ -28,7 +28,7 @@ def _descend(xp, loss, rate=0.01):
     return step
 
 
-def _softmax(xp, x):
+def softmax(xp, x):
     weights = xp.exp(x - xp.max(x, axis=-1, keepdims=True))
     return weights / xp.sum(weights, axis=-1, keepdims=True)
 
@@ -38,7 +38,7 @@ def mlp(xp, size):
     rng, widths = np.random.default_rng(0), [size, size, size, 10]
     weights = []
     for rows, columns in itertools.pairwise(widths):
-        weights += [_normal(rng, rows, columns, scale=rows**-0.5), _normal(rng, columns, scale=0.1)]
+        weights += [normal(rng, rows, columns, scale=rows**-0.5), normal(rng, columns, scale=0.1)]
 
     def loss(w, x, labels):
         hidden = xp.tanh(xp.tanh(x @ w[0] + w[1]) @ w[2] + w[3])
@@ -48,7 +48,7 @@ def mlp(xp, size):
         return -xp.mean(xp.sum(labels * (logits - xp.log(totals)), axis=1))
 
     labels = np.eye(10, dtype=np.float32)[rng.integers(10, size=size)]
-    return _descend(xp, loss), [weights, _normal(rng, size, size), labels], [[None] * 6, 0, 0]
+    return descend(xp, loss), [weights, normal(rng, size, size), labels], [[None] * 6, 0, 0]
 
 
 def transformer(xp, size):
@@ -57,7 +57,7 @@ def transformer(xp, size):
     depth = size // heads
     inner = heads * depth
     shapes = [(size, inner)] * 3 + [(inner, size), (size, 4 * size), (4 * size, size)]
-    weights = [_normal(rng, *shape, scale=shape[0] ** -0.5) for shape in shapes]
+    weights = [normal(rng, *shape, scale=shape[0] ** -0.5) for shape in shapes]
 
     def normalize(x):
         centred = x - xp.mean(x, axis=-1, keepdims=True)
@@ -69,22 +69,22 @@ def transformer(xp, size):
     def loss(w, x, target):
         h = normalize(x)
         q, k, v = by_head(h @ w[0]), by_head(h @ w[1]), by_head(h @ w[2])
-        attended = _softmax(xp, q @ xp.permute_dims(k, (0, 1, 3, 2)) / math.sqrt(depth)) @ v
+        attended = softmax(xp, q @ xp.permute_dims(k, (0, 1, 3, 2)) / math.sqrt(depth)) @ v
         x = x + xp.reshape(xp.permute_dims(attended, (0, 2, 1, 3)), (batch, length, inner)) @ w[3]
         h = normalize(x) @ w[4]
         x = x + (0.5 * h * (1 + xp.tanh(0.79788456 * (h + 0.044715 * h * h * h)))) @ w[5]
         return xp.mean((x - target) ** 2)
 
-    x, target = _normal(rng, batch, length, size), _normal(rng, batch, length, size)
-    return _descend(xp, loss), [weights, x, target], [[1, 1, 1, 0, 1, 0], None, None]
+    x, target = normal(rng, batch, length, size), normal(rng, batch, length, size)
+    return descend(xp, loss), [weights, x, target], [[1, 1, 1, 0, 1, 0], None, None]
 
 
 @loops
 def gru(xp, size):
     """A training step of a gated recurrent unit by `scan`, data parallel."""
     rng, steps, batch = np.random.default_rng(0), 150, 32
-    weights = [_normal(rng, size, 3 * size, scale=size**-0.5) for _ in range(2)]
-    weights.append(_normal(rng, 3 * size, scale=0.1))
+    weights = [normal(rng, size, 3 * size, scale=size**-0.5) for _ in range(2)]
+    weights.append(normal(rng, 3 * size, scale=0.1))
 
     def loss(w, h, xs, targets):
         def cell(h, x):
@@ -97,9 +97,9 @@ def gru(xp, size):
 
         return xp.mean((xp.scan(cell, h, xs)[1] - targets) ** 2)
 
-    xs, targets = _normal(rng, steps, batch, size), _normal(rng, steps, batch, size)
+    xs, targets = normal(rng, steps, batch, size), normal(rng, steps, batch, size)
     h = np.zeros((batch, size), np.float32)
-    return _descend(xp, loss), [weights, h, xs, targets], [[None] * 3, 0, 1, 1]
+    return descend(xp, loss), [weights, h, xs, targets], [[None] * 3, 0, 1, 1]
 
 
 @loops
@@ -172,7 +172,7 @@ def wave(xp, size):
         return xp.mean((u - target) ** 2)
 
     speed = rng.uniform(0.1, 0.2, (size, size)).astype(np.float32)
-    arguments = [speed, _normal(rng, size, size), _normal(rng, size, size)]
+    arguments = [speed, normal(rng, size, size), normal(rng, size, size)]
     return xp.value_and_grad(loss), arguments, [0, 0, 0]
 
 
@@ -186,7 +186,7 @@ def kmeans(xp, size):
         members = xp.astype(chosen, points.dtype)
         return xp.permute_dims(members, (1, 0)) @ points / xp.sum(members, axis=0)[:, None]
 
-    return step, [_normal(rng, size, columns), _normal(rng, count, columns)], [0, None]
+    return step, [normal(rng, size, columns), normal(rng, count, columns)], [0, None]
 
 
 # Each workload at a usual size, an odd one, and a larger or smaller one.
@@ -200,4 +200,3 @@ WORKLOADS = {
     "wave": (wave, (200, 157, 256)),
     "k-means": (kmeans, (100_000, 77_777, 200_000)),
 }
-PROGRAMS = WORKLOADS

@@ -40,6 +40,9 @@ def count_reads(program: Program) -> Counter[Value]:
 def should_store(tensor: Tensor, reads: int) -> bool:
     if not isinstance(tensor, Formula) or tensor.depth > DEEPEST:
         return isinstance(tensor, Formula)
-    # A little arithmetic on much smaller arrays is cheaper than memory for its result.
-    is_cheap = not tensor.cost or (tensor.cost <= 6 and 8 * tensor.footprint <= tensor.size)
-    return reads > tensor.size and not is_cheap
+    if reads <= tensor.size or not tensor.cost:
+        return False
+    # A little arithmetic on much smaller arrays, or on one array, is cheaper than its memory.
+    enlarges = tensor.cost <= 6 and 8 * tensor.footprint <= tensor.size
+    follows_one = tensor.cost <= 3 and len(tensor.sources) == 1 and reads <= 4 * tensor.size
+    return not (enlarges or follows_one)
