@@ -1,6 +1,12 @@
 """Which mesh dimensions split which array axes."""
 
+from __future__ import annotations
+
+import ast
+import math
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 from gradmesh.errors import LayoutError
 from gradmesh.layout.cuts import Box, cuts
@@ -18,9 +24,12 @@ class Layout:
         specs: For each array axis `None`, a mesh dimension, or a tuple of them, major first.
             Missing trailing axes are unsplit.
         mesh: The mesh that the dimensions belong to.
+
+    Attributes:
+        key: For caches. It is quick to hash, and unlike equality it tells timeouts apart.
     """
 
-    __slots__ = ("_axes", "_hash", "mesh")
+    __slots__ = ("_axes", "_hash", "key", "mesh")
 
     def __init__(self, specs: Sequence[Spec], mesh: Mesh) -> None:
         if not isinstance(mesh, Mesh):
@@ -42,6 +51,23 @@ class Layout:
         self.mesh = mesh
         self._axes: Axes = tuple(axes)
         self._hash = hash((self._axes, mesh))
+        self.key = sys.intern(repr(self))
+
+    @staticmethod
+    def from_string(text: str) -> Layout:
+        """The layout that `str(layout)` describes. The text is parsed, and never run."""
+        if not isinstance(text, str):
+            raise TypeError(f"Layout.from_string needs a string, got {text!r}")
+        try:
+            specs, dims, options = _parse(text)
+            return Layout(specs, Mesh(dims, **options))
+        except LayoutError:
+            raise
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            raise LayoutError(
+                "Layout.from_string needs text as str(layout) gives it, such as "
+                f"\"Layout(['batch', None], Mesh({{'batch': 2}}))\", got {text[:200]!r}"
+            ) from None
 
     @property
     def specs(self) -> list[Spec]:
@@ -75,6 +101,21 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"Layout({self.specs}, {self.mesh})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.specs, self.mesh)
+
+
+def _parse(text: str) -> tuple[Any, Any, dict[str, Any]]:
+    """The specs, the mesh's dimensions and the mesh's options."""
+    match ast.parse(text.strip(), mode="eval").body:
+        case ast.Call(ast.Name("Layout"), [specs, ast.Call(ast.Name("Mesh"), [dims], named)], []):
+            options = {
+                str(x.arg): math.inf if ast.unparse(x.value) == "inf" else ast.literal_eval(x.value)
+                for x in named
+            }
+            return ast.literal_eval(specs), ast.literal_eval(dims), options
+    raise ValueError(text)
 
 
 def _dims_of(spec: Spec, mesh: Mesh) -> tuple[str, ...]:

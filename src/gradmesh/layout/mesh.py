@@ -1,18 +1,30 @@
 """A grid of devices with named dimensions."""
 
+from __future__ import annotations
+
 import math
 import operator
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
+from typing import Any
 
 from gradmesh.errors import LayoutError
 from gradmesh.layout.job import process_count, process_index
 
 BACKENDS = ("native", "xla")
+DEFAULT_TIMEOUT = 300
+MOST_DEVICES = 1 << 20
+
+# The layers that hold threads or memory for meshes add a function here that lets go of them.
+on_close: list[Callable[[Mesh], None]] = []
 
 
 class Mesh:
     """Devices in a grid with named dimensions; device ids are row-major.
+
+    A mesh is a plain value: two with the same dimensions, backend and devices are equal.
 
     Args:
         dims: The size of each dimension, by name.
@@ -27,7 +39,7 @@ class Mesh:
         *,
         backend: str = "native",
         devices: Sequence[int] | None = None,
-        timeout: float = 300,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         if not isinstance(dims, Mapping):
             raise TypeError(f"Mesh needs a dict of sizes, such as {{'batch': 2}}, got {dims!r}")
@@ -41,19 +53,20 @@ class Mesh:
         if not timeout > 0:
             raise ValueError(f"Mesh needs a positive timeout in seconds, got {timeout!r}")
         self.dims: Mapping[str, int] = MappingProxyType(
-            {name: operator.index(size) for name, size in dims.items()}
+            {str(name): operator.index(size) for name, size in dims.items()}
         )
         self.size: int = math.prod(self.dims.values())
         self.backend = backend
-        self.devices = None if devices is None else tuple(devices)
         self.timeout = timeout
-        if self.devices is not None and len(self.devices) != self.size:
-            raise LayoutError(
-                f"Mesh of {self.size} devices needs as many entries in devices=, "
-                f"got {len(self.devices)}"
-            )
+        if self.size > MOST_DEVICES:
+            raise LayoutError(f"Mesh takes at most {MOST_DEVICES:,} devices, got {self.size:,}")
         self.local_device_ids: tuple[int, ...] = self._local_share()
         self.is_local = len(self.local_device_ids) == self.size
+        self.devices = None if devices is None else self._physical(tuple(devices))
+        # The core to which each local device's thread is pinned, if any is.
+        self.local_cores: tuple[int, ...] | None = None
+        if self.devices is not None and backend == "native":
+            self.local_cores = tuple(self.devices[device] for device in self.local_device_ids)
         self._key = (tuple(self.dims.items()), backend, self.devices)
         self._hash = hash(self._key)
 
@@ -67,6 +80,39 @@ class Mesh:
                 "processes; make its size a multiple of gm.process_count()"
             )
         return tuple(range(process_index() * share, (process_index() + 1) * share))
+
+    def _physical(self, devices: Sequence[int]) -> tuple[int, ...]:
+        if len(devices) != self.size:
+            raise LayoutError(
+                f"Mesh of {self.size} devices needs as many entries in devices=, got {len(devices)}"
+            )
+        for number in devices:
+            if isinstance(number, bool) or not hasattr(number, "__index__") or number < 0:
+                raise LayoutError(
+                    f"Mesh needs numbers of cores or accelerators in devices=, got {number!r}"
+                )
+        cores = os.cpu_count() or 1
+        highest = max(devices[device] for device in self.local_device_ids)
+        if self.backend == "native" and highest >= cores:
+            raise LayoutError(
+                f"Mesh got core {highest} in devices=, but this machine has cores 0 to {cores - 1}"
+            )
+        return tuple(map(operator.index, devices))
+
+    def host_mesh(self) -> Mesh:
+        """The native mesh with the same dimensions, for work that stays on the CPU."""
+        return self if self.backend == "native" else Mesh(self.dims, timeout=self.timeout)
+
+    def close(self) -> None:
+        """Let go of idle threads and cached plans now. Arrays stay valid, and use starts afresh."""
+        for release in on_close:
+            release(self)
+
+    def __enter__(self) -> Mesh:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def coords(self, device_id: int) -> dict[str, int]:
         """The position of a device along each dimension."""
@@ -121,7 +167,12 @@ class Mesh:
     def __repr__(self) -> str:
         backend = "" if self.backend == "native" else f", backend={self.backend!r}"
         devices = "" if self.devices is None else f", devices={list(self.devices)}"
-        return f"Mesh({dict(self.dims)}{backend}{devices})"
+        timeout = "" if self.timeout == DEFAULT_TIMEOUT else f", timeout={float(self.timeout)}"
+        return f"Mesh({dict(self.dims)}{backend}{devices}{timeout})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = partial(Mesh, backend=self.backend, devices=self.devices, timeout=self.timeout)
+        return options, (dict(self.dims),)
 
 
 # The single device of an array that was given no layout. Every process has its own.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradmesh.ir import ArrayType, NDArray, Primitive, Site, Tangent, Value
 from gradmesh.layout import Layout
@@ -40,6 +40,11 @@ class Relayout(Constraint):
     """Give the operand this layout."""
 
     layout: Layout
+    # Equal layouts may differ in their timeouts, which must not share a cached plan.
+    _key: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_key", self.layout.key)
 
     def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
         self.layout.axes(types[0].ndim)
@@ -47,6 +52,16 @@ class Relayout(Constraint):
 
     def fixed_layouts(self) -> tuple[Sequence[Layout], Sequence[Layout]]:
         return [self.layout], [self.layout]
+
+
+@dataclass(frozen=True)
+class Transfer(Relayout):
+    """A move from `source`, a layout on another mesh, to which the cotangent returns."""
+
+    source: Layout
+
+    def transpose(self, cotangent: Value, operands: Sequence[Value], position: int) -> Value:
+        return Transfer(self.source, self.layout)(cotangent)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,127 @@
+"""Large eager work, divided among the device threads of a mesh within one process.
+
+The threads share whole arrays, so each takes a band that is contiguous in memory, whatever the
+layout, and writes it straight into the one result.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradmesh.ir import ArrayType, NDArray, Primitive
+from gradmesh.ir.primitive import Labels
+from gradmesh.layout import Interval, Mesh, cut, cuts
+from gradmesh.layout.job import core_count
+from gradmesh.primitives.elementwise import Convert, Elementwise
+from gradmesh.primitives.indexing import Gather
+from gradmesh.primitives.ordering import Cumulative, Sort
+from gradmesh.primitives.reduction import Reduce
+from gradmesh.runtime.threads import run_together
+
+# Below this, waking the device threads costs more than they save.
+THREADED_BYTES = 1 << 21
+# What NumPy cannot write in place is computed in parts that stay in the cache.
+CACHED_BYTES = 1 << 18
+# Their meaning does not depend on the lengths of axes. Movement makes views, and BLAS has threads.
+DIVISIBLE = (Elementwise, Convert, Reduce, Gather, Sort, Cumulative)
+
+
+def evaluator(
+    op: Primitive, types: Sequence[ArrayType], mesh: Mesh
+) -> Callable[..., Sequence[Any]]:
+    """`op.evaluate`, or the same on several threads where that is faster."""
+    if not isinstance(op, DIVISIBLE):
+        return op.evaluate
+    (result,) = op.infer(*types)
+    work = result.nbytes if isinstance(op, Gather) else max(t.nbytes for t in (*types, result))
+    if work < THREADED_BYTES or not result.size:
+        return op.evaluate
+    threads = min(mesh.size, core_count(), 2 * work // THREADED_BYTES)
+    if threads == 1 and not isinstance(op, Elementwise):
+        return op.evaluate
+    return _Banded(op, types, result, threads, mesh)
+
+
+class _Banded:
+    def __init__(
+        self, op: Primitive, types: Sequence[ArrayType], result: ArrayType, threads: int, mesh: Mesh
+    ) -> None:
+        self._op, self._result, self._threads = op, result, threads
+        self._cores = mesh.local_cores and mesh.local_cores[:threads]
+        self._factors = factors = op.factors(*types)
+        function = op.function if isinstance(op, Elementwise) else None
+        self._ufunc = function if isinstance(function, np.ufunc) else None
+        self._lengths = {
+            label: length
+            for labels, type in zip(factors.operands, types, strict=True)
+            for label, length in zip(labels, type.shape, strict=True)
+            if label is not None
+            and label not in factors.shifted
+            and (label in factors.results[0] or isinstance(op, Reduce))
+        }
+
+    def __call__(self, *arrays: NDArray) -> Sequence[NDArray]:
+        label = self._outermost(arrays)
+        if label is None:
+            return self._op.evaluate(*arrays)
+        bands = cuts(self._lengths[label], (self._threads,))
+        if label not in self._factors.results[0]:
+            terms = self._together(lambda n: self._op.evaluate(*self._cut(arrays, label, bands[n])))
+            combine = getattr(np, self._factors.reduction)
+            return [functools.reduce(combine, [term for (term,) in terms])]
+        result = self._allocate(arrays)
+        self._together(lambda thread: self._fill(result, arrays, label, bands[thread]))
+        return [result]
+
+    def _together(self, job: Callable[[int], Any]) -> list[Any]:
+        return run_together(job, self._threads, lambda: None)
+
+    def _outermost(self, arrays: Sequence[NDArray]) -> int | None:
+        """The factor that has the longest strides, among those that divide evenly enough."""
+        strides = dict.fromkeys(self._lengths, 0)
+        for labels, array in zip(self._factors.operands, arrays, strict=True):
+            for label, stride in zip(labels, array.strides, strict=True):
+                if label in strides:
+                    strides[label] = max(strides[label], abs(stride))
+        if isinstance(self._op, Gather):
+            strides = {label: -self._factors.results[0].index(label) for label in strides}
+        even = [
+            label
+            for label, length in self._lengths.items()
+            if length >= 4 * self._threads or length % self._threads == 0
+        ]
+        return max(even, key=strides.__getitem__, default=None)
+
+    def _allocate(self, arrays: Sequence[NDArray]) -> NDArray:
+        """Memory in the order of a full operand, so that a transposed one is not read across."""
+        shape, dtype, _ = self._result
+        for array in arrays:
+            if array.shape == shape and all(array.strides):
+                return np.empty_like(array, dtype)
+        return np.empty(shape, dtype)
+
+    def _cut(self, arrays: Sequence[NDArray], label: int, band: Interval) -> list[NDArray]:
+        pairs = zip(arrays, self._factors.operands, strict=True)
+        return [_band(array, labels, label, band) for array, labels in pairs]
+
+    def _fill(self, result: NDArray, arrays: Sequence[NDArray], label: int, band: Interval) -> None:
+        labels, (first, last) = self._factors.results[0], band
+        if self._ufunc:
+            self._ufunc(*self._cut(arrays, label, band), out=_band(result, labels, label, band))
+            return
+        count = math.ceil(result.nbytes / self._threads / CACHED_BYTES)
+        # Parts of an inner axis would be too narrow for NumPy's loops.
+        is_outer = result.strides[labels.index(label)] * self._lengths[label] >= result.nbytes
+        count = min(count, last - first) if is_outer else 1
+        for number in range(count):
+            start, stop = cut(last - first, count, number)
+            part = first + start, first + stop
+            (values,) = self._op.evaluate(*self._cut(arrays, label, part))
+            _band(result, labels, label, part)[...] = values
+
+
+def _band(array: NDArray, labels: Labels, label: int, band: Interval) -> NDArray:
+    return array[(*(slice(*band) if own == label else slice(None) for own in labels), ...)]
