@@ -35,11 +35,18 @@ def interpret(program: Program, inputs: Sequence[Any]) -> list[Any]:
 class Loop(Primitive):
     """Replace the state by `body(*state, *constants)` while the state's first value is true.
 
-    The operands are the state and then the constants. `trips` is the count, where it is known.
+    The operands are the state and then the constants.
+
+    Attributes:
+        trips: The count, where it is known.
+        checkpoints: Reverse mode keeps this many states and recomputes, instead of taping.
+        spills: Whether its tapes may go to disk.
     """
 
     body: Program = field(repr=False)
     trips: int | None = None
+    checkpoints: int | None = None
+    spills: bool = False
 
     @property
     def bodies(self) -> Sequence[Program]:
@@ -77,20 +84,28 @@ class Switch(Primitive):
         return interpret(self.branches[int(index)], arrays)
 
 
-def loop(body: Body, state: Sequence[Value], trips: int | None = None) -> Sequence[Value]:
+def loop(
+    body: Body,
+    state: Sequence[Value],
+    trips: int | None = None,
+    checkpoints: int | None = None,
+    spills: bool = False,
+) -> Sequence[Value]:
     """Emit a loop. Whatever `body` captures becomes its constants."""
     program, constants = trace(body, [value.type for value in state])
-    return bind(Loop(program, trips), *state, *constants)
+    return bind(Loop(program, trips, checkpoints, spills), *state, *constants)
 
 
-def switch(index: Value, branches: Sequence[Callable[[], Sequence[Value]]]) -> Sequence[Value]:
+def switch(
+    index: Value, branches: Sequence[Callable[[], Sequence[Value]]], kind: type[Switch] = Switch
+) -> Sequence[Value]:
     """Emit a choice between functions. Whatever they capture becomes the operands."""
     builders, outputs = [Builder() for _ in branches], []
     for builder, branch in zip(builders, branches, strict=True):
         with building(builder):
             outputs.append(branch())
     op, operands = switch_of(builders, outputs)
-    return bind(op, index, *operands)
+    return bind(kind(op.branches), index, *operands)
 
 
 def switch_of(

@@ -22,9 +22,13 @@ from gradmesh.primitives.movement import full
 _families = itertools.count(1)
 
 
-def tape_of(entry: ArrayType) -> ArrayType:
-    """The type of a new family of tapes."""
-    return ArrayType(entry.shape, entry.dtype, next(_families))
+def tape_of(entry: ArrayType, spills: bool = False) -> ArrayType:
+    """The type of a new family of tapes. Families that may go to disk have negative numbers."""
+    return ArrayType(entry.shape, entry.dtype, next(_families) * (-1 if spills else 1))
+
+
+def may_spill(tape: ArrayType) -> bool:
+    return tape.tape < 0
 
 
 def zeros(type: ArrayType) -> Value:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from gradmesh.ir import Equation, Program, Value
 from gradmesh.ir.types import is_inexact
+from gradmesh.primitives.calls import Call
 from gradmesh.primitives.control import Loop, Switch
 
 _known: dict[bool, WeakKeyDictionary[Program, list[int]]] = {
@@ -60,7 +61,7 @@ def result_sources(equation: Equation, derivative: bool) -> list[int]:
     op, count = equation.op, len(equation.operands)
     if isinstance(op, Loop):
         return _loop_sources(op, derivative)
-    if isinstance(op, Switch):
+    if isinstance(op, Switch) and not isinstance(op, Call):
         by_branch = [output_sources(branch, derivative) for branch in op.branches]
         masks = [union(row, (1 << len(row)) - 1) << 1 for row in zip(*by_branch, strict=True)]
         return masks if derivative else [*(m | 1 for m in masks[:-1]), masks[-1] | op.has_effects]
@@ -88,6 +89,15 @@ def behind(program: Program, wanted: Iterable[Value], derivative: bool) -> set[V
     """The values on which the wanted ones depend. For values, effects count as wanted."""
     needed = set(wanted)
     for equation in reversed(program.equations):
+        op, operands = equation.op, equation.operands
+        if not op.bodies:
+            # The same as below, at a fraction of the cost for the long programs of eager code.
+            wanted = [result for result in equation.results if result in needed]
+            if not derivative:
+                needed.update(operands if wanted or op.has_effects else ())
+            elif any(is_inexact(result.dtype) for result in wanted):
+                needed.update([operands[p] for p in op.differentiable(len(operands))])
+            continue
         chosen = mask_of([*(result in needed for result in equation.results), not derivative])
         mask = union(result_sources(equation, derivative), chosen)
         needed.update(equation.operands[position] for position in positions(mask))

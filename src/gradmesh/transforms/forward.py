@@ -4,15 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gradmesh.ir import Equation, Program, Tangent, Value, bind, trace
+from gradmesh.ir import Equation, Primitive, Program, Tangent, Value, Var, bind, trace
 from gradmesh.ir.program import Environment
+from gradmesh.ir.types import is_inexact
+from gradmesh.primitives.calls import CompiledCall, Custom, Duals, OwnRules
 from gradmesh.primitives.control import Loop, Switch, switch
+from gradmesh.primitives.movement import filled
 from gradmesh.primitives.tape import zeros
 from gradmesh.transforms.dependence import behind, mask_of, positions, result_sources, union
+from gradmesh.transforms.effects import silenced, without_effects
 
-Duals = tuple[Sequence[Value], Sequence[Tangent]]
-# (equation, operands, their tangents, the positions of the results that need tangents)
-Rule = Callable[[Equation, Sequence[Value], Sequence[Tangent], Sequence[int]], Duals]
+# (operation, operands, their tangents, the positions of the results that need tangents, and the
+# results, if it has already run)
+Rule = Callable[
+    [Primitive, Sequence[Value], Sequence[Tangent], Sequence[int], Sequence[Value] | None], Duals
+]
 
 
 def push_tangents(
@@ -32,18 +38,32 @@ def push_tangents(
     for equation in program.replay():
         op, operands = equation.op, values.read(equation.operands)
         incoming = [derivatives.get(value) for value in equation.operands]
-        active, passing = _activity(equation, mask_of(incoming), useful)
-        incoming = [t if passing >> position & 1 else None for position, t in enumerate(incoming)]
+        results = _known_results(equation)
         outgoing: Sequence[Tangent] = ()
-        if active and op.bodies:
-            results, outgoing = nested_rule(equation, operands, incoming, active)
-        else:
-            results = [r.known for r in equation.results if r.known] or bind(op, *operands)
+        if op.bodies or isinstance(op, OwnRules):
+            active, passing = _activity(equation, mask_of(incoming), useful)
+            incoming = [t if passing >> p & 1 else None for p, t in enumerate(incoming)]
             if active:
-                outgoing = op.jvp(operands, results, incoming)
+                results, outgoing = nested_rule(op, operands, incoming, active, results)
+            elif results is None:
+                results = bind(op, *operands)
+        else:
+            results = bind(op, *operands) if results is None else results
+            if any(incoming) and any(r in useful and is_inexact(r.dtype) for r in equation.results):
+                passes = op.differentiable(len(operands))
+                incoming = [t if p in passes else None for p, t in enumerate(incoming)]
+                outgoing = op.jvp(operands, results, incoming) if any(incoming) else ()
         values.write(equation.results, results)
         derivatives.update(zip(equation.results, outgoing, strict=False))
     return values.read(program.outputs), [derivatives.get(program.outputs[p]) for p in wanted]
+
+
+def _known_results(equation: Equation) -> Sequence[Value] | None:
+    """The results of an equation that ran as it was recorded."""
+    if not equation.results:
+        ran = any(isinstance(x, Var) and x.known for x in equation.operands)
+        return () if ran else None
+    return [result.known for result in equation.results if result.known] or None
 
 
 def _activity(equation: Equation, given: int, useful: set[Value]) -> tuple[list[int], int]:
@@ -81,21 +101,52 @@ def _dense_jvp(
 
 
 def _nested_jvp(
-    equation: Equation,
+    op: Primitive,
     operands: Sequence[Value],
     tangents: Sequence[Tangent],
     active: Sequence[int],
+    known: Sequence[Value] | None,
 ) -> Duals:
-    op, count = equation.op, len(equation.results)
+    if isinstance(op, Custom):
+        return push_custom(op, operands, tangents)
+    if isinstance(op, CompiledCall):
+        results = bind(op, *operands) if known is None else known
+        return results, spread(len(results), active, _compiled_jvp(op, operands, tangents, active))
+    op = op if known is None else silenced(op)
+    if isinstance(op, OwnRules):
+        return op.push(operands, tangents)
     if isinstance(op, Loop):
         results = _loop_jvp(op, operands, tangents, active)
     elif isinstance(op, Switch):
         branches = [partial(_dense_jvp, b, operands[1:], tangents[1:], active) for b in op.branches]
-        results = switch(operands[0], branches)
+        results = switch(operands[0], branches, type(op))
     else:
-        results = bind(op, *operands)
+        results = bind(op, *operands) if known is None else known
         return results, op.jvp(operands, results, tangents)
+    count = len(results) - len(active)
     return results[:count], spread(count, active, results[count:])
+
+
+def push_custom(op: Custom, operands: Sequence[Value], tangents: Sequence[Tangent]) -> Duals:
+    op.check_varied([position for position, tangent in enumerate(tangents) if tangent])
+    own = slice(1, 1 + op.arguments)
+    both = op.push(*operands[1:], *filled(tangents[own], operands[own]))
+    results = both[: len(both) // 2]
+    return results, [t if is_inexact(t.dtype) else None for t in both[len(results) :]]
+
+
+def _compiled_jvp(
+    op: CompiledCall, operands: Sequence[Value], tangents: Sequence[Tangent], active: Sequence[int]
+) -> Sequence[Value]:
+    given = [position for position, tangent in enumerate(tangents[1:]) if tangent]
+    count = len(operands) - 1
+
+    def push(*values: Value) -> list[Value]:
+        body = without_effects(op.branches[0])
+        both = _dense_jvp(body, values[:count], spread(count, given, values[count:]), active)
+        return both[len(body.outputs) :]
+
+    return op.derive(("jvp", *given, None, *active), push, [*operands[1:], *filter(None, tangents)])
 
 
 def _loop_jvp(

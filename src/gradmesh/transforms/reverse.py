@@ -10,14 +10,14 @@ of an inner loop are threaded through the outer one, which saves only the inner 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from gradmesh.ir import (
     INDEX,
     ArrayType,
     Builder,
-    Equation,
+    Primitive,
     Program,
     Tangent,
     Value,
@@ -28,18 +28,25 @@ from gradmesh.ir import (
 from gradmesh.ir.builder import building
 from gradmesh.ir.program import Environment, Literal, replay
 from gradmesh.primitives import scalar
+from gradmesh.primitives.calls import Checkpoint, CompiledCall, Custom, Duals, OwnRules
 from gradmesh.primitives.control import Loop, Switch, loop, switch
 from gradmesh.primitives.tape import ReadTape, WriteTape, tape_of, zeros
-from gradmesh.transforms.forward import Duals, push_tangents, spread
+from gradmesh.transforms import calls, checkpointing
+from gradmesh.transforms.effects import can_recompute, silenced
+from gradmesh.transforms.forward import push_tangents, spread
+from gradmesh.transforms.pullbacks import Pullback, Reversed, Use, loop_pullback
 from gradmesh.transforms.residuals import choose_residuals
-from gradmesh.transforms.simplify import prune
-from gradmesh.transforms.transpose import LinearBuilder, Pullback, Totals, Transposed, transpose
+from gradmesh.transforms.simplify import prune, without_unused
+from gradmesh.transforms.transpose import LinearBuilder, Totals, Transposed, transpose
 
 CURSOR = ArrayType((), INDEX)
 
 
 class History:
     """The cursors and tapes of a program's loops and branches. At the top, they start empty."""
+
+    # Whether a loop around the program lets its tapes go to disk.
+    spills = False
 
     def open(self, types: Sequence[ArrayType]) -> list[Value]:
         return [zeros(type) for type in types]
@@ -55,7 +62,8 @@ class History:
 class NestedHistory(History):
     """The history of a body: it comes in through extra inputs and leaves through extra outputs."""
 
-    def __init__(self, builder: Builder, steady: Sequence[Value]) -> None:
+    def __init__(self, builder: Builder, steady: Sequence[Value], spills: bool) -> None:
+        self.spills = spills
         self.builder = builder
         self.steady = set(steady)
         self.initial: list[Value] = []
@@ -87,39 +95,60 @@ def linearize(
     linear = LinearBuilder()
     variables = [linear.input(inputs[position].type) for position in active]
     with building(linear):
-        rule = partial(_linearize_nested, history or History())
+        rule = partial(_linearize_nested, history or History(), linear.parent)
         tangents = spread(len(inputs), active, variables)
         outputs, derivatives = push_tangents(program, inputs, tangents, wanted, rule)
 
     def pullback(cotangents: Sequence[Tangent], running: Sequence[Tangent]) -> list[Tangent]:
-        totals = Totals({var: t for var, t in zip(variables, running, strict=True) if t})
+        totals = Totals()
+        for var, total in zip(variables, running, strict=True):
+            totals.contribute(var, total)
         for derivative, cotangent in zip(derivatives, cotangents, strict=True):
             if derivative and linear.owns(derivative):
                 totals.contribute(derivative, cotangent)
         transpose(linear, totals)
-        return [totals.get(var) for var in variables]
+        return [totals.take(var) for var in variables]
 
     return outputs, pullback
 
 
 def _linearize_nested(
     history: History,
-    equation: Equation,
+    outside: Builder | None,
+    op: Primitive,
     operands: Sequence[Value],
     tangents: Sequence[Tangent],
     active: Sequence[int],
+    known: Sequence[Value] | None,
 ) -> Duals:
-    op = equation.op
-    given = [position for position, tangent in enumerate(tangents) if tangent]
-    if isinstance(op, Loop):
-        results, pullback = _reverse_loop(op, operands, given, active, history)
-    elif isinstance(op, Switch):
-        results, pullback = _reverse_switch(op, operands, given, active, history)
-    else:
-        results = list(bind(op, *operands))
+    if not isinstance(op, Loop | Switch | OwnRules):
+        results = bind(op, *operands) if known is None else known
         return results, op.jvp(operands, results, tangents)
+    use = Use(operands, [p for p, tangent in enumerate(tangents) if tangent], active, known)
+    with building(outside):
+        results, pullback = _reverse(op, use, history)
     derivative = Transposed(pullback, [results[position].type for position in active])
     return results, spread(len(results), active, bind(derivative, *filter(None, tangents)))
+
+
+def _reverse(op: Primitive, use: Use, history: History) -> Reversed:
+    linearize_here = partial(linearize, history=history)
+    if isinstance(op, Custom):
+        return calls.reverse_custom(op, use, linearize_here)
+    if isinstance(op, CompiledCall):
+        return calls.reverse_compiled(op, use, linearize)
+    if isinstance(op, Checkpoint) and can_recompute(op.branches[0]):
+        return calls.reverse_checkpoint(op, use, linearize)
+    op = op if use.known is None else silenced(op)
+    if isinstance(op, OwnRules):
+        return calls.reverse_own(op, use)
+    if isinstance(op, Switch):
+        return _reverse_switch(op, use, history)
+    assert isinstance(op, Loop)
+    if slots := checkpointing.slots_for(op):
+        nested = isinstance(history, NestedHistory)
+        return checkpointing.reverse_loop(op, use, slots, linearize, nested)
+    return _reverse_loop(op, use, history)
 
 
 @dataclass
@@ -146,10 +175,11 @@ def _record(
     wanted: Sequence[int],
     steady: Sequence[int],
     accumulated: Sequence[int],
+    spills: bool,
 ) -> Recorded:
     forward = Builder()
     inputs = [forward.input(type) for type in body.input_types]
-    history = NestedHistory(forward, [inputs[position] for position in steady])
+    history = NestedHistory(forward, [inputs[position] for position in steady], spills)
     with building(forward):
         outputs, pullback = linearize(body, inputs, active, wanted, history)
 
@@ -159,13 +189,13 @@ def _record(
         return [t or zeros(inputs[p].type) for p, t in zip(active, totals, strict=True)]
 
     types = [*(outputs[p].type for p in wanted), *(inputs[p].type for p in accumulated)]
-    backward, captured = _without_unused(*trace(pull, types))
+    backward, captured = without_unused(*trace(pull, types))
     tapes = [value for value in history.final if value.type.tape]
     saved, recomputed = choose_residuals(forward.equations, captured, [*history.steady, *tapes])
 
     cursor = len(history.initial)
     with building(forward):
-        end, *own_tapes = history.open([CURSOR, *(tape_of(value.type) for value in saved)])
+        end, *own_tapes = history.open([CURSOR, *(tape_of(x.type, spills) for x in saved)])
         writes = [WriteTape("fresh")(t, x, end) for t, x in zip(own_tapes, saved, strict=True)]
         history.close([scalar.add(end, 1), *writes])
 
@@ -183,33 +213,18 @@ def _record(
     return Recorded(prune(program), [v.type for v in history.final], cursor, emit_backward)
 
 
-def _without_unused(program: Program, captured: Sequence[Value]) -> tuple[Program, list[Value]]:
-    """Prune a traced program, and drop the captured values that it then does not read."""
-    program = prune(program)
-    used = {*program.outputs, *(x for equation in program.equations for x in equation.operands)}
-    declared = len(program.inputs) - len(captured)
-    kept = {
-        var: x for var, x in zip(program.inputs[declared:], captured, strict=True) if var in used
-    }
-    return replace(program, inputs=[*program.inputs[:declared], *kept]), list(kept.values())
-
-
-def _reverse_loop(
-    op: Loop,
-    operands: Sequence[Value],
-    given: Sequence[int],
-    active: Sequence[int],
-    history: History,
-) -> tuple[list[Value], Pullback]:
-    count = op.carried
+def _reverse_loop(op: Loop, use: Use, history: History) -> Reversed:
+    operands, given, active, _ = use
+    count, spills = op.carried, op.spills or history.spills
     constants = [position for position in given if position >= count]
-    step = _record(op.body, [*active, *constants], active, range(count, len(operands)), constants)
+    steady = range(count, len(operands))
+    step = _record(op.body, [*active, *constants], active, steady, constants, spills)
 
     def advance(*state: Value) -> list[Value]:
         return evaluate(step.forward, [*state[:count], *operands[count:], *state[count:]])
 
     initial = history.open(step.history)
-    results = loop(advance, [*operands[:count], *initial], op.trips)
+    results = loop(advance, [*operands[:count], *initial], op.trips, spills=spills)
     final = results[count:]
     history.close(final)
     start, end = initial[step.cursor], final[step.cursor]
@@ -222,31 +237,18 @@ def _reverse_loop(
             *step.backward(operands, final, cursor, *values),
         ]
 
-    def pullback(cotangents: Sequence[Tangent], running: Sequence[Tangent]) -> list[Tangent]:
-        before = dict(zip(given, running, strict=True))
-        state = dict(zip(active, cotangents, strict=True)) | {p: before[p] for p in constants}
-        values = [value or zeros(operands[p].type) for p, value in state.items()]
-        values = list(loop(retreat, [scalar.less(start, end), end, *values], op.trips)[2:])
-        after = dict(zip(state, values, strict=True))
-        earlier = [before[p] if p < count else None for p in given]
-        return [
-            scalar.add(e, after[p]) if e else after[p] for p, e in zip(given, earlier, strict=True)
-        ]
+    def backward(values: Sequence[Value]) -> Sequence[Value]:
+        return loop(retreat, [scalar.less(start, end), end, *values], op.trips, spills=spills)[2:]
 
-    return list(results[:count]), pullback
+    return results[:count], loop_pullback(use, count, backward)
 
 
-def _reverse_switch(
-    op: Switch,
-    operands: Sequence[Value],
-    given: Sequence[int],
-    active: Sequence[int],
-    history: History,
-) -> tuple[list[Value], Pullback]:
+def _reverse_switch(op: Switch, use: Use, history: History) -> Reversed:
+    operands, given, active, _ = use
     index, inputs = operands[0], operands[1:]
     varied = [position - 1 for position in given]
     steady = [position for position, value in enumerate(inputs) if history.is_steady(value)]
-    sides = [_record(branch, varied, active, steady, varied) for branch in op.branches]
+    sides = [_record(branch, varied, active, steady, varied, history.spills) for branch in op.branches]
     initial = [history.open(side.history) for side in sides]
     count = len(op.branches[0].outputs)
 

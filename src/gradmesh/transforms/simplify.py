@@ -3,12 +3,13 @@
 Sharing and each primitive's own rewrites happen whenever a program is built.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gradmesh.ir import Equation, Program, Value, bind, trace
+from gradmesh.ir import Equation, Primitive, Program, Value, bind, trace
 from gradmesh.ir.program import Environment, replay
+from gradmesh.primitives.calls import Call
 from gradmesh.primitives.control import Loop, Switch, switch
 from gradmesh.primitives.dot import Dot
 from gradmesh.primitives.elementwise import CheckIndex, Pointwise
@@ -18,13 +19,46 @@ from gradmesh.primitives.reduction import Reduce
 from gradmesh.transforms.dependence import behind, mask_of, positions, result_sources, union
 
 
-def simplify(program: Program) -> Program:
-    """The same function with less work. Its inputs stay as they are."""
+def simplify(program: Program, keep_calls: bool = False) -> Program:
+    """The same function with less work. Its inputs stay as they are.
+
+    Calls are inlined, which loses their custom derivatives, unless `keep_calls` is set.
+    """
     program = prune(program)
+    if not keep_calls and any(isinstance(equation.op, Call) for equation in program.walk()):
+        program = _retraced(program, _inlined)
     if any(equation.op.bodies for equation in program.equations):
-        source = program
-        program = prune(trace(lambda *inputs: _rebuild(source, inputs), source.input_types)[0])
+        program = _retraced(program, _rebuild)
     return program
+
+
+def _retraced(program: Program, emit: Callable[[Program, Sequence[Value]], list[Value]]) -> Program:
+    return prune(trace(lambda *inputs: emit(program, inputs), program.input_types)[0])
+
+
+def _inlined(program: Program, inputs: Sequence[Value]) -> list[Value]:
+    values = Environment(zip(program.inputs, inputs, strict=True))
+    for equation in program.replay():
+        op, operands = equation.op, values.read(equation.operands)
+        results: Sequence[Value]
+        if isinstance(op, Call):
+            results = _inlined(op.branches[0], operands[1:])
+        else:
+            results = bind(map_bodies(op, lambda body: _retraced(body, _inlined)), *operands)
+        values.write(equation.results, results)
+    return values.read(program.outputs)
+
+
+def is_open(op: Primitive) -> bool:
+    """Whether it is a loop or branch whose bodies transformations may rewrite."""
+    return isinstance(op, Loop | Switch) and not isinstance(op, Call)
+
+
+def map_bodies(op: Primitive, change: Callable[[Program], Program]) -> Primitive:
+    """A loop or branch with other bodies of the same types; any other operation as it is."""
+    if isinstance(op, Loop):
+        return replace(op, body=change(op.body))
+    return replace(op, branches=tuple(map(change, op.branches))) if isinstance(op, Switch) else op
 
 
 def prune(program: Program, outputs: Sequence[Value] | None = None) -> Program:
@@ -32,7 +66,7 @@ def prune(program: Program, outputs: Sequence[Value] | None = None) -> Program:
     outputs = program.outputs if outputs is None else outputs
     needed = behind(program, outputs, derivative=False)
     kept = [
-        _prune_bodies(equation, needed) if isinstance(equation.op, Loop | Switch) else equation
+        _prune_bodies(equation, needed) if is_open(equation.op) else equation
         for equation in program.equations
         if equation.op.has_effects or any(result in needed for result in equation.results)
     ]
@@ -53,8 +87,9 @@ def _prune_bodies(equation: Equation, needed: set[Value]) -> Equation:
         results = [position for position in operands if position < op.carried]
         op = replace(op, body=narrowed(op.body, operands, results))
     else:
+        assert isinstance(op, Switch)
         results, inputs = positions(live), [position - 1 for position in operands[1:]]
-        op = Switch(tuple(narrowed(branch, inputs, results) for branch in op.bodies))
+        op = replace(op, branches=tuple(narrowed(b, inputs, results) for b in op.branches))
     return Equation(
         op,
         [equation.operands[position] for position in operands],
@@ -74,7 +109,7 @@ def _emit(equations: Sequence[Equation], values: Environment) -> None:
         op, operands = equation.op, values.read(equation.operands)
         if isinstance(op, Loop):
             results = _rebuild_loop(op, operands)
-        elif isinstance(op, Switch):
+        elif isinstance(op, Switch) and is_open(op):
             results = _rebuild_switch(op, operands[0], operands[1:])
         else:
             results = bind(op, *operands)
@@ -82,7 +117,7 @@ def _emit(equations: Sequence[Equation], values: Environment) -> None:
 
 
 def _rebuild_switch(op: Switch, index: Value, operands: Sequence[Value]) -> Sequence[Value]:
-    return switch(index, [partial(_rebuild, branch, operands) for branch in op.branches])
+    return switch(index, [partial(_rebuild, branch, operands) for branch in op.branches], type(op))
 
 
 def _rebuild_loop(op: Loop, operands: Sequence[Value]) -> Sequence[Value]:
@@ -117,3 +152,14 @@ def _may_hoist(equation: Equation) -> bool:
     if isinstance(op, Pointwise):
         return any(value.shape == equation.results[0].shape for value in equation.operands)
     return isinstance(op, Dot | Reduce | Reshape | Transpose | Constraint)
+
+
+def without_unused(program: Program, captured: Sequence[Value]) -> tuple[Program, list[Value]]:
+    """Prune a traced program, and drop the captured values that it then does not read."""
+    program = prune(program)
+    used = {*program.outputs, *(x for equation in program.equations for x in equation.operands)}
+    declared = len(program.inputs) - len(captured)
+    kept = {
+        var: x for var, x in zip(program.inputs[declared:], captured, strict=True) if var in used
+    }
+    return replace(program, inputs=[*program.inputs[:declared], *kept]), list(kept.values())

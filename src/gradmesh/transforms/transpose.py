@@ -1,20 +1,31 @@
-"""Running a linear program backwards."""
+"""Running a linear program backwards.
+
+The transpose of `where` does not zero a cotangent at once. It attaches a mask, which follows the
+cotangent through elementwise operations and is applied after them. So the side that was not
+selected gives exactly zero even if its derivative is NaN, and any other NaN is left to be seen.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from gradmesh.ir import ArrayType, Builder, Equation, Primitive, Tangent, Value
+from gradmesh.ir import ArrayType, Builder, Equation, Primitive, Shape, Tangent, Value, Var
 from gradmesh.ir.builder import PartialBuilder
 from gradmesh.ir.primitive import Contribution
 from gradmesh.ir.program import replay
-from gradmesh.primitives.reduction import sum_to
-from gradmesh.primitives.scalar import add
+from gradmesh.primitives import scalar
+from gradmesh.primitives.elementwise import Convert, Pointwise
+from gradmesh.primitives.movement import Broadcast, broadcast_labels, broadcast_to, reshape
+from gradmesh.primitives.placement import Constraint
+from gradmesh.primitives.reduction import reduce, sum_to
 from gradmesh.primitives.tape import zeros
+from gradmesh.transforms.pullbacks import Pullback
 
-# (cotangents of the results, running totals for the operands) -> the new totals
-Pullback = Callable[[Sequence[Tangent], Sequence[Tangent]], Sequence[Tangent]]
+# The elements at which each condition has the paired truth value.
+Mask = tuple[tuple[Value, bool], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,38 +46,121 @@ class LinearBuilder(PartialBuilder):
         return value
 
 
-class Totals(dict[Value, Value]):
-    """The cotangent collected so far for each linear variable."""
+class Term(NamedTuple):
+    """A cotangent that is zero outside `mask`, once the `pending` part of that is applied."""
+
+    value: Value
+    mask: Mask = ()
+    pending: Mask = ()
+
+    def settled(self) -> Value:
+        value = self.value
+        for condition, holds in self.pending:
+            value = scalar.where(condition, *((value, 0) if holds else (0, value)))
+        return value
+
+
+class Totals:
+    """The cotangent collected so far for each linear variable, as one term for each mask."""
+
+    def __init__(self) -> None:
+        self._terms: dict[Value, dict[Mask, Term]] = {}
 
     def contribute(self, var: Value, term: Contribution | None) -> None:
-        if term is None:
-            return
-        total = self.get(var)
-        if not isinstance(term, Value):
-            self[var] = term(total or zeros(var.type))
-        else:
-            term = sum_to(term, var.shape)
-            self[var] = add(total, term) if total else term
+        if isinstance(term, Value):
+            self.add(var, Term(term))
+        elif term is not None:
+            self._terms[var] = {(): Term(term(self.take(var) or zeros(var.type)))}
+
+    def add(self, var: Value, term: Term) -> None:
+        if term.value.shape != var.shape:
+            passes_on = isinstance(var, Var) and var.equation and _passes_masks(var.equation.op)
+            mask = _shrunk(term.mask, term.value.shape, var.shape) if passes_on else ()
+            term = Term(sum_to(term.settled(), var.shape), mask)
+        terms = self._terms.setdefault(var, {})
+        if earlier := terms.get(term.mask):
+            pending = tuple(dict.fromkeys(earlier.pending + term.pending))
+            term = Term(scalar.add(earlier.value, term.value), term.mask, pending)
+        terms[term.mask] = term
+
+    def take(self, var: Value) -> Tangent:
+        """Remove a variable's total, and return it with its masks applied."""
+        terms = self._terms.pop(var, None)
+        return functools.reduce(scalar.add, map(Term.settled, terms.values())) if terms else None
+
+    def take_masked(self, var: Value) -> Term | None:
+        terms = self._terms.get(var, {})
+        if len(terms) == 1:
+            return self._terms.pop(var).popitem()[1]
+        total = self.take(var)
+        return Term(total, _either(list(terms))) if total else None
+
+
+def _passes_masks(op: Primitive) -> bool:
+    return isinstance(op, Pointwise | Broadcast | Constraint)
+
+
+def _as_condition(mask: Mask) -> Value:
+    conditions = [x if holds else scalar.bitwise_invert(x) for x, holds in mask]
+    return functools.reduce(scalar.bitwise_and, conditions)
+
+
+def _either(masks: Sequence[Mask]) -> Mask:
+    """The union of masks."""
+    common = tuple(test for test in masks[0] if all(test in mask for mask in masks))
+    rests = [tuple(test for test in mask if test not in common) for mask in masks]
+    singles = {rest[0] for rest in rests if len(rest) == 1}
+    if not all(rests) or any((condition, not holds) in singles for condition, holds in singles):
+        return common
+    return (*common, (functools.reduce(scalar.bitwise_or, map(_as_condition, rests)), True))
+
+
+def _shrunk(mask: Mask, shape: Shape, smaller: Shape) -> Mask:
+    """The mask of a cotangent that is summed to a smaller shape."""
+    if not any(condition.shape for condition, _ in mask):
+        return mask
+    kept = broadcast_labels(smaller, shape)
+    whole = broadcast_to(_as_condition(mask), shape)
+    anywhere = reduce("maximum", whole, [axis for axis in range(len(shape)) if axis not in kept])
+    return ((reshape(anywhere, smaller), True),)
 
 
 def transpose(linear: Builder, totals: Totals) -> None:
     """Carry cotangents from the results of the recorded equations to their inputs."""
     for equation in replay(linear.equations[::-1]):
-        cotangents = [totals.pop(result, None) for result in equation.results]
-        if isinstance(equation.op, Transposed):
-            if any(cotangents):
-                _pull_back(equation, equation.op.pullback, cotangents, totals)
-        elif cotangent := cotangents[0]:
-            # Last first: a write's transpose reads the slice before it overwrites it in place.
-            for position, operand in reversed(list(enumerate(equation.operands))):
-                if linear.owns(operand):
-                    term = equation.op.transpose(cotangent, equation.operands, position)
-                    totals.contribute(operand, term)
+        op, operands = equation.op, equation.operands
+        if isinstance(op, Transposed):
+            _pull_back(equation, op.pullback, totals)
+            continue
+        # Last first: a write's transpose reads the slice before it overwrites it in place.
+        owned = [p for p in reversed(range(len(operands))) if linear.owns(operands[p])]
+        if _passes_masks(op):
+            if term := totals.take_masked(equation.results[0]):
+                for position in owned:
+                    totals.add(operands[position], _through(op, term, operands, position))
+        elif cotangent := totals.take(equation.results[0]):
+            for position in owned:
+                totals.contribute(operands[position], op.transpose(cotangent, operands, position))
 
 
-def _pull_back(
-    equation: Equation, pullback: Pullback, cotangents: Sequence[Tangent], totals: Totals
-) -> None:
-    running = [totals.pop(operand, None) for operand in equation.operands]
-    for operand, total in zip(equation.operands, pullback(cotangents, running), strict=True):
-        totals.contribute(operand, total)
+def _through(op: Primitive, term: Term, operands: Sequence[Value], position: int) -> Term:
+    """A term after the transpose of an elementwise operation."""
+    if op is scalar.where:
+        test = (operands[0], position == 1)
+        if test in term.mask:
+            return term
+        return Term(term.value, (*term.mask, test), (*term.pending, test))
+    value = op.transpose(term.value, operands, position)
+    assert isinstance(value, Value)
+    keeps_zeros = not term.mask or value is term.value or op is scalar.negative
+    return Term(
+        value, term.mask, term.pending if keeps_zeros or isinstance(op, Convert) else term.mask
+    )
+
+
+def _pull_back(equation: Equation, pullback: Pullback, totals: Totals) -> None:
+    cotangents = [totals.take(result) for result in equation.results]
+    if any(cotangents):
+        running = [totals.take(operand) for operand in equation.operands]
+        for operand, total in zip(equation.operands, pullback(cotangents, running), strict=True):
+            totals.contribute(operand, total)

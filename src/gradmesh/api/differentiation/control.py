@@ -10,12 +10,14 @@ from gradmesh.api.differentiation.state import State
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import Scope, is_eager
 from gradmesh.api.standard.manipulation import stack
-from gradmesh.ir import BOOL, INDEX, ArrayType, Builder, Value, bind, evaluate, literal, trace
+from gradmesh.errors import TraceError
+from gradmesh.ir import BOOL, INDEX, ArrayType, Builder, Value, bind, current_builder, evaluate, literal, trace
 from gradmesh.ir.builder import building
 from gradmesh.primitives import control, scalar
 from gradmesh.primitives.elementwise import CheckIndex
 from gradmesh.primitives.indexing import DynamicSlice, DynamicUpdate
 from gradmesh.primitives.movement import full, reshape
+from gradmesh.transforms.calls import compiled_call
 
 _COUNTER = ArrayType((), INDEX)
 
@@ -25,6 +27,39 @@ def _scalar(x: ArrayLike, what: str) -> Array:
     if array.size != 1:
         raise TypeError(f"{what} needs one value, got shape {array.shape}; reduce it first")
     return Array(reshape(value_of(array), ()))
+
+
+def _limit(maximum_iterations: ArrayLike) -> Value:
+    limit = _scalar(maximum_iterations, "maximum_iterations")
+    if limit.dtype.kind not in "iu":
+        raise TypeError(f"maximum_iterations needs an integer, got {limit.dtype}")
+    return cast(limit, INDEX)
+
+
+def _slots(what: str, checkpoints: int | None) -> int | None:
+    if checkpoints is not None and operator.index(checkpoints) < 1:
+        raise ValueError(
+            f"{what} needs checkpoints of at least 1, got {checkpoints}; None keeps every step"
+        )
+    return checkpoints and operator.index(checkpoints)
+
+
+def _compiled_under_grad(run: Callable[[], Any]) -> State | None:
+    """Run a loop compiled if an eager derivative, which would keep every step, is being taken.
+
+    Gives None in any other context, and for a loop that only Python can run.
+    """
+    if current_builder() is None or not is_eager():
+        return None
+    builder = Builder()
+    try:
+        with building(builder):
+            result = State.of(run())
+    except TraceError:
+        return None
+    program, captured = builder.finish(result.values)
+    call = compiled_call(program)
+    return call and result.holding(call(captured))
 
 
 class _Step:
@@ -66,6 +101,8 @@ def while_loop(
     init: Any,
     *,
     maximum_iterations: ArrayLike = None,
+    checkpoints: int | None = None,
+    swap_memory: bool = False,
 ) -> Any:
     """Replace the state by `body(state)` while `cond(state)` holds, and return the last state.
 
@@ -76,13 +113,29 @@ def while_loop(
         body: Gives the next state. It may write to the state that it gets.
         init: The first state: a tree of arrays and numbers.
         maximum_iterations: Ends the loop early. It may be traced.
+        checkpoints: For a first derivative, keep at most this many states and recompute the rest.
+        swap_memory: Let a compiled loop's history spill to temporary files.
     """
+    slots = _slots("while_loop", checkpoints)
+    if (slots or swap_memory) and (
+        compiled := _compiled_under_grad(
+            lambda: while_loop(
+                cond,
+                body,
+                init,
+                maximum_iterations=maximum_iterations,
+                checkpoints=slots,
+                swap_memory=swap_memory,
+            )
+        )
+    ):
+        return compiled.tree()
 
     def goes_on(state: State, trips: Value) -> Value:
         holds = cast(_scalar(cond(state.tree()), "while_loop's condition"), BOOL)
         return holds if limit is None else scalar.bitwise_and(holds, scalar.less(trips, limit))
 
-    limit = None if maximum_iterations is None else cast(maximum_iterations, INDEX)
+    limit = None if maximum_iterations is None else _limit(maximum_iterations)
     if is_eager():
         state, count = State.of(init), 0
         while Array(goes_on(state, literal(count, INDEX))):
@@ -100,6 +153,8 @@ def while_loop(
     results = control.loop(
         lambda _, trips, *values: tested(scalar.add(trips, 1), *step(*values)),
         tested(literal(0, INDEX), *step.init.values),
+        checkpoints=slots,
+        spills=swap_memory,
     )
     return step.init.holding(results[2:]).tree()
 
@@ -123,6 +178,7 @@ def scan(
     *,
     length: int | None = None,
     reverse: bool = False,
+    checkpoints: int | None = None,
 ) -> tuple[Any, Any]:
     """Run `carry, y = body(carry, x)` for each row `x` of `xs`; return the carry and stacked `y`.
 
@@ -132,7 +188,16 @@ def scan(
         xs: A tree of arrays with a common first axis, or `None`.
         length: The number of steps, if `xs` does not give it.
         reverse: Go from the last row to the first. Outputs keep the order of the rows.
+        checkpoints: For a first derivative, keep at most this many carries and recompute the rest.
     """
+    slots = _slots("scan", checkpoints)
+    if slots and (
+        compiled := _compiled_under_grad(
+            lambda: scan(body, init, xs, length=length, reverse=reverse, checkpoints=slots)
+        )
+    ):
+        carry, stacked = compiled.tree()
+        return carry, stacked
     rows = State.of(xs)
     count = _scan_length(rows, length)
 
@@ -169,7 +234,8 @@ def scan(
     empty = [full(y.type.with_shape((count, *y.shape)), 0) for y in step.outputs.values]
     final: Sequence[Value] = [*step.init.values, *empty]
     if count:
-        final = control.loop(advance, [literal(True, BOOL), literal(0, INDEX), *final], count)[2:]
+        start = [literal(True, BOOL), literal(0, INDEX), *final]
+        final = control.loop(advance, start, count, slots)[2:]
     stacked = tree.unflatten(step.outputs.structure, map(Array, final[carried:]))
     return step.init.holding(final[:carried]).tree(), stacked
 

@@ -38,7 +38,7 @@ class _Traced:
             self._aux, self._aux_structure = tree.flatten(result[1] if has_aux else None)
             extras = [value_of(leaf) for leaf in self._aux if isinstance(leaf, Array)]
             program, captured = builder.finish([*self.outputs.values, *extras])
-        self.program = program if eager else simplify(program)
+        self.program = program if eager else simplify(program, keep_calls=True)
         self.inputs = [*self.primals.values, *captured]
         self.wanted = range(len(self.outputs.values))
 
@@ -50,7 +50,7 @@ class _Traced:
         return output, tree.unflatten(self._aux_structure, aux)
 
 
-def _directions(what: str, given: Any, like: State) -> list[Tangent]:
+def directions(what: str, given: Any, like: State) -> list[Tangent]:
     """The leaves of a tree of tangents or cotangents. Those of integers are ignored."""
     leaves, structure = tree.flatten(given)
     if structure != like.structure:
@@ -74,7 +74,7 @@ def _derivatives(found: Sequence[Tangent], primals: State) -> Any:
 def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     """`fn(*primals)`, and its derivative in the direction of `tangents`."""
     traced = _Traced("jvp", fn, primals, has_aux=False)
-    given = _directions("tangents", tuple(tangents), traced.primals)
+    given = directions("tangents", tuple(tangents), traced.primals)
     given += [None] * (len(traced.inputs) - len(given))
     outputs, derivatives = forward.jvp(traced.program, traced.inputs, given, traced.wanted)
     return traced.results(outputs)[0], _derivatives(derivatives, traced.outputs.holding(outputs))
@@ -94,7 +94,7 @@ def _vjp(traced: _Traced) -> tuple[Any, Callable[[Any], Any], Any]:
     outputs, pullback = linearize(traced.program, traced.inputs, active, traced.wanted)
 
     def pull(cotangent: Any) -> Any:
-        found = pullback(_directions("cotangent", cotangent, traced.outputs), [None] * len(active))
+        found = pullback(directions("cotangent", cotangent, traced.outputs), [None] * len(active))
         return _derivatives(forward.spread(len(primals.values), active, found), primals)
 
     output, aux = traced.results(outputs)
@@ -120,9 +120,8 @@ def value_and_grad(
         _check_gradient(traced)
         value, pull, aux = _vjp(traced)
         gradients = pull(1)
-        return (value, aux) if has_aux else value, gradients[0] if isinstance(
-            argnums, int
-        ) else gradients
+        result = (value, aux) if has_aux else value
+        return result, gradients[0] if isinstance(argnums, int) else gradients
 
     return differentiated
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.operands import as_array, cast, common_dtype, value_of
@@ -73,3 +75,26 @@ class State:
                 for new, old in zip(self.values, before.values, strict=True)
             ]
         )
+
+
+class Arguments:
+    """A tree whose arrays are taken as values, while other leaves stay as they are.
+
+    With `numbers`, NumPy arrays and Python's floats count as arrays too.
+    """
+
+    def __init__(self, nested: Any, numbers: bool = False) -> None:
+        kinds = (Array, np.ndarray, np.inexact, float, complex) if numbers else (Array,)
+        self._leaves, self._structure = tree.flatten(nested)
+        self._places = [p for p, leaf in enumerate(self._leaves) if isinstance(leaf, kinds)]
+        self._state = State.of([self._leaves[place] for place in self._places])
+        self.values = self._state.values
+
+    def holding(self, values: Sequence[Value]) -> Any:
+        """The tree, with these values in its arrays."""
+        arrays = dict(zip(self._places, self._state.holding(values).arrays(), strict=True))
+        leaves = [arrays.get(place, leaf) for place, leaf in enumerate(self._leaves)]
+        return tree.unflatten(self._structure, leaves)
+
+    def copied(self) -> Any:
+        return self.holding(self.values)

@@ -1,0 +1,75 @@
+"""Recording functions of values, in eager code by running them."""
+
+from collections.abc import Sequence
+
+from gradmesh.ir import Builder, Primitive, Program, Value, Var, bind, current_builder
+from gradmesh.ir.builder import RunningBuilder, building
+from gradmesh.primitives.callback import Callback
+from gradmesh.primitives.control import Body
+
+
+def runs_at_once() -> bool:
+    builder = current_builder()
+    while builder is not None and builder.runs_code:
+        builder = builder.parent
+    return builder is None
+
+
+def record(function: Body, values: Sequence[Value]) -> tuple[Program, list[Value]]:
+    """`function(*values)` as a program, and all of that program's inputs."""
+    eager = runs_at_once()
+    builder = RunningBuilder() if eager else Builder()
+    with building(builder):
+        inputs = [builder.input(x.type, x if eager else None) for x in values]
+        program, captured = builder.finish(function(*inputs))
+    return program, [*values, *captured]
+
+
+class _Aside(RunningBuilder):
+    """Runs and records operations without showing them to the traces around it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parent = None
+
+    def known(self, value: Value) -> Value:
+        while isinstance(value, Var) and value.known is not None:
+            value = value.known
+        return value
+
+    def apply(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+        # What a callback returns becomes a constant, so that the program can run again.
+        if any(isinstance(x, Var) for x in operands) and not isinstance(op, Callback):
+            return self.apply_dependent(op, operands)
+        with building(None):
+            return bind(op, *map(self.known, operands))
+
+
+def run_aside(function: Body, values: Sequence[Value]) -> tuple[Program, list[Value], list[Value]]:
+    """Run a function in eager code. Returns its program, what that captured, and its results.
+
+    The program holds none of the values in between.
+    """
+    builder = _Aside()
+    with building(builder):
+        outputs = function(*[builder.input(x.type, x) for x in values])
+    results = list(map(builder.known, outputs))
+    program, captured = builder.finish(outputs)
+    for var in (*builder.inputs, *(x for e in program.equations for x in e.results)):
+        var.known = None
+    return program, captured, results
+
+
+def bind_known(
+    op: Primitive, operands: Sequence[Value], results: Sequence[Value]
+) -> Sequence[Value]:
+    """Like `bind` in eager code, for an operation whose results are already there."""
+    builder = current_builder()
+    if not isinstance(builder, RunningBuilder) or not any(isinstance(x, Var) for x in operands):
+        return results
+    with building(builder.parent):
+        results = bind_known(op, list(map(builder.known, operands)), results)
+    variables = builder.record(op, list(map(builder.lift, operands)), [x.type for x in results])
+    for var, result in zip(variables, results, strict=True):
+        var.known = result
+    return variables
