@@ -131,7 +131,7 @@ def derivatives(program, flow, seed):
     """The value, the gradient, and a Hessian-vector product by one of three nestings."""
 
     def loss(w, x):
-        return total(program(flow, w, (x, w[2, 2], gm.asarray(seed % 5), gm.linspace(0.2, 1, 5))))
+        return total(program(flow, w, (x, w[2, 2], gm.asarray(seed % 5), gm.arange(1, 6) / 5)))
 
     def along(w, x, dw, dx):
         gradients = gm.grad(loss, (0, 1))(w, x)

@@ -178,7 +178,9 @@ class _Reversal:
     def with_known_length(self, trips: int) -> tuple[Sequence[Value], Step]:
         """Binomial checkpointing. The last step is not repeated, but reversed as it first ran."""
         buffers = _stored(self._buffers(), number(0), self._kept(self.initial))
-        stack = _Stack(number(0), zeros(ArrayType((self.slots,), INDEX)), Iota(self.slots)(), buffers)
+        stack = _Stack(
+            number(0), zeros(ArrayType((self.slots,), INDEX)), Iota(self.slots)(), buffers
+        )
         last = number(trips - 1)
         stack, state = self._descend(stack, self.initial, last, whole=True)
         results, backward = self._linearized(self.op.body, [*state, *self.constants])

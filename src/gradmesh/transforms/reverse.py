@@ -248,7 +248,9 @@ def _reverse_switch(op: Switch, use: Use, history: History) -> Reversed:
     index, inputs = operands[0], operands[1:]
     varied = [position - 1 for position in given]
     steady = [position for position, value in enumerate(inputs) if history.is_steady(value)]
-    sides = [_record(branch, varied, active, steady, varied, history.spills) for branch in op.branches]
+    sides = [
+        _record(branch, varied, active, steady, varied, history.spills) for branch in op.branches
+    ]
     initial = [history.open(side.history) for side in sides]
     count = len(op.branches[0].outputs)
 

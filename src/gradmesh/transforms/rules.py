@@ -40,12 +40,12 @@ def _tracing_rule() -> Iterator[None]:
 
 class TracedPull(NamedTuple):
     """`forward` maps `(*operands, *captured)` to `(*results, *residuals)`, and `backward` maps
-    `(*cotangents, *residuals)` to the arguments' cotangents. There are `count` results."""
+    `(*cotangents, *residuals)` to the arguments' cotangents."""
 
     forward: Program
     backward: Program
     captured: list[Value]
-    count: int
+    results: int
 
     @staticmethod
     def of(pull: Pull, types: Sequence[ArrayType]) -> "TracedPull":

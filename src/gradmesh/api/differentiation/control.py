@@ -11,7 +11,18 @@ from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import Scope, is_eager
 from gradmesh.api.standard.manipulation import stack
 from gradmesh.errors import TraceError
-from gradmesh.ir import BOOL, INDEX, ArrayType, Builder, Value, bind, current_builder, evaluate, literal, trace
+from gradmesh.ir import (
+    BOOL,
+    INDEX,
+    ArrayType,
+    Builder,
+    Value,
+    bind,
+    current_builder,
+    evaluate,
+    literal,
+    trace,
+)
 from gradmesh.ir.builder import building
 from gradmesh.primitives import control, scalar
 from gradmesh.primitives.elementwise import CheckIndex
