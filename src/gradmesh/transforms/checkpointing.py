@@ -6,9 +6,7 @@ differentiated. The checkpoints form a stack, whose top is the nearest before th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,26 +33,12 @@ from gradmesh.transforms.simplify import prune, without_unused
 # From the cotangents after some steps to those before them.
 Step = Callable[[Sequence[Value]], Sequence[Value]]
 
-DEFAULT_SLOTS = 32
-_bounded: ContextVar[bool] = ContextVar("bounded_tapes", default=False)
-
-
-@contextmanager
-def bounded_tapes() -> Iterator[None]:
-    """For backends that cannot grow a tape: loops of unknown length always use checkpoints."""
-    token = _bounded.set(True)
-    try:
-        yield
-    finally:
-        _bounded.reset(token)
-
 
 def slots_for(op: Loop) -> int | None:
     """The number of checkpoints with which to reverse a loop, or None to tape it."""
-    slots = op.checkpoints or (DEFAULT_SLOTS if _bounded.get() and op.trips is None else None)
-    if not slots or any(x.type.tape for x in op.body.outputs) or not can_recompute(op.body):
+    if not op.checkpoints or not can_recompute(op.body):
         return None
-    return slots if op.trips is None else min(slots, op.trips)
+    return min(op.checkpoints, op.trips or op.checkpoints)
 
 
 class _Stack(NamedTuple):

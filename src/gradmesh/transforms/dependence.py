@@ -102,3 +102,15 @@ def behind(program: Program, wanted: Iterable[Value], derivative: bool) -> set[V
         mask = union(result_sources(equation, derivative), chosen)
         needed.update(equation.operands[position] for position in positions(mask))
     return needed
+
+
+def threaded_tapes(program: Program) -> list[int]:
+    """The positions of the input tapes that, written to or not, become outputs."""
+    tapes = {value for value in program.outputs if value.type.tape}
+    for equation in reversed(program.equations):
+        op, operands = equation.op, equation.operands
+        reached = [position for position, x in enumerate(equation.results) if x in tapes]
+        if reached and isinstance(op, Switch):
+            reached = [p + 1 for branch in op.branches for p in threaded_tapes(branch)]
+        tapes.update(operands[position] for position in reached if operands)
+    return [position for position, var in enumerate(program.inputs) if var in tapes]

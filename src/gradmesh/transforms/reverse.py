@@ -32,9 +32,10 @@ from gradmesh.primitives.calls import Checkpoint, CompiledCall, Custom, Duals, O
 from gradmesh.primitives.control import Loop, Switch, loop, switch
 from gradmesh.primitives.tape import ReadTape, WriteTape, tape_of, zeros
 from gradmesh.transforms import calls, checkpointing
+from gradmesh.transforms.dependence import threaded_tapes
 from gradmesh.transforms.effects import can_recompute, silenced
 from gradmesh.transforms.forward import push_tangents, spread
-from gradmesh.transforms.pullbacks import Pullback, Reversed, Use, loop_pullback
+from gradmesh.transforms.pullbacks import Pullback, Reversed, Use, dense, loop_pullback
 from gradmesh.transforms.residuals import choose_residuals
 from gradmesh.transforms.simplify import prune, without_unused
 from gradmesh.transforms.transpose import LinearBuilder, Totals, Transposed, transpose
@@ -248,9 +249,10 @@ def _reverse_switch(op: Switch, use: Use, history: History) -> Reversed:
     index, inputs = operands[0], operands[1:]
     varied = [position - 1 for position in given]
     steady = [position for position, value in enumerate(inputs) if history.is_steady(value)]
-    sides = [
-        _record(branch, varied, active, steady, varied, history.spills) for branch in op.branches
-    ]
+    # A tape that passes through has no other reader, and so no running total.
+    threaded = {position for branch in op.branches for position in threaded_tapes(branch)}
+    totals = [position for position in varied if position not in threaded]
+    sides = [_record(b, varied, active, steady, totals, history.spills) for b in op.branches]
     initial = [history.open(side.history) for side in sides]
     count = len(op.branches[0].outputs)
 
@@ -267,8 +269,9 @@ def _reverse_switch(op: Switch, use: Use, history: History) -> Reversed:
     def retreat(
         taken: int, cotangents: Sequence[Tangent], running: Sequence[Tangent]
     ) -> list[Value]:
-        types = [*(results[p].type for p in active), *(inputs[p].type for p in varied)]
-        values = [v or zeros(type) for v, type in zip([*cotangents, *running], types, strict=True)]
+        so_far = [total for p, total in zip(varied, running, strict=True) if p not in threaded]
+        like = [*(results[p] for p in active), *(inputs[p] for p in totals)]
+        values = dense([*cotangents, *so_far], like)
         side = sides[taken]
         return side.backward(inputs, final[taken], initial[taken][side.cursor], *values)
 
