@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -41,7 +41,9 @@ def _constant_text(number: Any, dtype: DType) -> str:
     return str(int.from_bytes(scalar.tobytes(), "little"))
 
 
-def _arithmetic(floating: str, signed: str, unsigned: str = "") -> Any:
+def _arithmetic(
+    floating: str, signed: str, unsigned: str = ""
+) -> Callable[[Register, Register | float], Register]:
     def method(self: Register, other: Register | float) -> Register:
         opcode = {"f": floating, "i": signed}.get(self.dtype.kind, unsigned or signed)
         dtype = BOOL if "cmp" in opcode else self.dtype
@@ -51,11 +53,18 @@ def _arithmetic(floating: str, signed: str, unsigned: str = "") -> Any:
 
 
 class Register:
-    """A scalar or vector. Operators emit instructions; numbers take the register's type."""
+    """A scalar or vector. Operators emit instructions; numbers take the register's type.
 
-    __slots__ = ("code", "dtype", "lanes", "text")
+    Attributes:
+        number: The value of every lane, if that is a constant.
+    """
 
-    def __init__(self, code: Function, text: str, dtype: DType, lanes: int = 1) -> None:
+    __slots__ = ("code", "dtype", "lanes", "number", "text")
+
+    def __init__(
+        self, code: Function, text: str, dtype: DType, lanes: int = 1, number: Any = None
+    ) -> None:
+        self.number = number
         self.code = code
         self.text = text
         self.dtype = dtype
@@ -91,8 +100,13 @@ class Register:
     differs = _arithmetic("fcmp une", "icmp ne")
 
     def __rsub__(self, other: float) -> Register:
-        difference: Register = self.like(other) - self
-        return difference
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Register:
+        return self.like(other) / self
+
+    def __abs__(self) -> Register:
+        return self.intrinsic("fabs") if self.dtype.kind == "f" else (self < 0).select(-self, self)
 
     def __neg__(self) -> Register:
         if self.dtype.kind == "f":
@@ -100,8 +114,11 @@ class Register:
         return 0 - self
 
     def __invert__(self) -> Register:
-        inverted: Register = self ^ -1
-        return inverted
+        return self ^ -1
+
+    def any(self) -> Register:
+        """Whether any lane is true."""
+        return self if self.lanes == 1 else self.code.call("llvm.vector.reduce.or", [self], BOOL)
 
     def select(self, chosen: Register | float, other: Register | float) -> Register:
         model = chosen if isinstance(chosen, Register) else other
@@ -135,7 +152,7 @@ class Register:
         if lanes == self.lanes:
             return self
         if self.text[0] not in "%@":
-            return Register(self.code, f"splat ({self})", self.dtype, lanes)
+            return Register(self.code, f"splat ({self})", self.dtype, lanes, self.number)
         return self.code.join([self], lanes).shuffle([0] * lanes)
 
     def at(self, offset: Register | int, dtype: DType = BYTE) -> Register:
@@ -150,8 +167,7 @@ class Register:
     def load(self, dtype: DType = INDEX, lanes: int = 1, mask: Register | None = None) -> Register:
         """Consecutive elements, or one for each lane of a vector of pointers. Masked ones are 0."""
         if dtype == BOOL:
-            flags: Register = self.load(BYTE, lanes, mask).differs(0)
-            return flags
+            return self.load(BYTE, lanes, mask).differs(0)
         code, align = self.code, min(dtype.itemsize, 8)
         if mask is not None and lanes == 1:
             return mask.select(self, Register(code, "@zeros", POINTER)).load(dtype)
@@ -218,7 +234,7 @@ class Function:
         return Register(self, name, dtype, lanes)
 
     def constant(self, number: Any, dtype: DType = INDEX, lanes: int = 1) -> Register:
-        return Register(self, _constant_text(number, dtype), dtype).splat(lanes)
+        return Register(self, _constant_text(number, dtype), dtype, 1, number).splat(lanes)
 
     def vector(self, numbers: Sequence[Any], dtype: DType) -> Register:
         name = type_name(dtype)
@@ -279,9 +295,10 @@ class Function:
         self.lines = outer
 
     @contextmanager
-    def when(self, condition: Register) -> Iterator[None]:
+    def when(self, condition: Register, rarely: bool = False) -> Iterator[None]:
         then, end = self.label(), self.label()
-        self.line(f"br {condition}, label %{then}, label %{end}\n{then}:")
+        odds = ', !prof !{!"branch_weights", i32 1, i32 100000}' * rarely
+        self.line(f"br {condition}, label %{then}, label %{end}{odds}\n{then}:")
         yield
         self.enter(end)
 

@@ -37,8 +37,35 @@ def lower(op: Primitive, frame: Frame, result: Var, *operands: Any) -> Tensor | 
 def _elementwise(op: Elementwise, frame: Frame, result: Var, *operands: Tensor) -> Tensor | None:
     if not scalars.is_supported(op.name, operands[-1].dtype):
         return None
+    if op.name == "pow" and result.dtype.kind == "i":
+        return _integer_power(op, frame, result, *operands)
     cost = 20 if op.name in scalars.FUNCTIONS else 7 if op.name in ("divide", "sqrt") else 1
     return tensors.mapped(op.name, result.type, operands, cost)
+
+
+def _test(name: str, x: Tensor, number: int) -> Tensor:
+    bound = tensors.filled(ArrayType((), x.dtype), number)
+    operands = [bound, x] if name == "greater" else [x, bound]
+    return tensors.mapped("less", ArrayType(x.shape, BOOL), operands)
+
+
+def _checked(
+    frame: Frame, op: Primitive, operands: Sequence[Tensor], result: Tensor, bad: Tensor
+) -> Tensor:
+    """The result, unless any element is `bad`. Then NumPy runs the operation, and raises."""
+    failed = frame.allocate(ArrayType((), BOOL))
+    reduce_into(frame, "maximum", bad, range(len(bad.shape)), failed)
+    # The call writes the result, so it stands between the check and every use.
+    checked = frame.copy(result)
+    frame.call_host(op, operands, [checked], condition=failed)
+    return checked
+
+
+def _integer_power(op: Elementwise, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor:
+    if not y.shape and (exponent := y.at(())).op == "constant" and exponent.detail >= 0:
+        return tensors.mapped("pow", result.type, [x, y], cost=7)
+    x, y = frame.view(x), frame.view(y)
+    return _checked(frame, op, [x, y], tensors.mapped("pow", result.type, [x, y]), _test("less", y, 0))
 
 
 @lower.register
@@ -49,23 +76,11 @@ def _convert(op: Convert, frame: Frame, result: Var, x: Tensor) -> Tensor | None
 
 @lower.register
 def _check_index(op: CheckIndex, frame: Frame, result: Var, x: Tensor) -> Tensor:
-    def number(value: int) -> Tensor:
-        return tensors.filled(ArrayType((), x.dtype), value)
-
-    def test(name: str, *operands: Tensor) -> Tensor:
-        return tensors.mapped(name, ArrayType(x.shape, BOOL), operands)
-
     x = frame.view(x)
-    wrapped = tensors.mapped("add", x.type, [x, number(op.length)])
-    wrapped = tensors.mapped("where", x.type, [test("less", x, number(0)), wrapped, x])
-    last = number(op.length - op.size)
-    bad = test("bitwise_or", test("less", wrapped, number(0)), test("less", last, wrapped))
-    failed = frame.allocate(ArrayType((), BOOL))
-    reduce_into(frame, "maximum", bad, range(len(x.shape)), failed)
-    checked = frame.copy(wrapped)
-    # NumPy finds the index, and raises. It stands between the check and every use.
-    frame.call_host(op, [x], [checked], condition=failed)
-    return checked
+    wrapped = tensors.mapped("add", x.type, [x, tensors.filled(ArrayType((), x.dtype), op.length)])
+    wrapped = tensors.mapped("where", x.type, [_test("less", x, 0), wrapped, x])
+    outside = [_test("less", wrapped, 0), _test("greater", wrapped, op.length - op.size)]
+    return _checked(frame, op, [x], wrapped, tensors.mapped("bitwise_or", outside[0].type, outside))
 
 
 @lower.register

@@ -6,24 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.backends.native import elementary
+from gradmesh.backends.native import division, elementary, floats, powers, trigonometry
 from gradmesh.backends.native.code import Register, type_name
 from gradmesh.ir import BOOL, INDEX, DType
 from gradmesh.ir.types import BFLOAT16, FLOAT32, FLOAT64, HALVES
 
 UINT32: DType = np.dtype(np.uint32)
-
-
-def _library(name: str) -> Callable[..., Register]:
-    """A function of the C math library, called for each lane."""
-
-    def call(*operands: Register) -> Register:
-        x = operands[0]
-        symbol = name + "f" * (x.dtype == FLOAT32)
-        lanes = [[operand.lane(lane) for operand in operands] for lane in range(x.lanes)]
-        return x.code.join([x.code.call(symbol, own, x.dtype) for own in lanes], x.lanes)
-
-    return call
 
 
 def _extreme(beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -34,40 +22,12 @@ def _extreme(beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return choose
 
 
-def _divmod(x: Register, y: Register) -> tuple[Any, Any]:
-    """Floor division and its remainder, as NumPy defines them. Nothing here traps."""
-    if x.dtype.kind == "f":
-        rest = _library("fmod")(x, y)
-        wraps = rest.differs(0) & ((rest < 0) ^ (y < 0))
-        exact = (x - rest) / y
-        exact = wraps.select(exact - 1, exact)
-        floor = exact.intrinsic("floor")
-        quotient = (exact - floor > 0.5).select(floor + 1, floor)
-        quotient = exact.equals(0).select(x.like(0).intrinsic("copysign", x / y), quotient)
-        rest = rest.equals(0).select(
-            x.like(0).intrinsic("copysign", y), wraps.select(rest + y, rest)
-        )
-        return y.equals(0).select(x / y, quotient), rest
-    if x.dtype.kind == "u":
-        safe = y.equals(0).select(1, y)
-        return y.equals(0).select(0, x / safe), x % safe
-    safe = (y.equals(0) | y.equals(-1)).select(1, y)
-    quotient, rest = x / safe, x % safe
-    wraps = rest.differs(0) & ((rest ^ y) < 0)
-    quotient = y.equals(-1).select(-x, wraps.select(quotient - 1, quotient))
-    return y.equals(0).select(0, quotient), wraps.select(rest + y, rest)
-
-
 def _shift(x: Register, count: Register, left: bool) -> Any:
     bits = 8 * x.dtype.itemsize
     fits = count.cast("bitcast", np.dtype(f"u{bits // 8}")) < bits
     if left:
         return fits.select(x << count, 0)
     return fits.select(x >> count, x >> (bits - 1) if x.dtype.kind == "i" else 0)
-
-
-def _absolute(x: Register) -> Any:
-    return x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x)
 
 
 def _sign(x: Register) -> Any:
@@ -80,12 +40,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "multiply": operator.mul,
     "divide": operator.truediv,
     "negative": operator.neg,
-    "floor_divide": lambda x, y: _divmod(x, y)[0],
-    "remainder": lambda x, y: _divmod(x, y)[1],
+    "floor_divide": lambda x, y: division.floored(x, y)[0],
+    "remainder": lambda x, y: division.floored(x, y)[1],
     "maximum": _extreme(operator.gt),
     "minimum": _extreme(operator.lt),
     "where": Register.select,
-    "abs": _absolute,
+    "abs": abs,
     "sign": _sign,
     "equal": Register.equals,
     "not_equal": Register.differs,
@@ -101,22 +61,43 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "ceil": lambda x: x.intrinsic("ceil"),
     "trunc": lambda x: x.intrinsic("trunc"),
     "round": lambda x: x.intrinsic("rint"),
-    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "sqrt": floats.sqrt,
+    "copysign": floats.copysign,
+    "signbit": floats.signbit,
+    "nextafter": floats.nextafter,
 }
 # These cost tens of instructions, so they are not worth computing twice.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": elementary.exp,
+    "expm1": elementary.expm1,
     "log": elementary.log,
-    "tanh": elementary.tanh,
+    "log1p": elementary.log1p,
+    "log2": elementary.log2,
+    "log10": elementary.log10,
+    "logaddexp": elementary.logaddexp,
     "sigmoid": elementary.sigmoid,
-    **{name: _library(name) for name in ("pow", "expm1", "log1p", "sin", "cos", "erf")},
+    "erf": elementary.erf,
+    "sinh": elementary.sinh,
+    "cosh": elementary.cosh,
+    "tanh": elementary.tanh,
+    "asinh": elementary.asinh,
+    "acosh": elementary.acosh,
+    "atanh": elementary.atanh,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "tan": trigonometry.tan,
+    "asin": trigonometry.asin,
+    "acos": trigonometry.acos,
+    "atan": trigonometry.atan,
+    "atan2": trigonometry.atan2,
+    "hypot": trigonometry.hypot,
+    "pow": powers.power,
 }
 
 
 def is_supported(name: str, dtype: DType) -> bool:
-    if name in FUNCTIONS:
-        return dtype in (FLOAT32, FLOAT64)
-    return name == "where" or (name in OPERATIONS and dtype.kind != "c" and dtype not in HALVES)
+    is_known = name in OPERATIONS or name in FUNCTIONS
+    return name == "where" or (is_known and dtype.kind != "c" and dtype not in HALVES)
 
 
 def operate(name: str, *operands: Register) -> Register:
@@ -133,8 +114,7 @@ def convert(x: Register, dtype: DType) -> Register:
     if dtype in HALVES:
         return _narrow_to_half(x, dtype)
     if dtype == BOOL:
-        nonzero: Register = x.differs(0)
-        return nonzero
+        return x.differs(0)
     widens, signed = dtype.itemsize > x.dtype.itemsize, x.dtype.kind == "i"
     if x.dtype.kind == "f" == dtype.kind:
         return x.cast("fpext" if widens else "fptrunc", dtype)
@@ -154,7 +134,7 @@ def _half_type(lanes: int) -> str:
 
 def _widen_half(x: Register) -> Register:
     if x.dtype == BFLOAT16:
-        return (x.cast("zext", UINT32) << 16).cast("bitcast", FLOAT32)  # type: ignore[no-any-return]
+        return (x.cast("zext", UINT32) << 16).cast("bitcast", FLOAT32)
     half = x.code.emit(f"bitcast {x} to {_half_type(x.lanes)}", x.dtype, x.lanes)
     text = f"fpext {_half_type(x.lanes)} {half.text} to {type_name(FLOAT32, x.lanes)}"
     return x.code.emit(text, FLOAT32, x.lanes)
@@ -162,11 +142,11 @@ def _widen_half(x: Register) -> Register:
 
 def _narrow_to_half(x: Register, dtype: DType) -> Register:
     single = convert(x, FLOAT32)
-    bits: Any = single.cast("bitcast", UINT32)
+    bits = single.cast("bitcast", UINT32)
     if dtype == BFLOAT16:
         rounded = bits + 0x7FFF + ((bits >> 16) & 1)
         bits = single.differs(single).select(bits | 0x400000, rounded)
-        return (bits >> 16).cast("trunc", dtype)  # type: ignore[no-any-return]
+        return (bits >> 16).cast("trunc", dtype)
     if x.dtype == FLOAT64:
         # Rounding to odd first keeps two roundings from differing from one.
         back = convert(single, FLOAT64)
