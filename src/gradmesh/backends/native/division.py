@@ -31,7 +31,9 @@ def _truncated(x: Register, y: Register) -> Register:
     if x.lanes == 1 or x.dtype.itemsize == 8:
         return x / y
     wide, sign = FLOAT64 if x.dtype.itemsize == 4 else FLOAT32, "s" if x.dtype.kind == "i" else "u"
-    return (x.cast(f"{sign}itofp", wide) / y.cast(f"{sign}itofp", wide)).cast(f"fpto{sign}i", x.dtype)
+    return (x.cast(f"{sign}itofp", wide) / y.cast(f"{sign}itofp", wide)).cast(
+        f"fpto{sign}i", x.dtype
+    )
 
 
 def _fmod(x: Register, y: Register) -> Register:

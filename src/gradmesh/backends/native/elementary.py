@@ -16,13 +16,14 @@ from gradmesh.backends.native.floats import (
     at_most,
     bits,
     copysign,
-    fma,
+    exact_sum,
     nearest_multiple,
     parts,
     power_of_two,
     series,
     sqrt,
 )
+from gradmesh.backends.native.floats import fma as fma
 from gradmesh.ir import DType
 from gradmesh.ir.types import FLOAT32
 
@@ -169,21 +170,24 @@ def log1p(x: Register) -> Register:
 
 
 def logaddexp(x: Register, y: Register) -> Register:
+    larger, smaller = (x > y).select(x, y), (x > y).select(y, x)
+    difference, error = exact_sum(smaller, -larger)
     # Equal infinities have no difference.
-    distance = x.equals(y).select(0, abs(x - y))
-    return (x > y).select(x, y) + log1p(exp(-distance))
+    decay = exp(x.equals(y).select(0, difference))
+    matters = (decay > 0) & (smaller < -abs(larger))
+    return larger + log1p(fma(decay, matters.select(error, 0), decay))
 
 
-def _inverse_hyperbolic(x: Register, excess: Register) -> Register:
-    """`log(1 + excess)`. For large `x` that is `log(2 x)`, and `excess` may have overflowed."""
-    is_large = x > 1e9
-    result = log1p(is_large.select(x, excess))
+def _inverse_hyperbolic(t: Register, excess: Register) -> Register:
+    """`log(1 + excess)`. For large `t` that is `log(2 + 2 t)`, and `excess` may have overflowed."""
+    is_large = t > 1e9
+    result = log1p(is_large.select(t, excess))
     return is_large.select(result + math.log(2), result)
 
 
 def asinh(x: Register) -> Register:
     size, z = abs(x), x * x
-    return copysign(_inverse_hyperbolic(size, size + z / (sqrt(z + 1) + 1)), x)
+    return copysign(_inverse_hyperbolic(size - 1, size + z / (sqrt(z + 1) + 1)), x)
 
 
 def acosh(x: Register) -> Register:

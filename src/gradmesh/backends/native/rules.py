@@ -16,7 +16,7 @@ from gradmesh.backends.native.statements import Kernel, Offset, OpenTape, Store,
 from gradmesh.backends.native.tensors import Formula, Tensor, View
 from gradmesh.backends.storage import row_major
 from gradmesh.ir import BOOL, ArrayType, Primitive, Shape, Var
-from gradmesh.primitives.elementwise import SCALAR_OPS, CheckIndex, Convert, Elementwise
+from gradmesh.primitives.elementwise import SCALAR_OPS, Bitcast, CheckIndex, Convert, Elementwise
 from gradmesh.primitives.indexing import DynamicSlice, DynamicUpdate, Gather, Scatter
 from gradmesh.primitives.movement import Broadcast, Flip, Iota, Reshape, Transpose
 from gradmesh.primitives.reduction import Reduce, identity
@@ -65,13 +65,20 @@ def _integer_power(op: Elementwise, frame: Frame, result: Var, x: Tensor, y: Ten
     if not y.shape and (exponent := y.at(())).op == "constant" and exponent.detail >= 0:
         return tensors.mapped("pow", result.type, [x, y], cost=7)
     x, y = frame.view(x), frame.view(y)
-    return _checked(frame, op, [x, y], tensors.mapped("pow", result.type, [x, y]), _test("less", y, 0))
+    return _checked(
+        frame, op, [x, y], tensors.mapped("pow", result.type, [x, y]), _test("less", y, 0)
+    )
 
 
 @lower.register
 def _convert(op: Convert, frame: Frame, result: Var, x: Tensor) -> Tensor | None:
     is_complex = "c" in (x.dtype.kind, op.dtype.kind)
     return None if is_complex else tensors.mapped("convert", result.type, [x])
+
+
+@lower.register
+def _bitcast(op: Bitcast, frame: Frame, result: Var, x: Tensor) -> Tensor:
+    return tensors.mapped(f"as {op.dtype}", result.type, [x], cost=0)
 
 
 @lower.register

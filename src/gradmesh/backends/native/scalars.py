@@ -1,17 +1,19 @@
 """The scalar operations and conversions as instructions. Those not here run through NumPy."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gradmesh.backends.native import division, elementary, floats, powers, trigonometry
+from gradmesh.backends.native import division, elementary, floats, jit, powers, trigonometry
 from gradmesh.backends.native.code import Register, type_name
 from gradmesh.ir import BOOL, INDEX, DType
 from gradmesh.ir.types import BFLOAT16, FLOAT32, FLOAT64, HALVES
 
 UINT32: DType = np.dtype(np.uint32)
+_PLAIN = [*HALVES, FLOAT32, FLOAT64, *(np.dtype(f"{k}{n}") for k in "iu" for n in (1, 2, 4, 8))]
 
 
 def _extreme(beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -28,6 +30,10 @@ def _shift(x: Register, count: Register, left: bool) -> Any:
     if left:
         return fits.select(x << count, 0)
     return fits.select(x >> count, x >> (bits - 1) if x.dtype.kind == "i" else 0)
+
+
+def _bitcast(dtype: DType) -> Callable[[Register], Register]:
+    return lambda x: x.cast("bitcast", dtype)
 
 
 def _sign(x: Register) -> Any:
@@ -63,8 +69,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "round": lambda x: x.intrinsic("rint"),
     "sqrt": floats.sqrt,
     "copysign": floats.copysign,
+    "isinf": lambda x: abs(x).equals(math.inf),
+    "isfinite": lambda x: abs(x) < math.inf,
     "signbit": floats.signbit,
     "nextafter": floats.nextafter,
+    **{f"as {dtype}": _bitcast(dtype) for dtype in _PLAIN},
 }
 # These cost tens of instructions, so they are not worth computing twice.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -128,6 +137,29 @@ def convert(x: Register, dtype: DType) -> Register:
     return x.cast(("sext" if signed else "zext") if widens or x.dtype == BOOL else "trunc", dtype)
 
 
+def _converts_halves() -> bool:
+    """Elsewhere LLVM would call helpers that this process need not have."""
+    return not jit.host().is_x86 or "+f16c" in jit.host().features.split(",")
+
+
+def _widen_by_bits(half: Register) -> Register:
+    moved = (half & 0x7FFF) << 13
+    finite = (moved.cast("bitcast", FLOAT32) * 2.0**112).cast("bitcast", UINT32)
+    size = (moved >= 0x7C00 << 13).select(moved | 0x7F800000, finite)
+    return (size | ((half & 0x8000) << 16)).cast("bitcast", FLOAT32)
+
+
+def _narrow_by_bits(x: Register) -> Register:
+    size = abs(x)
+    bits = size.cast("bitcast", UINT32)
+    normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
+    # Floats just above a half are spaced as float16's subnormals are.
+    subnormal = (size + 0.5).cast("bitcast", UINT32) & 0x7FF
+    beyond = x.differs(x).select(bits.like(0x7E00), 0x7C00)
+    half = (size < 2.0**-14).select(subnormal, (size < 65520).select(normal, beyond))
+    return half | ((x.cast("bitcast", UINT32) >> 16) & 0x8000)
+
+
 def _half_type(lanes: int) -> str:
     return type_name(FLOAT32, lanes).replace("float", "half")
 
@@ -135,6 +167,8 @@ def _half_type(lanes: int) -> str:
 def _widen_half(x: Register) -> Register:
     if x.dtype == BFLOAT16:
         return (x.cast("zext", UINT32) << 16).cast("bitcast", FLOAT32)
+    if not _converts_halves():
+        return _widen_by_bits(x.cast("zext", UINT32))
     half = x.code.emit(f"bitcast {x} to {_half_type(x.lanes)}", x.dtype, x.lanes)
     text = f"fpext {_half_type(x.lanes)} {half.text} to {type_name(FLOAT32, x.lanes)}"
     return x.code.emit(text, FLOAT32, x.lanes)
@@ -152,5 +186,7 @@ def _narrow_to_half(x: Register, dtype: DType) -> Register:
         back = convert(single, FLOAT64)
         truncated = (back.intrinsic("fabs") > x.intrinsic("fabs")).select(bits - 1, bits)
         single = back.differs(x).select(truncated | 1, bits).cast("bitcast", FLOAT32)
+    if not _converts_halves():
+        return _narrow_by_bits(single).cast("trunc", dtype)
     half = x.code.emit(f"fptrunc {single} to {_half_type(x.lanes)}", dtype, x.lanes)
     return x.code.emit(f"bitcast {_half_type(x.lanes)} {half.text} to {half.type}", dtype, x.lanes)
