@@ -1,4 +1,4 @@
-"""Eight programs of other kinds, in the form of `workloads.py`, to check that speed carries over."""
+"""Eight programs of other kinds, in the form of `workloads.py`, to see if speed carries over."""
 
 import math
 

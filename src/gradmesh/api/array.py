@@ -4,26 +4,40 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 import gradmesh.api as api
+from gradmesh.api import ownership
 from gradmesh.api.scope import current_scope, is_eager, known
+from gradmesh.api.sharding import display
 from gradmesh.errors import TraceError
 from gradmesh.ir import Constant, DType, NDArray, Shape, Value, Var
 from gradmesh.ir.builder import escaped_error
-from gradmesh.layout import Layout
+from gradmesh.ir.types import is_inexact
+from gradmesh.layout import Layout, Mesh
 
 # An Array, a NumPy array, a Python number, or nested sequences of numbers.
 ArrayLike = Any
-# In a method, an unnamed receiver is held by the caller's stack, `self` and `getrefcount`.
-_TEMPORARY_REFERENCES = 3
+Operator = Callable[[Any, ArrayLike], "Array"]
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
-def _binary(name: str, reflected: bool = False) -> Any:
+def _method(name: str) -> Callable[..., Array]:
+    """A public function as a method. NumPy's functions call these with `out` and `dtype` unset."""
+
+    def method(self: Array, *args: Any, **options: Any) -> Any:
+        given = {k: v for k, v in options.items() if v is not None or k not in ("out", "dtype")}
+        return getattr(sys.modules["gradmesh"], name)(self, *args, **given)
+
+    method.__doc__ = f"See `gm.{name}`."
+    return method
+
+
+def _binary(name: str, reflected: bool = False) -> Operator:
     def method(self: Array, other: ArrayLike) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
@@ -33,7 +47,7 @@ def _binary(name: str, reflected: bool = False) -> Any:
     return method
 
 
-def _in_place(name: str) -> Any:
+def _in_place(name: str) -> Operator:
     def method(self: Array, other: ArrayLike) -> Any:
         result = getattr(api.standard.elementwise, name)(self, other)
         # A weak array stands for a Python number, and those are immutable.
@@ -42,21 +56,18 @@ def _in_place(name: str) -> Any:
     return method
 
 
-def _operators(name: str) -> tuple[Any, Any, Any]:
+def _operators(name: str) -> tuple[Operator, Operator, Operator]:
     return _binary(name), _binary(name, reflected=True), _in_place(name)
 
 
 class Array:
     """An array on a mesh. Make one with `asarray`, `relayout` or a creation function."""
 
-    __slots__ = ("__weakref__", "_is_selection", "_scope", "_value", "weak")
-    # NumPy's operators defer to ours.
-    __array_priority__ = 1000
+    __slots__ = ("__weakref__", "_scope", "_value", "weak")
 
     def __init__(self, value: Value, weak: bool = False) -> None:
         self._value = value
         self._scope = current_scope()
-        self._is_selection = False
         self.weak = weak
 
     def _read(self) -> Value:
@@ -109,6 +120,24 @@ class Array:
         return self._concrete("layout", "see compiled.explain(*args)").layout
 
     @property
+    def device(self) -> Mesh | None:
+        """The array's mesh, or `None` while it is traced."""
+        constant = known(self._value)
+        return constant.layout.mesh if constant else None
+
+    @property
+    def nbytes(self) -> int:
+        return self._value.type.nbytes
+
+    @property
+    def real(self) -> Array:
+        return api.standard.elementwise.real(self)
+
+    @property
+    def imag(self) -> Array:
+        return api.standard.elementwise.imag(self)
+
+    @property
     def T(self) -> Array:
         return api.standard.manipulation.permute_dims(self, tuple(reversed(range(self.ndim))))
 
@@ -117,12 +146,39 @@ class Array:
         return api.standard.products.matrix_transpose(self)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(
+                f"gradmesh has the array API versions {API_VERSIONS}, got {api_version!r}"
+            )
         return sys.modules["gradmesh"]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         view = self._concrete("NumPy", "use gradmesh's functions, or gm.callback").whole().view()
+        if isinstance(self._value, Var) and is_inexact(self.dtype) and current_scope():
+            raise TraceError(
+                "NumPy would drop the derivative of an array that is being differentiated; use "
+                "gradmesh's functions, or gm.callback to look at its values"
+            )
         view.flags.writeable = False
         return np.array(view, dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return api.standard.exchange.apply_ufunc(ufunc, method, inputs, options)
+
+    def __dlpack__(self, /, **options: Any) -> Any:
+        return api.standard.exchange.to_dlpack(self, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return api.standard.exchange.HOST
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return api.standard.creation.rebuilt, (np.asarray(self), self.layout, self.weak)
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Array:
+        return self.copy()
 
     def __bool__(self) -> bool:
         return bool(self._number("a Python if or while", "use gm.cond, gm.where or gm.while_loop"))
@@ -149,9 +205,11 @@ class Array:
         constant = known(self._value)
         if constant is None:
             return f"Array(traced {self._value.type})"
-        values = np.array2string(constant.whole(), separator=", ", prefix="Array(")
-        layout = f", layout={constant.layout}" if constant.layout.mesh.dims else ""
-        return f"Array({values}, dtype={self.dtype}{layout})"
+        return display.as_text(constant)
+
+    def _repr_html_(self) -> str | None:
+        constant = known(self._value)
+        return display.as_html(constant) if constant else None
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -162,13 +220,14 @@ class Array:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, key: Any) -> Array:
-        selection = api.standard.indexing.read(self, key)
-        selection._is_selection = True
-        return selection
+        return api.standard.indexing.read(self, key)
 
     def __setitem__(self, key: Any, update: ArrayLike) -> None:
-        if self._is_selection and sys.getrefcount(self) <= _TEMPORARY_REFERENCES:
-            raise TypeError("u[i][j] = v would write to a copy and be lost; write u[i, j] = v")
+        if sys.getrefcount(self) <= ownership.TEMPORARY and not ownership.is_named_by_caller(self):
+            raise TypeError(
+                "this writes to a temporary copy, as u[i][j] = v and u.T[i] = v do, and would be "
+                "lost; index the array once, as in u[i, j] = v"
+            )
         api.standard.indexing.write(self, key, update)
 
     __add__, __radd__, __iadd__ = _operators("add")
@@ -183,7 +242,7 @@ class Array:
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
-    __eq__, __ne__ = _binary("equal"), _binary("not_equal")
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __hash__ = None  # type: ignore[assignment]
@@ -206,29 +265,39 @@ class Array:
     def __rmatmul__(self, other: ArrayLike) -> Array:
         return api.standard.products.matmul(other, self)
 
+    def __imatmul__(self, other: ArrayLike) -> Array:
+        return api.standard.indexing.overwrite(self, self @ other)
+
     def copy(self) -> Array:
         return Array(self._read(), self.weak)
 
     def item(self) -> Any:
         return self._number("item()")
 
-    def astype(self, dtype: Any) -> Array:
-        return api.standard.creation.astype(self, dtype)
+    def tolist(self) -> Any:
+        return self._concrete("tolist()", "return it, or use gm.callback").whole().tolist()
 
-    def reshape(self, *shape: Any) -> Array:
+    def to_device(self, device: Mesh | Layout, /, *, stream: None = None) -> Array:
+        """The array replicated over a mesh, unless it is there already; or in a layout."""
+        return api.standard.creation.asarray(self, device=device)
+
+    def reshape(self, *shape: Any, order: str = "C") -> Array:
+        if order != "C":
+            raise ValueError(f"reshape goes in row-major order, got order={order!r}")
         return api.standard.manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def sum(self, axis: Any = None, **options: Any) -> Array:
-        return api.standard.statistics.sum(self, axis=axis, **options)
+    def transpose(self, *axes: Any) -> Array:
+        order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None
+        return self.T if order is None else api.standard.manipulation.permute_dims(self, order)
 
-    def mean(self, axis: Any = None, **options: Any) -> Array:
-        return api.standard.statistics.mean(self, axis=axis, **options)
+    def ravel(self) -> Array:
+        return self.reshape(-1)
 
-    def max(self, axis: Any = None, **options: Any) -> Array:
-        return api.standard.statistics.max(self, axis=axis, **options)
-
-    def min(self, axis: Any = None, **options: Any) -> Array:
-        return api.standard.statistics.min(self, axis=axis, **options)
+    flatten = ravel
+    astype, squeeze, clip, conj = map(_method, ("astype", "squeeze", "clip", "conj"))
+    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin = map(_method, ("max", "min", "argmax", "argmin"))
+    any, all, argsort, take = map(_method, ("any", "all", "argsort", "take"))
 
 
 _OPERANDS = (Array, int, float, complex, np.ndarray, np.generic, list, tuple)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.ir import BOOL, INDEX, DType
-from gradmesh.ir.types import BFLOAT16, FLOAT32, FLOAT64, HALVES, is_inexact, kind
+from gradmesh.ir.types import BFLOAT16, FLOAT32, FLOAT64, is_inexact, kind
 
 FLOAT16: DType = np.dtype(np.float16)
 COMPLEX128: DType = np.dtype(np.complex128)
@@ -18,7 +18,8 @@ _WEAK_EXAMPLES = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": 0j}
 
 
 def as_dtype(dtype: Any) -> DType:
-    found: DType = np.dtype(dtype).newbyteorder("=") if dtype != BFLOAT16 else BFLOAT16
+    found: DType = np.dtype(dtype)
+    found = found if found.isnative else found.newbyteorder("=")
     if found not in SUPPORTED:
         raise TypeError(f"arrays hold booleans and numbers, got the dtype {found}")
     return found
@@ -41,8 +42,3 @@ def promote(*operands: tuple[DType, bool]) -> DType:
 def floating(dtype: DType) -> DType:
     """The dtype of an elementary function's result, as in NumPy."""
     return dtype if is_inexact(dtype) else np.result_type(dtype, FLOAT16)
-
-
-def working(dtype: DType) -> DType:
-    """The dtype in which arithmetic on `dtype` happens."""
-    return FLOAT32 if dtype in HALVES else dtype

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from gradmesh.api.dtypes import NUMBER_DTYPES, as_dtype, promote
 from gradmesh.ir import Constant, DType, Shape, Value, literal
 from gradmesh.ir.program import Literal
 from gradmesh.primitives.elementwise import convert
+from gradmesh.runtime import memory
 
 
 def is_weak(x: ArrayLike) -> bool:
@@ -21,9 +23,17 @@ def value_of(x: ArrayLike) -> Value:
     """The value of an array, or a private copy of anything else."""
     if isinstance(x, Array):
         return x._read()
-    host = np.array(x)
-    host = host.astype(as_dtype(host.dtype), copy=False)
-    return Constant.of(host) if host.ndim else Literal(host)
+    host = np.asarray(x)
+    if host.dtype == object and hasattr(x, "toarray"):
+        raise TypeError(
+            "this operation needs dense arrays, got a sparse one; use .toarray(), or "
+            "gm.relayout it for sparse @ dense"
+        )
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError("arrays have no mask, got a masked array; use .filled(value)")
+    own = memory.empty(host.shape, as_dtype(host.dtype))
+    own[...] = host
+    return Constant.of(own) if own.ndim else Literal(own)
 
 
 def as_array(x: ArrayLike) -> Array:
@@ -46,9 +56,19 @@ def _dtype_of(x: ArrayLike) -> DType:
 def cast(x: ArrayLike, dtype: DType) -> Value:
     """The value of `x` in a dtype. A Python integer that does not fit raises `OverflowError`."""
     if type(x) in NUMBER_DTYPES:
-        with np.errstate(over="ignore"):
-            return literal(x, dtype)
+        # Zeros are equal whatever their signs, so they cannot share an entry.
+        return _number(x, dtype) if x else literal(x, dtype)
     return convert(value_of(x), dtype)
+
+
+@lru_cache(maxsize=1024, typed=True)
+@np.errstate(over="ignore")
+def _cached_number(x: float, dtype: DType) -> Value:
+    return literal(x, dtype)
+
+
+def _number(x: Any, dtype: DType) -> Value:
+    return _cached_number.__wrapped__(x, dtype) if type(x) is complex else _cached_number(x, dtype)
 
 
 def promoted(*operands: ArrayLike) -> list[Value]:
@@ -59,6 +79,13 @@ def promoted(*operands: ArrayLike) -> list[Value]:
 def as_shape(shape: int | Sequence[int]) -> Shape:
     lengths: Any = shape if isinstance(shape, Sequence) or np.ndim(shape) else (shape,)
     return tuple(map(operator.index, lengths))
+
+
+def as_lengths(what: str, shape: int | Sequence[int]) -> Shape:
+    lengths = as_shape(shape)
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"{what} needs lengths that are not negative, got {lengths}")
+    return lengths
 
 
 def as_axis(axis: int, ndim: int) -> int:

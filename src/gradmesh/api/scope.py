@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gradmesh.errors import TraceError
-from gradmesh.ir import Builder, Constant, Value, Var, current_builder
+from gradmesh.ir import Builder, Constant, Value, Var
 from gradmesh.ir.builder import building, escaped_error
+from gradmesh.ir.builder import is_eager as is_eager
 
 if TYPE_CHECKING:
     from gradmesh.api.array import Array
@@ -57,8 +58,7 @@ class CompileScope(Scope):
 
     def read(self, array: Array) -> Value:
         if id(array) not in self.latest:
-            if isinstance(array._value, Var):
-                raise escaped_error(array._value)
+            concrete(array._value)
             self.captured.append(array)
             self.latest[id(array)] = self._builder.input(array._value.type)
         return self.latest[id(array)]
@@ -79,16 +79,16 @@ def untraced() -> Iterator[None]:
         _current.reset(token)
 
 
-def is_eager() -> bool:
-    """Whether operations run as they are called, so that Python can branch on their results."""
-    builder = current_builder()
-    while builder is not None and builder.runs_code:
-        builder = builder.parent
-    return builder is None
-
-
 def known(value: Value) -> Constant | None:
     """The data behind a value, unless it exists only when compiled code runs."""
     while isinstance(value, Var) and value.known is not None:
         value = value.known
     return value if isinstance(value, Constant) else None
+
+
+def concrete(value: Any) -> Constant:
+    """The data behind a value that is not part of any trace, or of an eager derivative only."""
+    found = value if type(value) is Constant else known(value)
+    if found is None:
+        raise escaped_error(value)
+    return found

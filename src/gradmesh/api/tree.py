@@ -1,6 +1,8 @@
 """Nested tuples, lists, dicts, named tuples, dataclasses and registered classes."""
 
+import builtins
 import dataclasses
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ __all__ = ["flatten", "leaves", "map", "paths", "register", "unflatten"]
 Structure = optree.PyTreeSpec
 _NAMESPACE = "gradmesh"
 _leaf_types: set[type] = set()
+_registering = threading.Lock()
 
 
 def register(
@@ -48,13 +51,15 @@ def _register_dataclass(cls: Any) -> None:
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """A tree's leaves, and the structure that `unflatten` needs. `None` holds no leaf."""
     found, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)
-    unseen = {type(leaf) for leaf in found} - _leaf_types
-    for cls in unseen:
-        if dataclasses.is_dataclass(cls):
-            _register_dataclass(cls)
-        else:
-            _leaf_types.add(cls)
-    return flatten(tree) if unseen else (found, structure)
+    if _leaf_types.issuperset(builtins.map(type, found)):
+        return found, structure
+    with _registering:
+        for cls in {type(leaf) for leaf in optree.tree_leaves(tree, namespace=_NAMESPACE)}:
+            if dataclasses.is_dataclass(cls):
+                _register_dataclass(cls)
+            else:
+                _leaf_types.add(cls)
+    return flatten(tree)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -79,9 +84,15 @@ def paths(structure: Structure, root: str) -> list[str]:
     return [accessor.codify(root) for accessor in structure.accessors()]
 
 
-def spread(prefix: Any, structure: Structure) -> Sequence[Any]:
+def spread(prefix: Any, structure: Structure, what: str) -> Sequence[Any]:
     """One entry of `prefix` for each leaf: an entry, `None` included, covers a whole subtree."""
     flatten(prefix)
     entries, outline = optree.tree_flatten(prefix, none_is_leaf=True, namespace=_NAMESPACE)
-    subtrees = outline.flatten_up_to(structure.unflatten(range(structure.num_leaves)))
+    whole = structure.unflatten(range(structure.num_leaves))
+    try:
+        # A list of entries may stand for a tuple of arguments or results, and the reverse.
+        is_row = type(whole) in (list, tuple) and type(prefix) in (list, tuple)
+        subtrees = outline.flatten_up_to(type(prefix)(whole) if is_row else whole)
+    except ValueError as error:
+        raise ValueError(f"{what} must match the structure {structure}: {error}") from None
     return [entry for entry, part in zip(entries, subtrees, strict=True) for _ in leaves(part)]

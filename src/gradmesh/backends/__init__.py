@@ -3,12 +3,14 @@
 from gradmesh.backends.eager import execute
 from gradmesh.backends.lowering import Executable, Lowered
 from gradmesh.ir.builder import set_executor
+from gradmesh.runtime.watch import compiling
 
 set_executor(execute)
 
 
 def build(lowered: Lowered) -> Executable:
     """Compile a program with its mesh's backend."""
-    from gradmesh.backends.native import NativeExecutable
+    with compiling():
+        from gradmesh.backends.native import NativeExecutable
 
-    return NativeExecutable(lowered)
+        return NativeExecutable(lowered)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gradmesh.backends.reference import THREADED_BYTES
 from gradmesh.ir import ArrayType, NDArray, Primitive
 from gradmesh.ir.primitive import Labels
 from gradmesh.layout import Interval, Mesh, cut, cuts
@@ -19,10 +20,9 @@ from gradmesh.primitives.elementwise import Convert, Elementwise
 from gradmesh.primitives.indexing import Gather
 from gradmesh.primitives.ordering import Cumulative, Sort
 from gradmesh.primitives.reduction import Reduce
-from gradmesh.runtime.threads import run_together
+from gradmesh.runtime import memory
+from gradmesh.runtime.threads import pinned, run_together
 
-# Below this, waking the device threads costs more than they save.
-THREADED_BYTES = 1 << 21
 # What NumPy cannot write in place is computed in parts that stay in the cache.
 CACHED_BYTES = 1 << 18
 # Their meaning does not depend on the lengths of axes. Movement makes views, and BLAS has threads.
@@ -39,7 +39,7 @@ def evaluator(
     work = result.nbytes if isinstance(op, Gather) else max(t.nbytes for t in (*types, result))
     if work < THREADED_BYTES or not result.size:
         return op.evaluate
-    threads = min(mesh.size, core_count(), 2 * work // THREADED_BYTES)
+    threads = min(mesh.size if mesh.dims else work, core_count(), 2 * work // THREADED_BYTES)
     if threads == 1 and not isinstance(op, Elementwise):
         return op.evaluate
     return _Banded(op, types, result, threads, mesh)
@@ -77,7 +77,11 @@ class _Banded:
         return [result]
 
     def _together(self, job: Callable[[int], Any]) -> list[Any]:
-        return run_together(job, self._threads, lambda: None)
+        def run(thread: int) -> Any:
+            with pinned(self._cores[thread] if self._cores else None):
+                return job(thread)
+
+        return run_together(run, self._threads)
 
     def _outermost(self, arrays: Sequence[NDArray]) -> int | None:
         """The factor that has the longest strides, among those that divide evenly enough."""
@@ -100,8 +104,10 @@ class _Banded:
         shape, dtype, _ = self._result
         for array in arrays:
             if array.shape == shape and all(array.strides):
-                return np.empty_like(array, dtype)
-        return np.empty(shape, dtype)
+                order = np.argsort([-abs(stride) for stride in array.strides], stable=True)
+                ordered = memory.empty(tuple(shape[axis] for axis in order), dtype)
+                return ordered.transpose(np.argsort(order))
+        return memory.empty(shape, dtype)
 
     def _cut(self, arrays: Sequence[NDArray], label: int, band: Interval) -> list[NDArray]:
         pairs = zip(arrays, self._factors.operands, strict=True)

@@ -1,7 +1,7 @@
 """Running one operation at once, by a cached plan."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,18 @@ from gradmesh.backends.reference import ReferenceExecutable
 from gradmesh.backends.transfer import move
 from gradmesh.ir import ArrayType, Builder, Constant, Primitive, Program, Value, Var, trace
 from gradmesh.ir.builder import escaped_error
-from gradmesh.layout import Layout
-from gradmesh.layout.mesh import on_close
-from gradmesh.primitives.control import interpret
+from gradmesh.layout import Layout, Mesh
+from gradmesh.primitives.calls import CompiledCall
 from gradmesh.primitives.placement import Relayout
+from gradmesh.transforms.simplify import simplify
 
-plans: Cache[Hashable, Executable] = Cache(limit=8192)
-on_close.append(lambda mesh: plans.entries.clear())
+
+class Plan(NamedTuple):
+    run: Executable
+    mesh: Mesh
+
+
+plans: Cache[Hashable, Plan] = Cache(limit=8192)
 
 
 def execute(op: Primitive, operands: Sequence[Any]) -> Sequence[Value]:
@@ -35,7 +40,13 @@ def execute(op: Primitive, operands: Sequence[Any]) -> Sequence[Value]:
             key = (op, *[(x.type, x.layout.key) for x in operands])
     except AttributeError:
         raise escaped_error(next(x for x in operands if isinstance(x, Var))) from None
-    return (plans.get(key) or plans.put(key, _plan(op, operands)))(operands)
+    plan = plans.get(key)
+    if plan is None:
+        plan = _plan(op, operands)
+        # Loops and callbacks are new at each call, and would only crowd out other plans.
+        if isinstance(op, CompiledCall) or not (op.bodies or op.has_effects):
+            plans.put(key, plan)
+    return plan.run(operands)
 
 
 def execute_together(function: Callable[[], Value], what: str) -> Value:
@@ -48,17 +59,25 @@ def execute_together(function: Callable[[], Value], what: str) -> Value:
     return _by_device(Lowered(program, [x.layout for x in inputs], what))(inputs)[0]
 
 
-def _plan(op: Primitive, operands: Sequence[Constant]) -> Executable:
+def _plan(op: Primitive, operands: Sequence[Constant]) -> Plan:
     builder = Builder()
     results = builder.record(op, [builder.input(x.type) for x in operands])
     if isinstance(op, Relayout) and op.layout.mesh != operands[0].layout.mesh:
-        return lambda inputs: [move(inputs[0], op.layout)]
+        op.layout.mesh.require_own()
+        return Plan(lambda inputs: [move(inputs[0], op.layout)], op.layout.mesh)
     program = Program(builder.inputs, builder.equations, results)
+    has_tapes = any(value.type.tape for value in (*operands, *results))
+    if op.bodies and not has_tapes:
+        program = simplify(program)
     lowered = Lowered(program, [x.layout for x in operands], op.name)
-    if not lowered.mesh.is_local or lowered.mesh.backend != "native":
-        return _by_device(lowered)
+    if isinstance(op, CompiledCall):
+        return Plan(backends.build(lowered), lowered.mesh)
+    is_whole = lowered.mesh.is_local and lowered.mesh.backend == "native"
+    if not is_whole or any(equation.op.needs_devices for equation in program.walk()):
+        return Plan(_by_device(lowered), lowered.mesh)
     evaluate = bands.evaluator(op, program.input_types, lowered.mesh)
-    return _on_whole_arrays(evaluate, program.output_types, lowered.output_layouts)
+    run = _on_whole_arrays(evaluate, program.output_types, lowered.output_layouts)
+    return Plan(run, lowered.mesh)
 
 
 def _on_whole_arrays(
@@ -81,21 +100,5 @@ def _on_whole_arrays(
 
 
 def _by_device(lowered: Lowered) -> Executable:
-    if lowered.mesh.backend != "native":
-        return backends.build(lowered)
-    programs = lowered.device_programs
-    largest = max(t.nbytes for t in (*programs[0].input_types, *programs[0].output_types))
-    if programs[0].has_effects or largest >= bands.THREADED_BYTES:
-        return ReferenceExecutable(lowered)
-    outputs = list(zip(lowered.program.output_types, lowered.output_layouts, strict=True))
-
-    @np.errstate(all="ignore")
-    def run_in_turn(inputs: Sequence[Constant]) -> list[Constant]:
-        shards = [x.shards() for x in lowered.shard_sources(inputs)]
-        results = [interpret(p, [own[n] for own in shards]) for n, p in enumerate(programs)]
-        return [
-            Constant(type, layout, shards=[own[position] for own in results])
-            for position, (type, layout) in enumerate(outputs)
-        ]
-
-    return run_in_turn
+    is_native = lowered.mesh.backend == "native"
+    return ReferenceExecutable(lowered) if is_native else backends.build(lowered)

@@ -5,63 +5,53 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradmesh.backends.lowering import checksum
+from gradmesh.backends.transfer import assemble
 from gradmesh.errors import LayoutError
-from gradmesh.ir import ArrayType, Constant, NDArray, Shape
+from gradmesh.ir import ArrayType, Constant, NDArray
 from gradmesh.layout import Box, Layout, box_slices
+from gradmesh.primitives.shards import arrange
+from gradmesh.runtime import memory
+from gradmesh.runtime.post import gather
 
 
 def from_components(components: Sequence[NDArray], layout: Layout) -> Constant:
     """Copy one component for each local device into an array."""
-    mesh = layout.mesh
-    if len(components) != len(mesh.local_device_ids):
-        raise LayoutError(
-            f"pack needs one component for each of the {len(mesh.local_device_ids)} local devices "
-            f"of {mesh}, got {len(components)}"
-        )
-    type, boxes = _arrange([ArrayType(x.shape, x.dtype) for x in components], layout)
-    whole = np.empty(type.shape, type.dtype)
-    holders: dict[Box, int] = {}
-    for device, (box, component) in enumerate(zip(boxes, components, strict=True)):
-        first = holders.setdefault(box, device)
+    if not layout.mesh.is_local:
+        return _across_processes(components, layout)
+    type, boxes = arrange("pack", [ArrayType(x.shape, x.dtype) for x in components], layout)
+    whole = memory.empty(type.shape, type.dtype)
+    for device, first in enumerate(_first_holders(boxes)):
+        own = components[device]
         if first == device:
-            whole[box_slices(box)] = component
-        elif (
-            component is not components[first]
-            and component.tobytes() != components[first].tobytes()
-        ):
-            raise LayoutError(
-                f"pack needs equal components on devices {first} and {device}, which are replicas "
-                f"under {layout}, but their values differ"
-            )
+            whole[box_slices(boxes[device])] = own
+        elif own is not components[first] and own.tobytes() != components[first].tobytes():
+            raise _differing_replicas(first, device, layout)
     return Constant(type, layout, whole)
 
 
-def _arrange(types: Sequence[ArrayType], layout: Layout) -> tuple[ArrayType, list[Box]]:
-    """The type of the whole, and where each device's component lies in it."""
-    for device, type in enumerate(types):
-        if (type.dtype, type.ndim) != (types[0].dtype, types[0].ndim):
-            raise LayoutError(
-                f"pack needs components of one dtype and rank, got {types[0]} on device 0 and "
-                f"{type} on device {device}"
-            )
-    shapes = [type.shape for type in types]
-    spans = [
-        _spans(shapes, axis, dims, layout) for axis, dims in enumerate(layout.axes(types[0].ndim))
-    ]
-    boxes = [tuple(own[device] for own in spans) for device in range(len(types))]
-    return types[0].with_shape(tuple(stop for _, stop in boxes[-1])), boxes
+def _first_holders(boxes: Sequence[Box]) -> list[int]:
+    holders: dict[Box, int] = {}
+    return [holders.setdefault(box, device) for device, box in enumerate(boxes)]
 
 
-def _spans(shapes: Sequence[Shape], axis: int, dims: tuple[str, ...], layout: Layout) -> Box:
-    """For each device, its interval of one axis."""
-    ranks = [layout.mesh.rank(device, dims) for device in range(len(shapes))]
-    group = layout.mesh.group(0, dims)
-    for device, rank in enumerate(ranks):
-        if shapes[device][axis] != shapes[group[rank]][axis]:
-            raise LayoutError(
-                f"pack needs one length along axis {axis} on devices {group[rank]} and {device}, "
-                f"which hold the same positions of it under {layout}, got shapes "
-                f"{shapes[group[rank]]} and {shapes[device]}"
-            )
-    ends = [0, *itertools.accumulate(shapes[device][axis] for device in group)]
-    return tuple((ends[rank], ends[rank + 1]) for rank in ranks)
+def _differing_replicas(first: int, device: int, layout: Layout) -> LayoutError:
+    return LayoutError(
+        f"pack needs equal components on devices {first} and {device}, which are replicas "
+        f"under {layout}, but their values differ"
+    )
+
+
+def _across_processes(components: Sequence[NDArray], layout: Layout) -> Constant:
+    mesh, share = layout.mesh, len(components)
+    has_replicas = not layout.splits_over_all
+    own = [[x.shape, x.dtype.name, has_replicas and checksum(Constant.of(x))] for x in components]
+    rows = list(itertools.chain(*gather(f"pack to {layout}", own, mesh.timeout)))
+    types = [ArrayType(tuple(shape), np.dtype(dtype)) for shape, dtype, _ in rows]
+    type, boxes = arrange("pack", types, layout)
+    for device, first in enumerate(_first_holders(boxes)):
+        if rows[device] != rows[first]:
+            raise _differing_replicas(first, device, layout)
+    pieces = {boxes[d]: x for d, x in zip(mesh.local_device_ids, components, strict=True)}
+    held = [boxes[start : start + share] for start in range(0, mesh.size, share)]
+    return assemble(type, pieces, held, layout)

@@ -47,6 +47,9 @@ class Storage:
         shards = [blocks[self._blocks.index(box)] for box in self._shards]
         return Constant(self.type, self.layout, shards=shards)
 
+    def shard(self, thread: int) -> Box:
+        return self._shards[thread]
+
     def locate(self, thread: int, part: Box | None = None) -> Location:
         """Where a local device's shard starts, or a part of that shard."""
         shard = self._shards[thread]

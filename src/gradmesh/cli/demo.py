@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import gradmesh as gm
+from gradmesh.cli.arguments import at_least
 from gradmesh.layout.job import core_count
 
 EXAMPLES, BATCH, HIDDEN, DURATION, TOLERANCE = 1000, 256, 32, 1.5, 1e-3
@@ -84,15 +85,9 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"needs a positive integer, got {text}")
-    return int(text)
-
-
 def register(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--devices", type=_positive, default=core_count(), help="default: all cores"
+        "--devices", type=at_least(1), default=core_count(), help="default: all cores"
     )
-    parser.add_argument("--epochs", type=_positive, default=200)
+    parser.add_argument("--epochs", type=at_least(1), default=200)
     parser.set_defaults(command=run)

@@ -17,7 +17,9 @@ class Distributed:
     def __iter__(self) -> Iterator[Any]:
         for batch in self._dataset:
             leaves, structure = tree.flatten(batch)
-            yield structure.unflatten(map(relayout, leaves, tree.spread(self._layout, structure)))
+            yield structure.unflatten(
+                map(relayout, leaves, tree.spread(self._layout, structure, "layout"))
+            )
 
 
 def distribute(dataset: Dataset, layout: Any) -> Distributed:

@@ -46,6 +46,14 @@ def building(builder: Builder | None) -> Iterator[None]:
         _current.reset(token)
 
 
+def is_eager() -> bool:
+    """Whether operations run as they are called, so that Python can branch on their results."""
+    builder = _current.get()
+    while builder is not None and builder.runs_code:
+        builder = builder.parent
+    return builder is None
+
+
 def escaped_error(var: Var) -> TraceError:
     made = f" (made at {var.equation.source})" if var.equation else ""
     return TraceError(

@@ -82,6 +82,8 @@ class Primitive:
 
     # Cheap enough to compute again rather than to store on a tape.
     cheap: ClassVar[bool] = False
+    # It has a meaning only on shards, and so none in NumPy.
+    needs_devices: ClassVar[bool] = False
 
     @property
     def name(self) -> str:

@@ -12,12 +12,20 @@ def format_program(program: Program) -> str:
     return "\n".join(_lines(program, {}, ""))
 
 
-def _lines(program: Program, names: dict[Value, str], indent: str) -> Iterator[str]:
+def _lines(program: Program, names: dict[Value | int, str], indent: str) -> Iterator[str]:
     def use(value: Value) -> str:
-        return f"{value.dtype}({value.whole()})" if isinstance(value, Constant) else names[value]
+        if not isinstance(value, Constant):
+            return names[value]
+        number = value.whole().item()
+        # NaNs differ in their sign and payload.
+        return f"{value.dtype}({number if number == number else value.whole().tobytes().hex()})"
 
     def define(value: Value) -> str:
-        return f"{names.setdefault(value, f'v{len(names)}')}: {value.type}"
+        # Families are numbered as the process goes, so they get names of their own here.
+        family = value.type.tape
+        label = " spilling" * (family < 0) + f" t{len(names)}"
+        tape = names.setdefault(family, label) if family else ""
+        return f"{names.setdefault(value, f'v{len(names)}')}: {value.type}{tape}"
 
     yield f"{indent}program({', '.join(map(define, program.inputs))})"
     for equation in program.equations:

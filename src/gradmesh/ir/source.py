@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from gradmesh.errors import PACKAGE
+
 # The demo is a user of the library, although it ships inside it.
-_COMMANDS = _PACKAGE + "cli" + os.sep
+_COMMANDS = PACKAGE + "cli" + os.sep
 
 # Set while a transformation replays an equation, so that what it emits keeps the line.
 replayed_source: ContextVar[str | None] = ContextVar("replayed_source", default=None)
@@ -22,7 +23,7 @@ def current_source() -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_PACKAGE) or file.startswith(_COMMANDS):
+        if not file.startswith(PACKAGE) or file.startswith(_COMMANDS):
             return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return "<unknown>"

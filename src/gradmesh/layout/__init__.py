@@ -1,6 +1,6 @@
 """Meshes, layouts and cuts, as plain values."""
 
-from gradmesh.layout.cuts import Box, Interval, box_shape, box_slices, cut, cuts, overlap
+from gradmesh.layout.cuts import Box, Interval, box_shape, box_slices, cut, cuts, overlap, relative
 from gradmesh.layout.layout import UNPLACED, Axes, Layout
 from gradmesh.layout.mesh import NO_MESH, Mesh
 
@@ -17,4 +17,5 @@ __all__ = [
     "cut",
     "cuts",
     "overlap",
+    "relative",
 ]

@@ -38,3 +38,11 @@ def box_shape(box: Box) -> tuple[int, ...]:
 
 def box_slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(start, stop) for start, stop in box)
+
+
+def relative(box: Box, origin: Box) -> Box:
+    """A box as seen from the corner of another that holds it."""
+    return tuple(
+        (start - base, stop - base) if start < stop else (0, 0)
+        for (start, stop), (base, _) in zip(box, origin, strict=True)
+    )

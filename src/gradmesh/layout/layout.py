@@ -78,6 +78,16 @@ class Layout:
     def is_replicated(self) -> bool:
         return not self._axes
 
+    @property
+    def split_dims(self) -> list[str]:
+        """The mesh dimensions that split some axis."""
+        return [name for dims in self._axes for name in dims]
+
+    @property
+    def splits_over_all(self) -> bool:
+        """Whether no two devices hold the same shard."""
+        return math.prod(self.mesh.sizes(self.split_dims)) == self.mesh.size
+
     def axes(self, ndim: int) -> Axes:
         """The mesh dimensions of each axis of an array of rank `ndim`."""
         if len(self._axes) > ndim:

@@ -69,6 +69,15 @@ class Mesh:
             self.local_cores = tuple(self.devices[device] for device in self.local_device_ids)
         self._key = (tuple(self.dims.items()), backend, self.devices)
         self._hash = hash(self._key)
+        self._owner = os.getpid()
+
+    def require_own(self) -> None:
+        """Refuse a mesh whose threads and connections stayed behind in a parent process."""
+        if self.dims and self._owner != os.getpid():
+            raise LayoutError(
+                f"{self} was inherited through fork, and its devices belong to the parent process; "
+                "make a new Mesh here, or start processes with 'spawn' or `gradmesh run`"
+            )
 
     def _local_share(self) -> tuple[int, ...]:
         if not self.dims:

@@ -9,11 +9,23 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from gradmesh.errors import TraceError
-from gradmesh.ir import INDEX, ArrayType, NDArray, Primitive, Tangent, Value, bind, literal, trace
-from gradmesh.primitives.control import Body, Switch
+from gradmesh.ir import (
+    INDEX,
+    ArrayType,
+    Factors,
+    NDArray,
+    Primitive,
+    Tangent,
+    Value,
+    bind,
+    literal,
+    trace,
+)
+from gradmesh.ir.builder import is_eager
+from gradmesh.primitives.control import Body, Switch, switch
+from gradmesh.primitives.elementwise import convert
+from gradmesh.primitives.reduction import reduce
 
 ONLY_BRANCH = literal(0, INDEX)
 # Results, and their tangents.
@@ -88,15 +100,31 @@ class CompiledCall(Call):
 
 
 @dataclass(frozen=True)
-class Require(Primitive):
-    """Returns its boolean operand if all of it is true, and otherwise raises `ValueError`."""
+class Insist(Primitive):
+    """`(holds, x)` to `x`, or `ValueError` unless the boolean `holds` is true throughout."""
 
     message: str
 
-    def infer(self, holds: ArrayType) -> Sequence[ArrayType]:
-        return [holds]
+    def infer(self, holds: ArrayType, x: ArrayType) -> Sequence[ArrayType]:
+        return [x]
 
-    def evaluate(self, holds: NDArray) -> Sequence[NDArray]:
-        if not np.all(holds):
+    def evaluate(self, holds: NDArray, x: NDArray) -> Sequence[NDArray]:
+        if not holds.all():
             raise ValueError(self.message)
-        return [holds]
+        return [x]
+
+    def factors(self, holds: ArrayType, x: ArrayType) -> Factors:
+        return Factors([[None] * holds.ndim, range(x.ndim)], [range(x.ndim)])
+
+    def jvp(
+        self, operands: Sequence[Value], results: Sequence[Value], tangents: Sequence[Tangent]
+    ) -> Sequence[Tangent]:
+        return tangents[1:]
+
+
+def require(condition: Value, x: Value, message: str) -> Value:
+    """`x`, once a condition is known to hold. Compiled code calls Python only if it does not."""
+    holds = reduce("minimum", condition, range(condition.ndim))
+    if is_eager():
+        return Insist(message)(holds, x)
+    return switch(convert(holds, INDEX), [lambda: [Insist(message)(holds, x)], lambda: [x]])[0]

@@ -8,13 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
+
+import numpy as np
 
 from gradmesh.ir import ArrayType, NDArray, Primitive
 
 
+@dataclass(frozen=True)
 class Communication(Primitive):
+    """`timeout` is in seconds, where it is not the mesh's."""
+
+    timeout: float | None = field(default=None, kw_only=True)
+
     @property
     def has_effects(self) -> bool:
         return True
@@ -43,6 +50,7 @@ class AllReduce(Collective):
 
     kind = "all_reduce"
     op: str
+    algorithm: str = "auto"
 
     def infer(self, x: ArrayType) -> Sequence[ArrayType]:
         return [x]
@@ -90,7 +98,7 @@ class Exchange(Collective):
 # Up to this many bytes are copied to a mailbox, which frees the sender at once.
 COPY_LIMIT = 16384
 # Posts this device's arrays by slot, waits for the other threads, and returns all their posts.
-Meeting = Callable[[Mapping[int, NDArray]], Sequence[Mapping[int, NDArray]]]
+Meeting = Callable[[Mapping[int, NDArray], float | None], Mapping[int, Mapping[int, NDArray]]]
 current_meeting: ContextVar[Meeting] = ContextVar("meeting")
 
 
@@ -118,5 +126,36 @@ class Share(Communication):
         return [type for _, _, type in self.reads]
 
     def evaluate(self, *arrays: NDArray) -> Sequence[NDArray]:
-        posts = current_meeting.get()(dict(zip(self.slots, arrays, strict=True)))
+        posts = current_meeting.get()(dict(zip(self.slots, arrays, strict=True)), self.timeout)
         return [posts[thread][slot] for thread, slot, _ in self.reads]
+
+
+# Sends an operation's operands, and fills the arrays that are to be its results.
+Courier = Callable[["Remote", Sequence[NDArray], Sequence[NDArray]], None]
+current_courier: ContextVar[Courier] = ContextVar("courier")
+
+
+@dataclass(frozen=True)
+class Remote(Communication):
+    """Messages to and from other processes. Collectives that span them are all lowered to this.
+
+    Attributes:
+        sends: The source and target device of each operand.
+        receives: The source device, target device and type of each result.
+    """
+
+    sends: tuple[tuple[int, int], ...]
+    receives: tuple[tuple[int, int, ArrayType], ...]
+
+    def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
+        return [type for _, _, type in self.receives]
+
+    def evaluate(self, *arrays: NDArray) -> Sequence[NDArray]:
+        results = [np.empty(type.shape, type.dtype) for type in self.infer()]
+        current_courier.get()(self, arrays, results)
+        return results
+
+
+def divides(nbytes: int, algorithm: str, threshold: float) -> bool:
+    """Whether an all-reduce takes two steps, in which each member reduces only its own part."""
+    return nbytes >= threshold if algorithm == "auto" else algorithm == "bandwidth"

@@ -83,7 +83,7 @@ class Dot(Primitive):
         return Factors([self.left, self.right], [self.result])
 
     def localize(self, site: Site, *shards: Value) -> Sequence[Value]:
-        return [replace(self, replicated=site.replicated)(*shards)]
+        return [replace(self, replicated=self.replicated or site.replicated)(*shards)]
 
     def jvp(
         self, operands: Sequence[Value], results: Sequence[Value], tangents: Sequence[Tangent]

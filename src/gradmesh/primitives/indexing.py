@@ -31,10 +31,6 @@ def _local_indices(site: Site, axis: int, indices: Sequence[Value]) -> list[Valu
     return [scalar.subtract(i, s) if s else i for i, s in zip(indices, starts, strict=True)]
 
 
-def _is_split(site: Site, axis: int) -> bool:
-    return len(site.operand_splits[0][axis].cuts(0)) > 1
-
-
 @dataclass(frozen=True)
 class Indexed(Primitive):
     """Index arrays of one shape that select along consecutive axes, from `axis` on.
@@ -132,6 +128,8 @@ class Scatter(Indexed):
             key, mask = self._inside_only(x.shape, indices, inside)
             updates = updates[mask]
         if self.mode == "add":
+            if len(indices) == 1 and not self.axis and x.ndim > 1 and _suits_sparse(updates):
+                return [_add_rows(x, key[0].reshape(-1), updates)]
             total = x.astype(working(x.dtype))
             np.add.at(total, key, updates.astype(total.dtype, copy=False))
             return [total.astype(x.dtype, copy=False)]
@@ -191,6 +189,19 @@ class Scatter(Indexed):
                 yield op, [sample(rng, *shape), updates, *indices]
 
 
+def _suits_sparse(updates: NDArray) -> bool:
+    return updates.size > 4096 and updates.dtype.char in "fd"
+
+
+def _add_rows(x: NDArray, rows: NDArray, updates: NDArray) -> NDArray:
+    """A sparse product adds whole rows many times faster than `np.add.at`."""
+    from scipy.sparse import csc_array
+
+    count = len(rows)
+    chosen = csc_array((np.ones(count, x.dtype), rows, np.arange(count + 1)), (len(x), count))
+    return np.asarray(x + (chosen @ updates.reshape(count, -1)).reshape(x.shape))
+
+
 def gather_along(x: Value, indices: Value, axis: int) -> Value:
     """NumPy's `take_along_axis`, for operands that agree on the other axes."""
     last = x.ndim - 1
@@ -204,97 +215,3 @@ def _index_examples(rng: np.random.Generator) -> Iterator[tuple[int, int, Shape,
     yield 1, 1, (21, 5), [rng.integers(5, size=(21, 1))]
     yield 2, 1, (4, 3, 5, 2), [rng.integers(5, size=(4, 7))]
     yield 0, 0, (2, 5), [np.array(1), np.array(3)]
-
-
-def _positions(start: Value, size: int) -> Value:
-    return scalar.add(start, Iota(size)())
-
-
-@dataclass(frozen=True)
-class DynamicSlice(Primitive):
-    """`(array, start)` to `size` consecutive positions along `axis`."""
-
-    axis: int
-    size: int
-    cheap = True
-
-    def infer(self, x: ArrayType, start: ArrayType) -> Sequence[ArrayType]:
-        return [x.with_shape((*x.shape[: self.axis], self.size, *x.shape[self.axis + 1 :]))]
-
-    def evaluate(self, x: NDArray, start: NDArray) -> Sequence[NDArray]:
-        return [x[_run(self.axis, start, self.size)]]
-
-    def factors(self, x: ArrayType, start: ArrayType) -> Factors:
-        return Factors([range(x.ndim), []], [_all_but(self.axis, x.ndim)])
-
-    def localize(self, site: Site, *shards: Value) -> Sequence[Value]:
-        if _is_split(site, self.axis):
-            return Gather(self.axis).localize(site, shards[0], _positions(shards[1], self.size))
-        return [self(*shards)]
-
-    def jvp(
-        self, operands: Sequence[Value], results: Sequence[Value], tangents: Sequence[Tangent]
-    ) -> Sequence[Tangent]:
-        return [tangents[0] and self(tangents[0], operands[1])]
-
-    def transpose(self, cotangent: Value, operands: Sequence[Value], position: int) -> Contribution:
-        return lambda total: DynamicUpdate(self.axis, "add")(total, cotangent, operands[1])
-
-    @classmethod
-    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
-        yield cls(0, 1), [sample(rng, 7, 19), np.array(4)]
-        yield cls(1, 5), [sample(rng, 3, 11), np.array(2)]
-
-
-@dataclass(frozen=True)
-class DynamicUpdate(Primitive):
-    """`(array, update, start)` to the array with consecutive positions along `axis` updated."""
-
-    axis: int
-    mode: Mode = "set"
-
-    def infer(self, x: ArrayType, update: ArrayType, start: ArrayType) -> Sequence[ArrayType]:
-        return [x]
-
-    def evaluate(self, x: NDArray, update: NDArray, start: NDArray) -> Sequence[NDArray]:
-        result, key = x.copy(), _run(self.axis, start, update.shape[self.axis])
-        result[key] = x[key] + update if self.mode == "add" else update
-        return [result]
-
-    def factors(self, x: ArrayType, update: ArrayType, start: ArrayType) -> Factors:
-        return Factors([range(x.ndim), _all_but(self.axis, x.ndim), []], [range(x.ndim)])
-
-    def additive(self, *types: ArrayType) -> Sequence[int]:
-        return (0, 1) if self.mode == "add" else ()
-
-    def localize(self, site: Site, *shards: Value) -> Sequence[Value]:
-        x, update, start = shards
-        if _is_split(site, self.axis):
-            positions = _positions(start, update.shape[self.axis])
-            return Scatter(self.axis, 0, self.mode).localize(site, x, update, positions)
-        return [self(*shards)]
-
-    def jvp(
-        self, operands: Sequence[Value], results: Sequence[Value], tangents: Sequence[Tangent]
-    ) -> Sequence[Tangent]:
-        return [self(*filled(tangents[:2], operands[:2]), operands[2])]
-
-    def transpose(self, cotangent: Value, operands: Sequence[Value], position: int) -> Value:
-        _, update, start = operands
-        if position == 1:
-            return DynamicSlice(self.axis, update.shape[self.axis])(cotangent, start)
-        return self(cotangent, full(update.type, 0), start) if self.mode == "set" else cotangent
-
-    @classmethod
-    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
-        for op in (cls(0, "set"), cls(0, "add")):
-            yield op, [sample(rng, 7, 19), sample(rng, 3, 19), np.array(2)]
-        yield cls(1), [sample(rng, 20, 3), sample(rng, 20, 1), np.array(2)]
-
-
-def _run(axis: int, start: NDArray, size: int) -> tuple[slice, ...]:
-    return (*[slice(None)] * axis, slice(int(start), int(start) + size))
-
-
-def _all_but(axis: int, ndim: int) -> list[int | None]:
-    return [None if other == axis else other for other in range(ndim)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -126,3 +127,24 @@ class Sort(Primitive):
     def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
         yield cls(0), [sample(rng, 7, 5)]
         yield cls(1, positions=True), [sample(rng, 4, 37, dtype=np.int32)]
+
+
+@dataclass(frozen=True)
+class Search(Primitive):
+    """`(sorted, values)` to where each value would go: NumPy's `searchsorted`."""
+
+    side: Literal["left", "right"]
+
+    def infer(self, ordered: ArrayType, x: ArrayType) -> Sequence[ArrayType]:
+        return [ArrayType(x.shape, INDEX)]
+
+    def evaluate(self, ordered: NDArray, x: NDArray) -> Sequence[NDArray]:
+        return [np.searchsorted(ordered, x, self.side)]
+
+    def factors(self, ordered: ArrayType, x: ArrayType) -> Factors:
+        return Factors([[None], range(x.ndim)], [range(x.ndim)])
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
+        yield cls("left"), [np.sort(sample(rng, 9)), sample(rng, 4, 7)]
+        yield cls("right"), [np.arange(5), np.arange(-1, 7)]

@@ -4,16 +4,12 @@ It is Threefry-2x32 with 20 rounds, from Salmon et al., "Parallel random numbers
 1, 2, 3" (SC11). It needs only 32-bit additions, rotations and xors, so it fills wide vectors.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gradmesh.ir import INDEX, ArrayType, DType, NDArray, Primitive, Value, current_builder
-from gradmesh.primitives.control import switch
-from gradmesh.primitives.elementwise import Elementwise, convert
-from gradmesh.primitives.reduction import reduce
+from gradmesh.ir import DType, NDArray
+from gradmesh.primitives.elementwise import Elementwise
 
 UINT32: DType = np.dtype(np.uint32)
 UINT64: DType = np.dtype(np.uint64)
@@ -46,26 +42,3 @@ def _threefry(key: NDArray, counter: NDArray) -> NDArray:
 
 # `(key, counter)` to 64 random bits, all uint64. The high half of each is its first word.
 threefry = Elementwise("threefry", _threefry, [None, None], "u")
-
-
-@dataclass(frozen=True)
-class Insist(Primitive):
-    """`(holds, x)` to `x`, or `ValueError` unless the boolean `holds` is true throughout."""
-
-    message: str
-
-    def infer(self, holds: ArrayType, x: ArrayType) -> Sequence[ArrayType]:
-        return [x]
-
-    def evaluate(self, holds: NDArray, x: NDArray) -> Sequence[NDArray]:
-        if not holds.all():
-            raise ValueError(self.message)
-        return [x]
-
-
-def require(condition: Value, x: Value, message: str) -> Value:
-    """`x`, once a condition is known to hold. Compiled code calls Python only if it does not."""
-    holds = reduce("minimum", condition, range(condition.ndim))
-    if current_builder() is None:
-        return Insist(message)(holds, x)
-    return switch(convert(holds, INDEX), [lambda: [Insist(message)(holds, x)], lambda: [x]])[0]

@@ -71,7 +71,7 @@ class Reduce(Primitive):
         return (0,) if self.op == "add" else ()
 
     def localize(self, site: Site, *shards: Value) -> Sequence[Value]:
-        return [replace(self, replicated=site.replicated)(*shards)]
+        return [replace(self, replicated=self.replicated or site.replicated)(*shards)]
 
     def jvp(
         self, operands: Sequence[Value], results: Sequence[Value], tangents: Sequence[Tangent]

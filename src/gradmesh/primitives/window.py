@@ -12,8 +12,8 @@ import numpy as np
 from gradmesh.ir import ArrayType, Factors, NDArray, Primitive, Site, Tangent, Value
 from gradmesh.ir.primitive import Example
 from gradmesh.layout import Box, Interval, box_slices, overlap
-from gradmesh.primitives.base import Linear, defined_by, sample
-from gradmesh.primitives.movement import Broadcast, broadcast_to, filled, full
+from gradmesh.primitives.base import Linear, Rearrangement, defined_by, sample
+from gradmesh.primitives.movement import Broadcast, broadcast_to, filled, full, reshape
 
 
 class Span(NamedTuple):
@@ -188,3 +188,45 @@ class Concatenate(Primitive):
         yield cls(0), [sample(rng, rows, 19) for rows in (1, 5, 2)]
         yield cls(1), [sample(rng, 4, columns, dtype=np.float32) for columns in (70, 0, 3, 45)]
         yield cls(1), [sample(rng, 37, 1) for _ in range(3)]
+
+
+def dilate(x: Value, axis: int, step: int, length: int) -> Value:
+    """The first `length` positions of an axis with `step - 1` zeros after each element."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    rows = reshape(x, (*before, x.shape[axis], 1, *after))
+    rows = pad(rows, [(0, (step - 1) * (a == axis + 1)) for a in range(rows.ndim)])
+    return crop_axis(reshape(rows, (*before, x.shape[axis] * step, *after)), axis, 0, length)
+
+
+@dataclass(frozen=True)
+class Stride(Rearrangement):
+    """Every `step`-th position of an axis, from the first."""
+
+    axis: int
+    step: int
+
+    def infer(self, x: ArrayType) -> Sequence[ArrayType]:
+        lengths = [-(-n // self.step) if a == self.axis else n for a, n in enumerate(x.shape)]
+        return [x.with_shape(tuple(lengths))]
+
+    def evaluate(self, x: NDArray) -> Sequence[NDArray]:
+        return [x[(*[slice(None)] * self.axis, slice(None, None, self.step))]]
+
+    def factors(self, x: ArrayType) -> Factors:
+        return Factors([range(x.ndim)], [range(x.ndim)], shifted=frozenset([self.axis]))
+
+    def localize(self, site: Site, *shards: Value) -> Sequence[Value]:
+        split, length = site.operand_splits[0][self.axis], site.operand_types[0].shape[self.axis]
+        start, stop = site.operand_interval(0, self.axis)
+        skipped = min(-start % self.step, stop - start)
+        kept = self(crop_axis(shards[0], self.axis, skipped, stop - start))
+        have = [(-(-a // self.step), -(-b // self.step)) for a, b in split.cuts(length)]
+        return [split.fetch(kept, self.axis, have, split.cuts(have[-1][1]))]
+
+    def adjoint(self, cotangent: Value, x: ArrayType) -> Value:
+        return dilate(cotangent, self.axis, self.step, x.shape[self.axis])
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
+        yield cls(0, 2), [sample(rng, 7, 3)]
+        yield cls(1, 5), [sample(rng, 2, 93)]

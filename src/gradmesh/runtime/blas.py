@@ -1,5 +1,6 @@
 """Keeping BLAS and device threads from oversubscribing the cores."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,12 @@ def _controller() -> Any:
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
+
+
+def limit(threads: int) -> None:
+    """Let BLAS use at most this many threads from now on, also if it is loaded later."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", str(threads))
+    _controller().limit(limits=threads)
 
 
 @contextmanager

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from gradmesh.ir import Program, Tangent, Value, bind
+from gradmesh.ir.builder import is_eager
 from gradmesh.primitives.calls import ONLY_BRANCH, Checkpoint, CompiledCall, Custom, OwnRules
 from gradmesh.primitives.control import Switch, switch
 from gradmesh.primitives.tape import zeros
 from gradmesh.transforms.effects import can_recompute, without_effects
 from gradmesh.transforms.forward import spread
 from gradmesh.transforms.pullbacks import Linearize, Reversed, Use, dense, summed
-from gradmesh.transforms.staging import record, runs_at_once
+from gradmesh.transforms.staging import record
 
 
 def compiled_call(program: Program) -> Callable[[Sequence[Value]], Sequence[Value]] | None:
@@ -44,7 +45,7 @@ def reverse_checkpoint(op: Checkpoint, use: Use, linearize: Linearize) -> Revers
     def pullback(cotangents: Sequence[Tangent], running: Sequence[Tangent]) -> Sequence[Tangent]:
         backward = partial(_recomputed, op, use, linearize, use.operands[1:], cotangents, running)
         # Outside a branch of its own, the repeated work would be merged with the first run.
-        return backward() if runs_at_once() else switch(ONLY_BRANCH, [backward])
+        return backward() if is_eager() else switch(ONLY_BRANCH, [backward])
 
     return _results(op, use), pullback
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gradmesh.ir import INDEX, ArrayType, Program, Value, bind, evaluate, trace
+from gradmesh.primitives.boxes import row, with_row
 from gradmesh.primitives.control import Loop, loop
 from gradmesh.primitives.elementwise import convert
 from gradmesh.primitives.movement import Iota
@@ -24,9 +25,7 @@ from gradmesh.transforms.schedules import (
     binomial_advance,
     number,
     repeat_while,
-    row,
     when,
-    with_row,
 )
 from gradmesh.transforms.simplify import prune, without_unused
 

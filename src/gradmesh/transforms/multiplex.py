@@ -12,7 +12,7 @@ from gradmesh.ir import Equation, Program, Value, bind, trace
 from gradmesh.ir.program import Environment
 from gradmesh.ir.source import source_line
 from gradmesh.layout import cuts
-from gradmesh.primitives.communication import Share
+from gradmesh.primitives.communication import Remote, Share
 from gradmesh.primitives.control import Loop, loop, switch
 
 Rows = list[Sequence[Value]]
@@ -44,7 +44,7 @@ def _rows(values: Sequence[Value], lengths: Sequence[int]) -> Rows:
 
 def _meets(equation: Equation) -> bool:
     nested = (inner for body in equation.op.bodies for inner in body.walk())
-    return any(isinstance(own.op, Share) for own in (equation, *nested))
+    return any(isinstance(own.op, Share | Remote) for own in (equation, *nested))
 
 
 def _until_meeting(equations: Iterator[Equation], values: Environment) -> Equation | None:
@@ -103,6 +103,12 @@ class _Weaver:
         op = equations[0].op
         if isinstance(op, Share):
             return self._share(team, equations, operands)
+        if isinstance(op, Remote):
+            # One device's wait must not hold back what the next has to send.
+            ops = [equation.op for equation in equations if isinstance(equation.op, Remote)]
+            sends = tuple(route for own in ops for route in own.sends)
+            receives = tuple(route for own in ops for route in own.receives)
+            return bind(Remote(sends, receives, timeout=op.timeout), *_flat(operands))
         bodies = list(zip(*(equation.op.bodies for equation in equations), strict=True))
         if not isinstance(op, Loop):
             inputs = [row[1:] for row in operands]
@@ -127,6 +133,7 @@ class _Weaver:
         sent = [post for post in posts if post in slots]
         remote = {(d, slot): type for op in ops for d, slot, type in op.reads if d not in team}
         reads = tuple((self._thread[post[0]], slots[post], type) for post, type in remote.items())
-        share = Share(tuple(slots[post] for post in sent), reads, sizes)
-        posts.update(zip(remote, bind(share, *(posts[post] for post in sent)), strict=True))
+        if sizes:
+            share = Share(tuple(slots[post] for post in sent), reads, sizes, timeout=ops[0].timeout)
+            posts.update(zip(remote, bind(share, *(posts[post] for post in sent)), strict=True))
         return [posts[device, slot] for op in ops for device, slot, _ in op.reads]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gradmesh.ir import ArrayType, Shape, Value, bind
-from gradmesh.layout import Axes, Box, Interval, Mesh, box_shape, cuts, overlap
+from gradmesh.layout import Axes, Box, Interval, Mesh, box_shape, cuts, overlap, relative
 from gradmesh.primitives.communication import AllGather, AllReduce, Exchange, ReduceScatter
 from gradmesh.primitives.indexing import NOTHING
 from gradmesh.primitives.movement import full
@@ -75,7 +75,7 @@ class Device:
             new if new[: len(old)] == old and used.isdisjoint(new[len(old) :]) else old
             for old, new in zip(have, want, strict=True)
         )
-        shard = crop(shard, _relative(self.box(shape, sliced), self.box(shape, have)))
+        shard = crop(shard, relative(self.box(shape, sliced), self.box(shape, have)))
         if not refines(sliced, want):
             return self._exchange(shard, shape, sliced, want)
         for axis, (old, new) in enumerate(zip(sliced, want, strict=True)):
@@ -132,7 +132,7 @@ class AxisSplit:
             start == stop or overlap(own, (start, stop)) == (start, stop)
             for own, (start, stop) in pairs
         ):
-            return crop(shard, _relative(box(want[self.rank]), box(have[self.rank])))
+            return crop(shard, relative(box(want[self.rank]), box(have[self.rank])))
         return self.trade(
             shard,
             range(len(self.group)),
@@ -159,10 +159,10 @@ class AxisSplit:
             tuple(self.group[rank] for rank in remote),
             tuple(shard.type.with_shape(box_shape(box)) for box in remote.values()),
         )
-        received = bind(exchange, *(crop(shard, _relative(box, own)) for box in sent.values()))
+        received = bind(exchange, *(crop(shard, relative(box, own)) for box in sent.values()))
         pieces = dict(zip(remote.values(), received, strict=True))
         if self.rank in needed:
-            pieces[needed[self.rank]] = crop(shard, _relative(needed[self.rank], own))
+            pieces[needed[self.rank]] = crop(shard, relative(needed[self.rank], own))
         return _assemble(pieces) if pieces else full(shard.type.with_shape(box_shape(goal)), 0)
 
 
@@ -170,13 +170,6 @@ def _parts(pairs: dict[int, tuple[Box, Box]]) -> dict[int, Box]:
     """The overlaps that are not empty."""
     overlaps = {rank: tuple(map(overlap, *boxes)) for rank, boxes in pairs.items()}
     return {rank: box for rank, box in overlaps.items() if all(box_shape(box))}
-
-
-def _relative(box: Box, origin: Box) -> Box:
-    return tuple(
-        (start - base, stop - base) if start < stop else (0, 0)
-        for (start, stop), (base, _) in zip(box, origin, strict=True)
-    )
 
 
 def _assemble(pieces: dict[Box, Value], axis: int = 0) -> Value:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gradmesh.errors import TraceError
 from gradmesh.ir import ArrayType, Builder, Program, Value, bind, evaluate, trace
-from gradmesh.ir.builder import building
+from gradmesh.ir.builder import building, is_eager
 from gradmesh.ir.types import is_inexact
 from gradmesh.primitives.calls import ONLY_BRANCH, Custom
 from gradmesh.primitives.control import Body
@@ -20,7 +20,7 @@ from gradmesh.primitives.tape import zeros
 from gradmesh.transforms.forward import spread
 from gradmesh.transforms.pullbacks import dense
 from gradmesh.transforms.reverse import linearize
-from gradmesh.transforms.staging import bind_known, record, run_aside, runs_at_once
+from gradmesh.transforms.staging import bind_known, record, run_aside
 
 # Operands to the results, and a function from their cotangents to those of the arguments.
 Pull = Callable[..., tuple[Sequence[Value], Body]]
@@ -77,7 +77,7 @@ def custom_call(
 ) -> Sequence[Value]:
     """Emit `function(*arguments)`, with rules that take the arguments alone. See `Custom`."""
     count = len(arguments)
-    if not runs_at_once():
+    if not is_eager():
         return _traced_call(what, function, arguments, push, pull)
     program, captured, results = run_aside(function, arguments)
     op = Custom(

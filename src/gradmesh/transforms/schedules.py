@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gradmesh.ir import INDEX, Value, literal
+from gradmesh.primitives.boxes import row, with_row
 from gradmesh.primitives.control import loop, switch
 from gradmesh.primitives.elementwise import convert
-from gradmesh.primitives.indexing import DynamicSlice, DynamicUpdate
-from gradmesh.primitives.movement import Iota, reshape
+from gradmesh.primitives.movement import Iota
 from gradmesh.primitives.scalar import (
     add,
     bitwise_and,
@@ -32,14 +32,6 @@ from gradmesh.primitives.window import crop_axis
 
 def number(value: int) -> Value:
     return literal(value, INDEX)
-
-
-def row(array: Value, position: Value) -> Value:
-    return reshape(DynamicSlice(0, 1)(array, position), array.shape[1:])
-
-
-def with_row(array: Value, position: Value, x: Value) -> Value:
-    return DynamicUpdate(0)(array, reshape(x, (1, *x.shape)), position)
 
 
 def repeat_while(

@@ -3,21 +3,14 @@
 from collections.abc import Sequence
 
 from gradmesh.ir import Builder, Primitive, Program, Value, Var, bind, current_builder
-from gradmesh.ir.builder import RunningBuilder, building
+from gradmesh.ir.builder import RunningBuilder, building, is_eager
 from gradmesh.primitives.callback import Callback
 from gradmesh.primitives.control import Body
 
 
-def runs_at_once() -> bool:
-    builder = current_builder()
-    while builder is not None and builder.runs_code:
-        builder = builder.parent
-    return builder is None
-
-
 def record(function: Body, values: Sequence[Value]) -> tuple[Program, list[Value]]:
     """`function(*values)` as a program, and all of that program's inputs."""
-    eager = runs_at_once()
+    eager = is_eager()
     builder = RunningBuilder() if eager else Builder()
     with building(builder):
         inputs = [builder.input(x.type, x if eager else None) for x in values]

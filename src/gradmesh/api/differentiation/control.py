@@ -25,8 +25,8 @@ from gradmesh.ir import (
 )
 from gradmesh.ir.builder import building
 from gradmesh.primitives import control, scalar
+from gradmesh.primitives.boxes import row, with_row
 from gradmesh.primitives.elementwise import CheckIndex
-from gradmesh.primitives.indexing import DynamicSlice, DynamicUpdate
 from gradmesh.primitives.movement import full, reshape
 from gradmesh.transforms.calls import compiled_call
 
@@ -73,7 +73,7 @@ def _compiled_under_grad(run: Callable[[], Any]) -> State | None:
     return call and result.holding(call(captured))
 
 
-class _Step:
+class LoopBody:
     """A loop's body, traced for the dtypes at which its weak state settles.
 
     `body(state, *extras)` returns the next state and a tree of outputs.
@@ -153,7 +153,7 @@ def while_loop(
             state, count = State.of(body(state.tree())).placed_like(state), count + 1
         return state.tree()
 
-    step = _Step("while_loop", lambda state: (body(state), None), init, [])
+    step = LoopBody("while_loop", lambda state: (body(state), None), init, [])
     types = [_COUNTER, *(value.type for value in step.init.values)]
     with Scope("the condition of while_loop").entered():
         test, captured = trace(lambda trips, *x: [goes_on(step.init.holding(x), trips)], types)
@@ -213,10 +213,10 @@ def scan(
     count = _scan_length(rows, length)
 
     def rows_at(position: Value) -> list[Value]:
-        return [reshape(DynamicSlice(0, 1)(x, position), x.shape[1:]) for x in rows.values]
+        return [row(x, position) for x in rows.values]
 
-    def call(carry: Any, *row: Value) -> tuple[Any, Any]:
-        result = body(carry, rows.holding(row).tree())
+    def call(carry: Any, *current: Value) -> tuple[Any, Any]:
+        result = body(carry, rows.holding(current).tree())
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"scan's body must return (carry, y), got {result!r}")
         return result[0], result[1]
@@ -229,14 +229,14 @@ def scan(
             ys.append(State.of(y).tree())
         return state.tree(), tree.map(lambda *y: stack(y), *(ys[::-1] if reverse else ys))
 
-    step = _Step("scan", call, init, [x.type.with_shape(x.shape[1:]) for x in rows.values])
+    step = LoopBody("scan", call, init, [x.type.with_shape(x.shape[1:]) for x in rows.values])
     carried = len(step.init.values)
 
     def advance(_: Value, trips: Value, *values: Value) -> list[Value]:
         position = scalar.subtract(count - 1, trips) if reverse else trips
         results = step(*values[:carried], *rows_at(position))
         stacks = [
-            DynamicUpdate(0, "fresh")(stacked, reshape(y, (1, *y.shape)), position)
+            with_row(stacked, position, y, "fresh")
             for stacked, y in zip(values[carried:], results[carried:], strict=True)
         ]
         trips = scalar.add(trips, 1)

@@ -192,7 +192,7 @@ class custom_vjp(_CustomFunction):
                 f"cotangents, one for each argument, got {found!r}"
             )
         leaves, structure = tree.flatten(arguments)
-        pairs = zip(leaves, tree.spread(tuple(found), structure), strict=True)
+        pairs = zip(leaves, tree.spread(tuple(found), structure, "the cotangents"), strict=True)
         arrays = [(x, cotangent) for x, cotangent in pairs if isinstance(x, Array)]
         like = State.of([x for x, _ in arrays])
         given = [x if cotangent is None else cotangent for x, cotangent in arrays]

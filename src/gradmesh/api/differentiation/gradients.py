@@ -1,7 +1,7 @@
 """Derivatives of functions of trees."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gradmesh.api import tree
@@ -9,10 +9,11 @@ from gradmesh.api.array import Array
 from gradmesh.api.differentiation.state import State
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import Scope, is_eager
-from gradmesh.ir import Builder, Tangent, Value
+from gradmesh.ir import Builder, Equation, Program, Tangent, Value
 from gradmesh.ir.builder import RunningBuilder, building
 from gradmesh.ir.types import is_inexact, kind
 from gradmesh.primitives.elementwise import StopGradient
+from gradmesh.primitives.groups import Copies, GroupOp
 from gradmesh.primitives.movement import filled
 from gradmesh.primitives.placement import LayoutLike
 from gradmesh.transforms import forward
@@ -20,7 +21,7 @@ from gradmesh.transforms.reverse import linearize
 from gradmesh.transforms.simplify import simplify
 
 
-class _Traced:
+class Traced:
     """A function of a tuple of trees, recorded as a program. Outside `compile` it also runs."""
 
     def __init__(
@@ -73,7 +74,7 @@ def _derivatives(found: Sequence[Tangent], primals: State) -> Any:
 
 def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     """`fn(*primals)`, and its derivative in the direction of `tangents`."""
-    traced = _Traced("jvp", fn, primals, has_aux=False)
+    traced = Traced("jvp", fn, primals, has_aux=False)
     given = directions("tangents", tuple(tangents), traced.primals)
     given += [None] * (len(traced.inputs) - len(given))
     outputs, derivatives = forward.jvp(traced.program, traced.inputs, given, traced.wanted)
@@ -85,38 +86,70 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
 
     With `has_aux`, `fn` returns a pair, whose second item comes third in the result.
     """
-    return _vjp(_Traced("vjp", fn, primals, has_aux))[: 2 + has_aux]
+    return _vjp(Traced("vjp", fn, primals, has_aux))[: 2 + has_aux]
 
 
-def _vjp(traced: _Traced) -> tuple[Any, Callable[[Any], Any], Any]:
+def _vjp(traced: Traced) -> tuple[Any, Callable[[Any], Any], Any]:
     primals = traced.primals
     active = [position for position, x in enumerate(primals.values) if is_inexact(x.dtype)]
     outputs, pullback = linearize(traced.program, traced.inputs, active, traced.wanted)
+    talks = any(isinstance(equation.op, GroupOp) for equation in _own_equations(traced.program))
 
     def pull(cotangent: Any) -> Any:
-        found = pullback(directions("cotangent", cotangent, traced.outputs), [None] * len(active))
+        seeds, nothing = directions("cotangent", cotangent, traced.outputs), [None] * len(active)
+        if talks:
+            # Under per_device, a replicated result counts once, as does a replicated input.
+            ends = [*outputs[: len(seeds)], *filter(None, seeds)]
+            terms = pullback([seed and Copies(False)(seed, *ends) for seed in seeds], nothing)
+            pairs = zip(terms, active, strict=True)
+            found: Sequence[Tangent] = [
+                t and Copies(True)(t, primals.values[p], *ends) for t, p in pairs
+            ]
+        else:
+            found = pullback(seeds, nothing)
         return _derivatives(forward.spread(len(primals.values), active, found), primals)
 
     output, aux = traced.results(outputs)
     return output, pull, aux
 
 
+def _own_equations(program: Program) -> Iterator[Equation]:
+    for equation in program.equations:
+        yield equation
+        for body in () if equation.op.needs_devices else equation.op.bodies:
+            yield from _own_equations(body)
+
+
+def trace_arguments(
+    what: str,
+    fn: Callable[..., Any],
+    argnums: int | Sequence[int],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    has_aux: bool,
+) -> Traced:
+    """Record a call as a function of some of its positional arguments."""
+    chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(-len(args) <= position < len(args) for position in chosen):
+        raise TypeError(f"{what} has argnums={argnums}, but got {len(args)} positional arguments")
+    if len({position % len(args) for position in chosen}) < len(chosen):
+        raise ValueError(f"{what} needs distinct argnums, got {argnums}")
+
+    def partial(*primals: Any) -> Any:
+        replaced = {p % len(args): x for p, x in zip(chosen, primals, strict=True)}
+        return fn(*(replaced.get(p, x) for p, x in enumerate(args)), **kwargs)
+
+    return Traced(what, partial, [args[position] for position in chosen], has_aux)
+
+
 def value_and_grad(
     fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `grad`, but the new function returns `(fn's result, gradient)`."""
-    chosen = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @functools.wraps(fn, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not all(-len(args) <= position < len(args) for position in chosen):
-            raise TypeError(f"grad has argnums={argnums}, but got {len(args)} positional arguments")
-
-        def partial(*primals: Any) -> Any:
-            replaced = {p % len(args): x for p, x in zip(chosen, primals, strict=True)}
-            return fn(*(replaced.get(p, x) for p, x in enumerate(args)), **kwargs)
-
-        traced = _Traced("grad", partial, [args[position] for position in chosen], has_aux)
+        traced = trace_arguments("grad", fn, argnums, args, kwargs, has_aux)
         _check_gradient(traced)
         value, pull, aux = _vjp(traced)
         gradients = pull(1)
@@ -126,7 +159,7 @@ def value_and_grad(
     return differentiated
 
 
-def _check_gradient(traced: _Traced) -> None:
+def _check_gradient(traced: Traced) -> None:
     for position, primal in enumerate(traced.primals.values):
         if not is_inexact(primal.dtype):
             name = tree.paths(traced.primals.structure, "arguments")[position]

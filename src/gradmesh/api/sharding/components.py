@@ -1,30 +1,57 @@
 """To and from one component for each local device."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
 from gradmesh.api.operands import value_of
+from gradmesh.api.sharding import sparse
 from gradmesh.api.sharding.placement import require_layout
 from gradmesh.backends.packing import from_components
-from gradmesh.errors import TraceError
+from gradmesh.errors import LayoutError, TraceError
 from gradmesh.ir import Constant, NDArray
 from gradmesh.layout import Layout
 
 
-def pack(components: Iterable[ArrayLike], layout: Layout) -> Array:
+def pack(components: Iterable[ArrayLike], layout: Layout) -> Any:
     """One array from a component for each local device, in id order. Eager only.
 
     Components whose lengths are not the layout's cuts are rebalanced. Replicas must be equal.
+    SciPy sparse matrices make a `SparseArray`.
     """
     require_layout("pack", layout)
-    return Array(from_components([_host(x) for x in components], layout))
+    layout.mesh.require_own()
+    given, count = list(components), len(layout.mesh.local_device_ids)
+    if len(given) != count:
+        raise LayoutError(
+            f"pack needs one component for each of the {count} local devices of {layout.mesh}, "
+            f"got {len(given)}"
+        )
+    kinds = list(map(sparse.is_sparse, given))
+    if len(set(kinds)) > 1:
+        raise MixedComponents(
+            f"pack needs components that are all sparse or all dense, but component "
+            f"{kinds.index(True)} is sparse and component {kinds.index(False)} is dense"
+        )
+    if kinds[0]:
+        return sparse.packed(given, layout)
+    return Array(from_components(list(map(_host, given)), layout))
 
 
-def unpack(x: ArrayLike) -> list[Array]:
-    """The shard of each local device, in id order, as single-device arrays. Eager only."""
+class MixedComponents(LayoutError, TypeError):
+    """Sparse and dense components cannot make one array."""
+
+
+def unpack(x: ArrayLike) -> list[Any]:
+    """The shard of each local device, in id order, as single-device arrays. Eager only.
+
+    A `SparseArray` gives SciPy's `csr_array`s.
+    """
+    if isinstance(x, sparse.SparseArray):
+        return x._components()
     return [Array(Constant.of(shard)) for shard in _concrete("unpack", x).shards()]
 
 

@@ -12,20 +12,22 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.dtypes import as_dtype, floating, working
-from gradmesh.api.operands import as_axis, as_shape, cast, common_dtype, value_of
+from gradmesh.api.dtypes import as_dtype, floating
+from gradmesh.api.operands import as_axis, as_lengths, cast, common_dtype, value_of
 from gradmesh.api.scope import known
 from gradmesh.api.sharding.defaults import made_by_default, placed_by_default
-from gradmesh.api.standard import statistics
+from gradmesh.api.standard import searching
 from gradmesh.ir import INDEX, DType, Shape, Value, literal
 from gradmesh.ir.types import BFLOAT16, FLOAT64, kind
 from gradmesh.primitives import scalar
+from gradmesh.primitives.calls import require
 from gradmesh.primitives.elementwise import StopGradient, convert
 from gradmesh.primitives.indexing import Gather
 from gradmesh.primitives.movement import iota
 from gradmesh.primitives.ordering import Sort
 from gradmesh.primitives.placement import LayoutLike
-from gradmesh.primitives.random import UINT64, require, threefry
+from gradmesh.primitives.precision import working
+from gradmesh.primitives.random import UINT64, threefry
 
 __all__ = [
     "bernoulli",
@@ -184,7 +186,7 @@ def categorical(
     unit = _open_unit(threefry(_key("categorical", key), counters), dtype)
     # Winners come from values near 0, where floats are finest. A value of 1 must stay finite.
     waits = scalar.minimum(scalar.negative(scalar.log1p(scalar.negative(unit))), 64)
-    return statistics.argmax(Array(scalar.subtract(scores, scalar.log(waits))), axis=position)
+    return searching.argmax(Array(scalar.subtract(scores, scalar.log(waits))), axis=position)
 
 
 def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0) -> Array:
@@ -291,10 +293,7 @@ def _word(what: str, number: ArrayLike) -> Value:
 
 
 def _shape(what: str, shape: ShapeLike) -> Shape:
-    lengths = as_shape(shape)
-    if any(length < 0 for length in lengths):
-        raise ValueError(f"random.{what} needs lengths that are not negative, got {lengths}")
-    return lengths
+    return as_lengths(f"random.{what}", shape)
 
 
 def _float_dtype(what: str, dtype: Any) -> DType:

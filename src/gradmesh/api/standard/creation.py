@@ -1,15 +1,23 @@
-"""Making arrays."""
+"""Making arrays. `device` is a mesh, over which the array is replicated, or a layout."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.dtypes import as_dtype
-from gradmesh.api.operands import as_shape, cast, common_dtype, value_of
+from gradmesh.api.dtypes import as_dtype, floating
+from gradmesh.api.operands import as_lengths, cast, common_dtype, value_of
+from gradmesh.api.sharding.defaults import default_layout, made_by_default, placed_by_default
+from gradmesh.api.sharding.placement import relayout
+from gradmesh.api.standard.manipulation import broadcast_arrays, reshape, stack
+from gradmesh.ir import INDEX, Constant, NDArray, Value
 from gradmesh.ir.types import FLOAT64
+from gradmesh.layout import NO_MESH, Layout, Mesh
 from gradmesh.primitives import scalar
 from gradmesh.primitives.elementwise import convert
+from gradmesh.primitives.matrices import above_diagonal
 from gradmesh.primitives.movement import Iota, broadcast_to
 from gradmesh.primitives.placement import LayoutLike
 
@@ -17,70 +25,256 @@ __all__ = [
     "arange",
     "asarray",
     "astype",
+    "empty",
+    "empty_like",
     "eye",
     "full",
     "full_like",
+    "linspace",
+    "meshgrid",
     "ones",
     "ones_like",
+    "tril",
+    "triu",
     "zeros",
     "zeros_like",
 ]
 
-
-def asarray(obj: ArrayLike, /, *, dtype: Any = None) -> Array:
-    """An array with a copy of the given values."""
-    return Array(value_of(obj) if dtype is None else cast(obj, as_dtype(dtype)))
+Device = Mesh | Layout | None
+ShapeLike = int | Sequence[int]
 
 
-def astype(x: ArrayLike, dtype: Any, /) -> Array:
-    """The array in another dtype."""
-    return asarray(x, dtype=dtype)
+def _layout(device: Device) -> Layout:
+    if not isinstance(device, Mesh | Layout):
+        raise ValueError(f"device= needs a Mesh or a Layout, got {device!r}")
+    return device if isinstance(device, Layout) else Layout([], device)
 
 
-def full(shape: int | Sequence[int], fill_value: ArrayLike, *, dtype: Any = None) -> Array:
+def made_on(device: Device, make: Callable[[], Value]) -> Array:
+    """An array made from nothing, of which each device computes only its shard."""
+    if device is None:
+        return Array(made_by_default(make))
+    with default_layout(None if device == NO_MESH else _layout(device)):
+        return Array(made_by_default(make))
+
+
+def _holds_arrays(obj: Any) -> bool:
+    return isinstance(obj, Array) or (
+        isinstance(obj, list | tuple) and any(map(_holds_arrays, obj))
+    )
+
+
+def _from_host(obj: Any, dtype: Any) -> Value:
+    if not isinstance(obj, list | tuple):
+        return value_of(obj) if dtype is None else cast(obj, dtype)
+    if _holds_arrays(obj):
+        return value_of(
+            stack(
+                [
+                    x if dtype is None and np.isscalar(x) else Array(_from_host(x, dtype))
+                    for x in obj
+                ]
+            )
+        )
+    with np.errstate(over="ignore"):
+        return value_of(np.asarray(obj, dtype))
+
+
+def asarray(
+    obj: ArrayLike, /, dtype: Any = None, *, device: Device = None, copy: bool | None = None
+) -> Array:
+    """An array with the given values. Host data is always copied, so `copy=False` refuses it."""
+    dtype = None if dtype is None else as_dtype(dtype)
+    stays = isinstance(obj, Array) and (device is None or device == obj.device)
+    if copy is False:
+        if not stays or (dtype is not None and dtype != obj.dtype):
+            raise ValueError("asarray needs a copy for this, but got copy=False")
+        same: Array = obj
+        return same
+    value = _from_host(obj, dtype)
+    if stays or (device is None and _holds_arrays(obj)):
+        return Array(value)
+    return (
+        Array(placed_by_default(value))
+        if device is None
+        else relayout(Array(value), _layout(device))
+    )
+
+
+def rebuilt(values: NDArray, layout: Layout, weak: bool) -> Array:
+    return Array(Constant.of(np.array(values), layout), weak)
+
+
+def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: Device = None) -> Array:
+    """The array in another dtype. Without `copy`, that may be the array itself."""
+    if (
+        not copy
+        and device is None
+        and isinstance(x, Array)
+        and x.dtype == as_dtype(dtype)
+        and not x.weak
+    ):
+        return x
+    return asarray(Array(value_of(x)), dtype, device=device)
+
+
+def full(
+    shape: ShapeLike, fill_value: ArrayLike, dtype: Any = None, *, device: Device = None
+) -> Array:
     """An array that repeats one value."""
-    return Array(broadcast_to(value_of(asarray(fill_value, dtype=dtype)), as_shape(shape)))
+    fill = _from_host(fill_value, None if dtype is None else as_dtype(dtype))
+    lengths = as_lengths("a new array", shape)
+    return made_on(device, lambda: broadcast_to(fill, lengths))
 
 
-def zeros(shape: int | Sequence[int], *, dtype: Any = None) -> Array:
+def zeros(shape: ShapeLike, dtype: Any = None, *, device: Device = None) -> Array:
     """An array of zeros."""
-    return full(shape, 0.0, dtype=dtype)
+    return full(shape, 0.0, dtype, device=device)
 
 
-def ones(shape: int | Sequence[int], *, dtype: Any = None) -> Array:
+def ones(shape: ShapeLike, dtype: Any = None, *, device: Device = None) -> Array:
     """An array of ones."""
-    return full(shape, 1.0, dtype=dtype)
+    return full(shape, 1.0, dtype, device=device)
 
 
-def full_like(x: ArrayLike, /, fill_value: ArrayLike, *, dtype: Any = None) -> Array:
+def empty(shape: ShapeLike, dtype: Any = None, *, device: Device = None) -> Array:
+    """An array to be written to. It holds zeros."""
+    return zeros(shape, dtype, device=device)
+
+
+def full_like(
+    x: ArrayLike, /, fill_value: ArrayLike, dtype: Any = None, *, device: Device = None
+) -> Array:
     """An array that repeats one value, with the shape and layout of `x`."""
     model = value_of(x)
-    filled = full(model.shape, fill_value, dtype=model.dtype if dtype is None else dtype)
-    return Array(LayoutLike()(value_of(filled), model))
+    fill = cast(fill_value, model.dtype if dtype is None else as_dtype(dtype))
+    like = Array(LayoutLike()(broadcast_to(fill, model.shape), model))
+    return like if device is None else asarray(like, device=device)
 
 
-def zeros_like(x: ArrayLike, /, *, dtype: Any = None) -> Array:
+def zeros_like(x: ArrayLike, /, dtype: Any = None, *, device: Device = None) -> Array:
     """Zeros with the shape and layout of `x`."""
-    return full_like(x, 0, dtype=dtype)
+    return full_like(x, 0, dtype, device=device)
 
 
-def ones_like(x: ArrayLike, /, *, dtype: Any = None) -> Array:
+def ones_like(x: ArrayLike, /, dtype: Any = None, *, device: Device = None) -> Array:
     """Ones with the shape and layout of `x`."""
-    return full_like(x, 1, dtype=dtype)
+    return full_like(x, 1, dtype, device=device)
+
+
+def empty_like(x: ArrayLike, /, dtype: Any = None, *, device: Device = None) -> Array:
+    """An array to be written to, with the shape and layout of `x`. It holds zeros."""
+    return zeros_like(x, dtype, device=device)
+
+
+def _plain(number: Any) -> Any:
+    if not isinstance(number, Array | np.ndarray | np.generic):
+        return number
+    return int(number) if number.dtype.kind in "iu" else float(number)
 
 
 def arange(
-    start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: Any = None,
+    *,
+    device: Device = None,
 ) -> Array:
     """Evenly spaced values from `start` up to, but not including, `stop`."""
-    start, stop = (0, start) if stop is None else (start, stop)
-    exact = common_dtype(start, stop, step)
-    counts = convert(Iota(max(0, math.ceil((stop - start) / step)))(), exact)
-    values = scalar.add(scalar.multiply(counts, step), start)
-    return Array(values if dtype is None else convert(values, as_dtype(dtype)))
+    first, last, gap = map(_plain, (0, start, step) if stop is None else (start, stop, step))
+    if gap == 0:
+        raise ValueError("arange needs a step that is not zero")
+    is_whole = all(isinstance(number, int) for number in (first, last, gap))
+    count = max(0, -((first - last) // gap) if is_whole else math.ceil((last - first) / gap))
+    if is_whole:
+        # Wrapping arithmetic is exact for every value that the result can hold.
+        first, gap = ((number + 2**63) % 2**64 - 2**63 for number in (first, gap))
+    else:
+        gap = (first + gap) - first
+
+    def make() -> Value:
+        counts = convert(Iota(count)(), INDEX if is_whole else FLOAT64)
+        values = counts if gap == 1 else scalar.multiply(counts, gap)
+        values = scalar.add(values, first) if first else values
+        return values if dtype is None else convert(values, as_dtype(dtype))
+
+    return made_on(device, make)
 
 
-def eye(n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None) -> Array:
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    /,
+    num: int = 50,
+    *,
+    dtype: Any = None,
+    device: Device = None,
+    endpoint: bool = True,
+) -> Array:
+    """`num` evenly spaced values from `start` to `stop`, which may be traced scalars."""
+    (count,), own = as_lengths("linspace", num), floating(common_dtype(start, stop, 0.0))
+    wide = np.result_type(FLOAT64, np.complex64 if own.kind == "c" else FLOAT64)
+    first, last, result = (
+        cast(start, wide),
+        cast(stop, wide),
+        own if dtype is None else as_dtype(dtype),
+    )
+    if first.ndim or last.ndim:
+        raise ValueError(f"linspace needs scalar ends, got shapes {first.shape} and {last.shape}")
+
+    def make() -> Value:
+        steps, intervals = Iota(count)(), max(1, count - endpoint)
+        gap = scalar.divide(scalar.subtract(last, first), intervals)
+        values = scalar.add(scalar.multiply(convert(steps, wide), gap), first)
+        values = scalar.where(scalar.equal(steps, intervals), last, values)
+        values = scalar.where(scalar.equal(steps, 0), first, values)
+        return convert(scalar.floor(values) if result.kind in "iu" else values, result)
+
+    return made_on(device, make)
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    k: int = 0,
+    dtype: Any = None,
+    *,
+    device: Device = None,
+) -> Array:
     """Ones on diagonal `k`, and zeros elsewhere."""
-    on_diagonal = arange(n_rows)[:, None] + k == arange(n_rows if n_cols is None else n_cols)
-    return astype(on_diagonal, FLOAT64 if dtype is None else dtype)
+    shape = as_lengths("eye", (n_rows, n_rows if n_cols is None else n_cols))
+    result = FLOAT64 if dtype is None else as_dtype(dtype)
+    return made_on(device, lambda: convert(scalar.equal(above_diagonal(shape), k), result))
+
+
+def _triangle(what: str, x: ArrayLike, inside: Callable[[Value], Value]) -> Array:
+    value = value_of(x)
+    if value.ndim < 2:
+        raise ValueError(f"{what} needs at least two axes, got shape {value.shape}")
+    return Array(scalar.where(inside(above_diagonal(value.shape)), value, 0))
+
+
+def tril(x: ArrayLike, /, k: int = 0) -> Array:
+    """The matrices with zeros above diagonal `k`."""
+    return _triangle("tril", x, lambda height: scalar.less_equal(height, cast(k, INDEX)))
+
+
+def triu(x: ArrayLike, /, k: int = 0) -> Array:
+    """The matrices with zeros below diagonal `k`."""
+    return _triangle("triu", x, lambda height: scalar.less_equal(cast(k, INDEX), height))
+
+
+def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Array, ...]:
+    """Each vector repeated along the axes of the others. `"xy"` swaps the first two axes."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid needs the indexing 'xy' or 'ij', got {indexing!r}")
+    axes = list(range(len(arrays)))
+    axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
+    shapes = [
+        [np.size(x) if a == axis else 1 for a in range(len(axes))]
+        for x, axis in zip(arrays, axes, strict=True)
+    ]
+    return broadcast_arrays(*map(reshape, arrays, shapes))

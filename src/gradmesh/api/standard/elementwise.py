@@ -1,12 +1,20 @@
-"""Elementwise functions."""
+"""Elementwise arithmetic, comparisons and rounding."""
+
+import math
+from typing import Any
+
+import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.dtypes import floating, working
+from gradmesh.api.dtypes import floating
 from gradmesh.api.operands import as_array, cast, common_dtype, is_weak, value_of
-from gradmesh.ir import BOOL, DType
-from gradmesh.ir.types import FLOAT64, is_inexact, kind
+from gradmesh.ir import BOOL, INDEX, DType, bind
+from gradmesh.ir.types import FLOAT32, FLOAT64, HALVES, is_inexact, kind
 from gradmesh.primitives import scalar
-from gradmesh.primitives.elementwise import Elementwise, convert
+from gradmesh.primitives.elementwise import Bitcast, Elementwise, convert
+from gradmesh.primitives.movement import full
+from gradmesh.primitives.placement import LayoutLike
+from gradmesh.primitives.precision import real_dtype, working
 
 __all__ = [
     "abs",
@@ -19,21 +27,17 @@ __all__ = [
     "bitwise_xor",
     "ceil",
     "clip",
-    "cos",
+    "conj",
     "divide",
     "equal",
-    "erf",
-    "exp",
-    "expm1",
     "floor",
     "floor_divide",
     "greater",
     "greater_equal",
+    "imag",
     "isnan",
     "less",
     "less_equal",
-    "log",
-    "log1p",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -42,17 +46,17 @@ __all__ = [
     "minimum",
     "multiply",
     "negative",
+    "nextafter",
     "not_equal",
+    "positive",
     "pow",
+    "real",
+    "reciprocal",
     "remainder",
     "round",
-    "sigmoid",
     "sign",
-    "sin",
-    "sqrt",
     "square",
     "subtract",
-    "tanh",
     "trunc",
     "where",
 ]
@@ -64,21 +68,54 @@ def apply(op: Elementwise, dtype: DType, *operands: ArrayLike) -> Array:
         raise TypeError(f"{op.name} does not take arrays of {dtype}")
     wide = working(dtype)
     result = op(*[convert(cast(x, dtype), wide) for x in operands])
-    if op.result is None or result.dtype == wide != BOOL:
+    if wide is not dtype and result.dtype == wide:
         result = convert(result, dtype)
     return Array(result, all(map(is_weak, operands)))
 
 
+def plainly(op: Elementwise, x1: ArrayLike, x2: ArrayLike = None) -> Array | None:
+    """The usual case, with no promotion to think about: floats of one dtype, or a Python number."""
+    if type(x1) is not Array or "f" not in op.kinds:
+        return None
+    x = x1._read()
+    dtype = x.type.dtype
+    if dtype is not FLOAT32 and dtype is not FLOAT64:
+        return None
+    if len(op.partials) == 1:
+        return Array(bind(op, x)[0], x1.weak)
+    if type(x2) is Array and (y := x2._read()).type.dtype is dtype:
+        return Array(bind(op, x, y)[0], x1.weak and x2.weak)
+    return Array(bind(op, x, cast(x2, dtype))[0], x1.weak) if type(x2) in (float, int) else None
+
+
 def _promoting(op: Elementwise, *operands: ArrayLike) -> Array:
-    return apply(op, common_dtype(*operands), *operands)
-
-
-def _floating(op: Elementwise, *operands: ArrayLike) -> Array:
-    return apply(op, floating(common_dtype(*operands)), *operands)
+    result = plainly(op, *operands)
+    return apply(op, common_dtype(*operands), *operands) if result is None else result
 
 
 def _rounding(op: Elementwise, x: ArrayLike) -> Array:
     return _promoting(op, x) if is_inexact(common_dtype(x)) else as_array(x)
+
+
+def _comparing(op: Elementwise, x1: ArrayLike, x2: ArrayLike) -> Array:
+    """Integers compare exactly, also where no dtype holds both."""
+    if (result := plainly(op, x1, x2)) is not None:
+        return result
+    dtype, kinds = common_dtype(x1, x2), [common_dtype(x).kind for x in (x1, x2)]
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        beyond = [type(x) is int and not limits.min <= x <= limits.max for x in (x1, x2)]
+        if beyond[0] != beyond[1]:
+            pairs = zip((x1, x2), beyond, strict=True)
+            return apply(
+                op, FLOAT64, *[math.inf * (-1) ** (x < 0) if far else x for x, far in pairs]
+            )
+        if dtype != INDEX and any(isinstance(x, Array) and x.weak for x in (x1, x2)):
+            dtype = dtype if dtype == np.uint64 else INDEX
+    elif sorted(kinds) == ["i", "u"]:
+        is_negative = less((x1, x2)[kinds.index("i")], 0)
+        return where(is_negative, apply(op, dtype, x1, x2), apply(op, np.dtype(np.uint64), x1, x2))
+    return apply(op, dtype, x1, x2)
 
 
 def add(x1: ArrayLike, x2: ArrayLike, /) -> Array:
@@ -118,22 +155,22 @@ def minimum(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def equal(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 == x2`."""
-    return _promoting(scalar.equal, x1, x2)
+    return _comparing(scalar.equal, x1, x2)
 
 
 def not_equal(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 != x2`."""
-    return _promoting(scalar.not_equal, x1, x2)
+    return _comparing(scalar.not_equal, x1, x2)
 
 
 def less(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 < x2`."""
-    return _promoting(scalar.less, x1, x2)
+    return _comparing(scalar.less, x1, x2)
 
 
 def less_equal(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 <= x2`."""
-    return _promoting(scalar.less_equal, x1, x2)
+    return _comparing(scalar.less_equal, x1, x2)
 
 
 def bitwise_and(x1: ArrayLike, x2: ArrayLike, /) -> Array:
@@ -202,8 +239,8 @@ def abs(x: ArrayLike, /) -> Array:
 
 
 def sign(x: ArrayLike, /) -> Array:
-    """-1, 0 or 1."""
-    return _promoting(scalar.sign, x)
+    """-1, 0 or 1; for a complex number, `x / abs(x)`."""
+    return _promoting(scalar.direction if common_dtype(x).kind == "c" else scalar.sign, x)
 
 
 def bitwise_invert(x: ArrayLike, /) -> Array:
@@ -231,56 +268,6 @@ def round(x: ArrayLike, /) -> Array:
     return _rounding(scalar.rint, x)
 
 
-def sqrt(x: ArrayLike, /) -> Array:
-    """The square root."""
-    return _floating(scalar.sqrt, x)
-
-
-def exp(x: ArrayLike, /) -> Array:
-    """The exponential."""
-    return _floating(scalar.exp, x)
-
-
-def expm1(x: ArrayLike, /) -> Array:
-    """`exp(x) - 1`, accurate near zero."""
-    return _floating(scalar.expm1, x)
-
-
-def log(x: ArrayLike, /) -> Array:
-    """The natural logarithm."""
-    return _floating(scalar.log, x)
-
-
-def log1p(x: ArrayLike, /) -> Array:
-    """`log(1 + x)`, accurate near zero."""
-    return _floating(scalar.log1p, x)
-
-
-def sin(x: ArrayLike, /) -> Array:
-    """The sine."""
-    return _floating(scalar.sin, x)
-
-
-def cos(x: ArrayLike, /) -> Array:
-    """The cosine."""
-    return _floating(scalar.cos, x)
-
-
-def tanh(x: ArrayLike, /) -> Array:
-    """The hyperbolic tangent."""
-    return _floating(scalar.tanh, x)
-
-
-def sigmoid(x: ArrayLike, /) -> Array:
-    """`1 / (1 + exp(-x))`."""
-    return _floating(scalar.sigmoid, x)
-
-
-def erf(x: ArrayLike, /) -> Array:
-    """The error function."""
-    return _floating(scalar.erf, x)
-
-
 def square(x: ArrayLike, /) -> Array:
     """`x * x`."""
     return multiply(x, x)
@@ -293,6 +280,8 @@ def isnan(x: ArrayLike, /) -> Array:
 
 def divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 / x2`."""
+    if (result := plainly(scalar.divide, x1, x2)) is not None:
+        return result
     dtype = common_dtype(x1, x2)
     return apply(scalar.divide, dtype if is_inexact(dtype) else FLOAT64, x1, x2)
 
@@ -318,5 +307,58 @@ def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Array:
     """Limit each element to an interval. A bound of `None` is open."""
+    dtype = common_dtype(x)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        min = None if type(min) is int and min <= limits.min else min
+        max = None if type(max) is int and max >= limits.max else max
     raised = as_array(x) if min is None else maximum(x, min)
-    return raised if max is None else minimum(raised, max)
+    clipped = raised if max is None else minimum(raised, max)
+    # The standard keeps the dtype. With bounds of another kind it is silent, and NumPy promotes.
+    keeps = is_inexact(clipped.dtype) == is_inexact(dtype) and dtype != BOOL and not is_weak(x)
+    return Array(cast(clipped, dtype)) if keeps else clipped
+
+
+def positive(x: ArrayLike, /) -> Array:
+    """`+x`."""
+    return as_array(x)
+
+
+def reciprocal(x: ArrayLike, /) -> Array:
+    """`1 / x`."""
+    return divide(1, x)
+
+
+def real(x: ArrayLike, /) -> Array:
+    """The real part."""
+    return Array(cast(x, real_dtype(common_dtype(x))), is_weak(x))
+
+
+def imag(x: ArrayLike, /) -> Array:
+    """The imaginary part."""
+    value = value_of(x)
+    is_complex = value.dtype.kind == "c"
+    return Array(
+        scalar.imag(value) if is_complex else LayoutLike()(full(value.type, 0), value), is_weak(x)
+    )
+
+
+def conj(x: ArrayLike, /) -> Array:
+    """The complex conjugate."""
+    return Array(scalar.conjugate(value_of(x)), is_weak(x))
+
+
+def nextafter(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """The next float after `x1` in the direction of `x2`."""
+    dtype = floating(common_dtype(x1, x2))
+    if dtype not in HALVES:
+        return apply(scalar.nextafter, dtype, x1, x2)
+    x, target = Array(cast(x1, dtype)), Array(cast(x2, dtype))
+    bits: Any = Array(
+        Bitcast(np.dtype(np.int16))(
+            value_of(where(x == 0, apply(scalar.copysign, dtype, x, target), x))
+        )
+    )
+    grows = ((x < target) ^ (x < 0)) | (x == 0)
+    moved = Array(Bitcast(dtype)(value_of(where(grows, bits + 1, bits - 1))))
+    return where(x == target, target, where(isnan(x) | isnan(target), math.nan, moved))

@@ -1,33 +1,54 @@
 """Changing an array's axes."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.operands import as_axes, as_axis, as_shape, promoted, value_of
-from gradmesh.primitives import movement, window
+from gradmesh.api.operands import as_axes, as_axis, as_lengths, as_shape, cast, promoted, value_of
+from gradmesh.api.scope import known
+from gradmesh.api.sharding.placement import on_host
+from gradmesh.ir import INDEX, Shape, Value
+from gradmesh.primitives import movement, scalar, window
+from gradmesh.primitives.indexing import Gather
+from gradmesh.primitives.placement import LayoutLike
 
 __all__ = [
+    "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
     "concat",
     "expand_dims",
     "flip",
+    "moveaxis",
     "pad",
     "permute_dims",
+    "repeat",
     "reshape",
+    "roll",
+    "squeeze",
     "stack",
+    "tile",
+    "unstack",
 ]
 
+Axes = int | Sequence[int]
+PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
-def reshape(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:
+
+def flat(x: Value) -> Value:
+    return movement.reshape(x, (x.type.size,))
+
+
+def reshape(x: ArrayLike, /, shape: Axes, *, copy: bool | None = None) -> Array:
     """The same elements in another shape, of which one length may be -1."""
     value, lengths = value_of(x), as_shape(shape)
     if lengths.count(-1) == 1 and (others := -math.prod(lengths)) > 0:
         lengths = tuple(value.type.size // others if n == -1 else n for n in lengths)
-    if any(length < 0 for length in lengths):
+    if any(length < 0 for length in lengths) or math.prod(lengths) != value.type.size:
         raise ValueError(f"cannot reshape an array of shape {value.shape} to {shape}")
     return Array(movement.reshape(value, lengths))
 
@@ -40,32 +61,87 @@ def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
     return Array(movement.transpose(value, as_axes(axes, value.ndim)))
 
 
-def expand_dims(x: ArrayLike, /, axis: int = 0) -> Array:
-    """Insert an axis of length 1."""
+def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:
+    """Move some axes, and keep the order of the others."""
     value = value_of(x)
-    axis = as_axis(axis, value.ndim + 1)
-    return Array(movement.reshape(value, (*value.shape[:axis], 1, *value.shape[axis:])))
+    sources, targets = as_axes(source, value.ndim), as_axes(destination, value.ndim)
+    if len(sources) != len(targets):
+        raise ValueError(
+            f"moveaxis needs a destination for each source, got {source} and {destination}"
+        )
+    order = [axis for axis in range(value.ndim) if axis not in sources]
+    for target, axis in sorted(zip(targets, sources, strict=True)):
+        order.insert(target, axis)
+    return Array(movement.transpose(value, order))
 
 
-def broadcast_to(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:
+def expand_dims(x: ArrayLike, /, axis: Axes = 0) -> Array:
+    """Insert axes of length 1, at these positions of the result."""
+    value = value_of(x)
+    ndim, lengths = value.ndim + len(as_shape(axis)), iter(value.shape)
+    axes = as_axes(axis, ndim)
+    return Array(
+        movement.reshape(value, tuple(1 if a in axes else next(lengths) for a in range(ndim)))
+    )
+
+
+def squeeze(x: ArrayLike, /, axis: Axes | None = None) -> Array:
+    """Remove these axes of length 1, or all such."""
+    value = value_of(x)
+    axes = [a for a in as_axes(axis, value.ndim) if axis is not None or value.shape[a] == 1]
+    if any(value.shape[a] != 1 for a in axes):
+        raise ValueError(f"squeeze needs axes of length 1, got axis {axis} of shape {value.shape}")
+    return Array(
+        movement.reshape(value, tuple(n for a, n in enumerate(value.shape) if a not in axes))
+    )
+
+
+def broadcast_to(x: ArrayLike, /, shape: Axes) -> Array:
     """Repeat the array to a shape."""
-    return Array(movement.broadcast_to(value_of(x), as_shape(shape)))
+    return Array(movement.broadcast_to(value_of(x), as_lengths("broadcast_to", shape)))
 
 
-def concat(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Array:
-    """Join arrays along an axis."""
-    values = promoted(*arrays)
-    op = window.Concatenate(as_axis(axis, values[0].ndim))
+def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
+    """The shape to which all of these broadcast."""
+    return np.broadcast_shapes(*shapes)
+
+
+def broadcast_arrays(*arrays: ArrayLike) -> tuple[Array, ...]:
+    """The arrays, repeated to one shape."""
+    shape = broadcast_shapes(*map(np.shape, arrays))
+    return tuple(broadcast_to(x, shape) for x in arrays)
+
+
+def _joinable(what: str, arrays: Sequence[ArrayLike]) -> list[Value]:
+    if not len(arrays):
+        raise ValueError(f"{what} needs at least one array")
+    return promoted(*arrays)
+
+
+def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
+    """Join arrays along an axis; with `None`, after flattening them."""
+    values = [flat(x) if axis is None else x for x in _joinable("concat", arrays)]
+    op = window.Concatenate(as_axis(axis or 0, values[0].ndim))
     op.infer(*(value.type for value in values))
-    return Array(window.concatenate(values, op.axis))
+    return Array(values[0] if len(values) == 1 else op(*values))
 
 
-def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Array:
+def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
     """Join arrays along a new axis."""
-    return concat([expand_dims(Array(value), axis) for value in promoted(*arrays)], axis=axis)
+    values = _joinable("stack", arrays)
+    if len({value.shape for value in values}) > 1:
+        raise ValueError(
+            f"stack needs arrays of one shape, got {[value.shape for value in values]}"
+        )
+    return concat([expand_dims(Array(value), axis) for value in values], axis=axis)
 
 
-def flip(x: ArrayLike, /, *, axis: int | Sequence[int] | None = None) -> Array:
+def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
+    """The slices along an axis."""
+    return tuple(moveaxis(x, axis, 0))
+
+
+def flip(x: ArrayLike, /, axis: Axes | None = None) -> Array:
     """Reverse the order along some axes."""
     value = value_of(x)
     for flipped in as_axes(axis, value.ndim):
@@ -73,10 +149,99 @@ def flip(x: ArrayLike, /, *, axis: int | Sequence[int] | None = None) -> Array:
     return Array(value)
 
 
-def pad(x: ArrayLike, pad_width: Any) -> Array:
-    """Surround the array with zeros."""
+def _rolled(x: Value, shift: ArrayLike, axis: int) -> Value:
+    length = x.shape[axis]
+    if not length:
+        return x
+    if isinstance(shift, Array) and known(value_of(shift)) is None:
+        moved = scalar.subtract(movement.Iota(length)(), cast(shift, INDEX))
+        return LayoutLike()(Gather(axis)(x, scalar.remainder(moved, length)), x)
+    cut = -operator.index(shift) % length
+    return window.concatenate(
+        [window.crop_axis(x, axis, cut, length), window.crop_axis(x, axis, 0, cut)], axis
+    )
+
+
+def roll(x: ArrayLike, /, shift: ArrayLike, axis: Axes | None = None) -> Array:
+    """Shift elements along axes, round the ends; with no axis, in row-major order."""
+    value = value_of(x)
+    shifts = list(shift) if isinstance(shift, Sequence) or np.ndim(shift) else [shift]
+    result, axes = (flat(value), (0,)) if axis is None else (value, as_shape(axis))
+    for number in range(np.broadcast_shapes((len(shifts),), (len(axes),))[0]):
+        own = as_axis(axes[number % len(axes)], result.ndim)
+        result = _rolled(result, shifts[number % len(shifts)], own)
+    return Array(movement.reshape(result, value.shape))
+
+
+def _repeated(x: Value, axis: int, outer: int, inner: int) -> Value:
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if outer * inner == 1:
+        return x
+    wide = movement.reshape(x, (*before, 1, length, 1, *after))
+    wide = movement.broadcast_to(wide, (*before, outer, length, inner, *after))
+    return movement.reshape(wide, (*before, outer * length * inner, *after))
+
+
+def tile(x: ArrayLike, repetitions: Axes, /) -> Array:
+    """Repeat the whole array along each axis."""
+    value, counts = value_of(x), as_lengths("tile", repetitions)
+    value = movement.reshape(value, (1,) * (len(counts) - value.ndim) + value.shape)
+    for axis, count in enumerate(counts, value.ndim - len(counts)):
+        value = _repeated(value, axis, count, 1)
+    return Array(value)
+
+
+def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Array:
+    """Repeat each element, by one count or by one each. The counts cannot be traced."""
+    value = flat(value_of(x)) if axis is None else value_of(x)
+    axis, counts = as_axis(axis or 0, value.ndim), on_host("repeat", repeats)
+    if counts.dtype.kind not in "iu" or counts.ndim > 1 or (counts < 0).any():
+        raise ValueError(f"repeat needs counts that are integers and not negative, got {counts}")
+    if counts.size == 1:
+        return Array(_repeated(value, axis, 1, counts.item()))
+    sources = np.repeat(np.arange(value.shape[axis]), counts.astype(INDEX))
+    return Array(Gather(axis)(value, value_of(sources)))
+
+
+def _taken(x: Value, axis: int, sources: np.ndarray[Any, Any]) -> Value:
+    """A run or a repeat of positions is a slice, which on a split axis moves only itself."""
+    steps = set(np.diff(sources).tolist())
+    if len(steps) > 1 or not steps <= {-1, 0, 1}:
+        return Gather(axis)(x, value_of(sources))
+    part = window.crop_axis(x, axis, int(sources.min()), int(sources.max()) + 1)
+    part = movement.Flip(axis)(part) if steps == {-1} else part
+    return movement.broadcast_to(part, (*x.shape[:axis], len(sources), *x.shape[axis + 1 :]))
+
+
+def pad(
+    x: ArrayLike, pad_width: Any, mode: str = "constant", *, constant_values: ArrayLike = 0
+) -> Array:
+    """Extend the array at both ends of each axis, as `np.pad` does.
+
+    Args:
+        x: The array.
+        pad_width: One width, a pair, or a pair for each axis.
+        mode: `"constant"`, `"edge"`, `"reflect"`, `"symmetric"` or `"wrap"`.
+        constant_values: One value, a pair, or a pair for each axis.
+    """
     value = value_of(x)
     widths = np.broadcast_to(pad_width, (value.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"pad needs non-negative integers as widths, got {pad_width}")
-    return Array(window.pad(value, widths.tolist()))
+    if mode not in PAD_MODES:
+        raise ValueError(f"pad needs a mode among {PAD_MODES}, got {mode!r}")
+    if mode == "constant" and type(constant_values) is int and constant_values == 0:
+        return Array(window.pad(value, widths.tolist()))
+    fills = Array(movement.broadcast_to(cast(constant_values, value.dtype), (value.ndim, 2)))
+    for axis, (before, after) in enumerate(widths.tolist()):
+
+        def margin(end: int, width: int, x: Value = value, axis: int = axis) -> list[Value]:
+            if mode == "constant":
+                shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
+                return [movement.broadcast_to(value_of(fills[axis, end]), shape)]
+            sources = np.pad(np.arange(x.shape[axis]), width, mode)  # type: ignore[call-overload]
+            return [_taken(x, axis, sources[-width:] if end else sources[:width])] if width else []
+
+        if before or after:
+            value = window.concatenate([*margin(0, before), value, *margin(1, after)], axis)
+    return Array(value)

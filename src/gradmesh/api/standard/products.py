@@ -5,14 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.dtypes import working
-from gradmesh.api.operands import promoted, value_of
+from gradmesh.api.operands import as_axes, as_axis, promoted, value_of
 from gradmesh.ir import Value
+from gradmesh.primitives import scalar
 from gradmesh.primitives.dot import Dot
 from gradmesh.primitives.elementwise import convert
-from gradmesh.primitives.movement import reshape, transpose
+from gradmesh.primitives.movement import move_axis, reshape, transpose
+from gradmesh.primitives.precision import working
 
-__all__ = ["matmul", "matrix_transpose"]
+__all__ = ["matmul", "matrix_transpose", "tensordot", "vecdot"]
+
+_MATRIX_PRODUCT = Dot((0, 1), (1, 2), (0, 2))
 
 
 def contract(
@@ -30,6 +33,8 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     x, y = promoted(x1, x2)
     if not x.ndim or not y.ndim:
         raise ValueError(f"matmul needs at least one axis each, got {x.shape} and {y.shape}")
+    if x.ndim == y.ndim == 2 and working(x.dtype) is x.dtype:
+        return Array(_MATRIX_PRODUCT(x, y))
     batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     row, inner, column = range(len(batch), len(batch) + 3)
 
@@ -49,3 +54,23 @@ def matrix_transpose(x: ArrayLike, /) -> Array:
     if value.ndim < 2:
         raise ValueError(f"matrix_transpose needs at least two axes, got shape {value.shape}")
     return Array(transpose(value, [*range(value.ndim - 2), value.ndim - 1, value.ndim - 2]))
+
+
+def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: int | Sequence[Sequence[int]] = 2) -> Array:
+    """Sum products over pairs of axes: the last `axes` of `x1` and first of `x2`, or two lists."""
+    x, y = promoted(x1, x2)
+    first, second = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(axes))
+    first, second = as_axes(first, x.ndim), as_axes(second, y.ndim)
+    if len(first) != len(second):
+        raise ValueError(f"tensordot needs as many axes of each array, got {axes}")
+    right = [first[second.index(a)] if a in second else x.ndim + a for a in range(y.ndim)]
+    result = [label for label in (*range(x.ndim), *right) if label not in first]
+    return Array(contract(x, range(x.ndim), y, right, result))
+
+
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
+    """`sum(conj(x1) * x2)` along an axis, broadcast over the others."""
+    x, y = (move_axis(v, as_axis(axis, v.ndim), v.ndim - 1) for v in promoted(x1, x2))
+    rows = reshape(scalar.conjugate(x), (*x.shape[:-1], 1, x.shape[-1]))
+    product = matmul(Array(rows), Array(reshape(y, (*y.shape, 1))))
+    return product.reshape(product.shape[:-2])

@@ -1,5 +1,6 @@
 """Reductions."""
 
+import builtins
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,28 +8,35 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.dtypes import as_dtype, working
+from gradmesh.api.dtypes import as_dtype, floating
 from gradmesh.api.operands import as_array, as_axes, as_axis, cast, common_dtype, value_of
-from gradmesh.api.standard import elementwise
+from gradmesh.api.standard import elementary, elementwise
+from gradmesh.api.standard.manipulation import broadcast_to, concat, flat
 from gradmesh.ir import BOOL, INDEX, DType
 from gradmesh.ir.types import FLOAT64, is_inexact
-from gradmesh.primitives import scalar
 from gradmesh.primitives.elementwise import StopGradient, convert
-from gradmesh.primitives.movement import iota, reshape
+from gradmesh.primitives.movement import full, reshape
+from gradmesh.primitives.ordering import Cumulative
+from gradmesh.primitives.precision import real_dtype, working
 from gradmesh.primitives.reduction import kept_shape, reduce
+from gradmesh.primitives.window import concatenate, crop_axis
 
 __all__ = [
     "all",
     "any",
-    "argmax",
-    "argmin",
+    "count_nonzero",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
     "logsumexp",
     "max",
     "mean",
     "min",
     "prod",
     "softmax",
+    "std",
     "sum",
+    "var",
 ]
 
 Axis = int | Sequence[int] | None
@@ -39,6 +47,8 @@ def _reduce(op: str, x: ArrayLike, dtype: DType, axis: Axis, keepdims: bool) -> 
     axes = as_axes(axis, value.ndim)
     if op in ("maximum", "minimum") and dtype != BOOL and 0 in [value.shape[a] for a in axes]:
         raise ValueError(f"the {op} of no elements is undefined, got shape {value.shape}")
+    if op in ("maximum", "minimum") and dtype.kind == "c":
+        raise TypeError(f"the {op} needs real numbers, got {dtype}")
     result = convert(reduce(op, value, axes), dtype)
     return Array(reshape(result, kept_shape(value.shape, axes)) if keepdims else result)
 
@@ -50,86 +60,167 @@ def _total_dtype(x: ArrayLike, dtype: Any) -> DType:
     return own if is_inexact(own) else np.dtype(np.uint64) if own.kind == "u" else INDEX
 
 
-def sum(x: ArrayLike, /, *, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Array:
+def sum(x: ArrayLike, /, axis: Axis = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The sum over some axes, or all."""
     return _reduce("add", x, _total_dtype(x, dtype), axis, keepdims)
 
 
-def prod(x: ArrayLike, /, *, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Array:
+def prod(x: ArrayLike, /, axis: Axis = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The product over some axes, or all."""
     return _reduce("multiply", x, _total_dtype(x, dtype), axis, keepdims)
 
 
-def max(x: ArrayLike, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+def max(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
     """The largest element, or NaN if there is one."""
     return _reduce("maximum", x, common_dtype(x), axis, keepdims)
 
 
-def min(x: ArrayLike, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+def min(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
     """The smallest element, or NaN if there is one."""
     return _reduce("minimum", x, common_dtype(x), axis, keepdims)
 
 
-def any(x: ArrayLike, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+def any(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
     """Whether some element is true."""
     return _reduce("maximum", x, BOOL, axis, keepdims)
 
 
-def all(x: ArrayLike, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+def all(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
     """Whether every element is true."""
     return _reduce("minimum", x, BOOL, axis, keepdims)
 
 
-def mean(x: ArrayLike, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+def count_nonzero(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
+    """How many elements are not zero."""
+    return sum(Array(cast(x, BOOL)), axis, keepdims=keepdims)
+
+
+def _widened(x: ArrayLike, dtype: Any = None) -> tuple[Array, DType]:
+    """The array as statistics are computed on it, and the dtype of their result."""
+    own = common_dtype(x) if dtype is None else as_dtype(dtype)
+    result = own if is_inexact(own) else FLOAT64
+    return Array(cast(x, working(result))), result
+
+
+def _count(x: Array, axis: Axis) -> int:
+    return math.prod(x.shape[a] for a in as_axes(axis, x.ndim))
+
+
+def mean(x: ArrayLike, /, axis: Axis = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The arithmetic mean."""
+    wide, result = _widened(x, dtype)
+    return Array(cast(sum(wide, axis, keepdims=keepdims) / _count(wide, axis), result))
+
+
+def _variance(x: ArrayLike, axis: Axis, lost: float, keepdims: bool) -> tuple[Array, DType]:
+    wide, result = _widened(x)
+    centred = wide - mean(wide, axis, keepdims=True)
+    squares = elementwise.real(centred * elementwise.conj(centred))
+    return sum(squares, axis, keepdims=keepdims) / builtins.max(
+        0, _count(wide, axis) - lost
+    ), real_dtype(result)
+
+
+def var(
+    x: ArrayLike,
+    /,
+    axis: Axis = None,
+    *,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0,
+) -> Array:
+    """The variance, over the count less `correction`, which NumPy calls `ddof`."""
+    return Array(cast(*_variance(x, axis, correction or ddof, keepdims)))
+
+
+def std(
+    x: ArrayLike,
+    /,
+    axis: Axis = None,
+    *,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0,
+) -> Array:
+    """The square root of `var`."""
+    variance, dtype = _variance(x, axis, correction or ddof, keepdims)
+    return Array(cast(elementary.sqrt(variance), dtype))
+
+
+def _cumulative(
+    op: str, x: ArrayLike, axis: int | None, dtype: Any, include_initial: bool
+) -> Array:
+    result = _total_dtype(x, dtype)
+    value = convert(cast(x, result), working(result))
+    if axis is None and value.ndim > 1:
+        raise ValueError(f"a cumulative result of shape {value.shape} needs axis=")
+    value = flat(value) if axis is None else value
+    axis = as_axis(axis or 0, value.ndim)
+    first = full(value.type.with_shape(kept_shape(value.shape, [axis])), op == "multiply")
+    running = concatenate([*[first] * include_initial, Cumulative(op, axis)(value)], axis)
+    return Array(convert(running, result))
+
+
+def cumulative_sum(
+    x: ArrayLike, /, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    """Running sums along an axis; with `include_initial`, from a first 0."""
+    return _cumulative("add", x, axis, dtype, include_initial)
+
+
+def cumulative_prod(
+    x: ArrayLike, /, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    """Running products along an axis; with `include_initial`, from a first 1."""
+    return _cumulative("multiply", x, axis, dtype, include_initial)
+
+
+def diff(
+    x: ArrayLike,
+    /,
+    n: int = 1,
+    axis: int = -1,
+    *,
+    prepend: ArrayLike = None,
+    append: ArrayLike = None,
+) -> Array:
+    """The differences of neighbours along an axis, taken `n` times."""
+    if n < 0:
+        raise ValueError(f"diff needs an order that is not negative, got {n}")
     x = as_array(x)
-    dtype = x.dtype if is_inexact(x.dtype) else FLOAT64
-    count = math.prod(x.shape[a] for a in as_axes(axis, x.ndim))
-    total = sum(x, axis=axis, dtype=working(dtype), keepdims=keepdims)
-    return elementwise.divide(total, count).astype(dtype)
+    axis = as_axis(axis, x.ndim)
+    parts = [part for part in (prepend, x, append) if part is not None]
+    slab = kept_shape(x.shape, [axis])
+    x = concat([p if np.ndim(p) else broadcast_to(p, slab) for p in parts], axis) if n else x
+    subtract = elementwise.not_equal if x.dtype == BOOL else elementwise.subtract
+    for _ in range(builtins.min(n, x.shape[axis])):
+        value, last = value_of(x), x.shape[axis] - 1
+        x = subtract(
+            Array(crop_axis(value, axis, 1, last + 1)), Array(crop_axis(value, axis, 0, last))
+        )
+    return x
 
 
-def _first_extreme(op: str, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
-    value = StopGradient()(value_of(x))
-    value, ndim = convert(value, working(value.dtype)), value.ndim
-    if axis is None:
-        position = _first_extreme(op, Array(reshape(value, (value.type.size,))), 0, False)
-        return position.reshape((1,) * ndim * keepdims)
-    axis = as_axis(axis, ndim)
-    best = value_of(_reduce(op, Array(value), value.dtype, axis, True))
-    hits = scalar.bitwise_or(scalar.equal(value, best), scalar.not_equal(value, value))
-    # Narrow positions fit twice as many lanes in a vector.
-    narrow = np.dtype(np.int32) if value.shape[axis] < 2**31 else INDEX
-    positions = scalar.where(hits, convert(iota(value.shape, axis), narrow), value.shape[axis])
-    return _reduce("minimum", Array(positions), narrow, axis, keepdims).astype(INDEX)
-
-
-def argmax(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
-    """The position of the first largest element."""
-    return _first_extreme("maximum", x, axis, keepdims)
-
-
-def argmin(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
-    """The position of the first smallest element."""
-    return _first_extreme("minimum", x, axis, keepdims)
-
-
-def _peak(x: Array, axis: Axis) -> Array:
-    """A finite shift that keeps exponentials from overflowing."""
-    peak = max(Array(StopGradient()(value_of(x))), axis=axis, keepdims=True)
-    return elementwise.where(abs(peak) < math.inf, peak, 0)
+def _shifted(x: ArrayLike, axis: Axis) -> tuple[Array, Array, DType]:
+    """The array less a finite peak, which keeps exponentials from overflowing; and that peak."""
+    dtype = floating(common_dtype(x))
+    wide = Array(cast(x, working(dtype)))
+    real, axes = StopGradient()(value_of(elementwise.real(wide))), as_axes(axis, wide.ndim)
+    peak = Array(reshape(reduce("maximum", real, axes), kept_shape(wide.shape, axes)))
+    peak = elementwise.where(elementary.isfinite(peak), peak, 0)
+    return elementwise.subtract(wide, peak), peak, dtype
 
 
 def softmax(x: ArrayLike, /, axis: Axis = -1) -> Array:
     """Exponentials, scaled to sum to 1."""
-    x = as_array(x)
-    weights = elementwise.exp(x - _peak(x, axis))
-    return elementwise.divide(weights, sum(weights, axis=axis, keepdims=True))
+    shifted, _, dtype = _shifted(x, axis)
+    weights = elementary.exp(shifted)
+    return Array(cast(weights / sum(weights, axis, keepdims=True), dtype))
 
 
 def logsumexp(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
     """`log(sum(exp(x)))`, without overflow."""
-    x = as_array(x)
-    peak = _peak(x, axis)
-    total = sum(elementwise.exp(x - peak), axis=axis, keepdims=keepdims)
-    return elementwise.add(elementwise.log(total), peak.reshape(total.shape))
+    shifted, peak, dtype = _shifted(x, axis)
+    total = sum(elementary.exp(shifted), axis, keepdims=keepdims)
+    return Array(cast(elementary.log(total) + peak.reshape(total.shape), dtype))

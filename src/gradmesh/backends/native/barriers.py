@@ -41,7 +41,7 @@ def share(op: Share, frame: Frame, operands: Sequence[Tensor]) -> list[Tensor]:
             )
             posted.append(frame.store(x, View(x.type, pointer)))
     received = [(Buffer(), thread, offsets[slot]) for thread, slot, _ in op.reads]
-    _meet(frame, Barrier(lent, received, op.lends, reads=roots(posted)))
+    _meet(frame, Barrier(lent, received, op.lends, op.timeout, reads=roots(posted)))
     frame.lent = roots(posted) | {frame.effects} if op.lends else set()
     return [
         View(read[2], pointer) for read, (pointer, _, _) in zip(op.reads, received, strict=True)

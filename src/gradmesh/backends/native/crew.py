@@ -5,12 +5,16 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
 from gradmesh.backends.native.support import WORDS, State, Worker, support
 from gradmesh.ir import NDArray
 from gradmesh.layout.job import core_count
+from gradmesh.layout.mesh import on_close
+from gradmesh.runtime.threads import pinned
 
 
 def aligned(nbytes: int) -> NDArray:
@@ -32,7 +36,7 @@ class Crew:
         self.size = size
         self._words = aligned(8 * WORDS * size).view(np.int64).reshape(size, WORDS)
         self.address: int = self._words.ctypes.data
-        self._threads = [self._start(worker) for worker in self._words]
+        self.threads = [self._start(worker) for worker in self._words]
 
     def _start(self, worker: NDArray) -> threading.Thread:
         allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -48,7 +52,7 @@ class Crew:
         return thread
 
     def stop(self) -> None:
-        for worker, thread in zip(self._words, self._threads, strict=True):
+        for worker, thread in zip(self._words, self.threads, strict=True):
             support().signal(worker.ctypes.data, State.STOPPED)
             thread.join()
             ctypes.pythonapi.PyThread_free_lock(ctypes.c_void_p(int(worker[Worker.LOCK])))
@@ -56,6 +60,24 @@ class Crew:
 
 idle: list[Crew] = []
 os.register_at_fork(after_in_child=idle.clear)
+
+
+def _dismiss(_: object) -> None:
+    with suppress(IndexError):
+        while True:
+            idle.pop().stop()
+
+
+on_close.append(_dismiss)
+
+
+@contextmanager
+def pinned_to(crew: Crew | None, cores: Sequence[int]) -> Iterator[None]:
+    """Keep a crew's first workers on these cores."""
+    with ExitStack() as stack:
+        for thread, core in zip(crew.threads if crew else (), cores, strict=False):
+            stack.enter_context(pinned(core, thread.native_id or 0))
+        yield
 
 
 def borrow(size: int) -> Crew:

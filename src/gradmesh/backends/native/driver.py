@@ -10,6 +10,7 @@ from gradmesh.backends.native.expressions import Buffer
 from gradmesh.backends.native.kernels import emit_kernel
 from gradmesh.backends.native.matmul import emit_product
 from gradmesh.backends.native.memory import Arena
+from gradmesh.backends.native.parallel import emit_parallel
 from gradmesh.backends.native.statements import (
     Barrier,
     Block,
@@ -19,22 +20,26 @@ from gradmesh.backends.native.statements import (
     Offset,
     OpenTape,
     Outbox,
+    Parallel,
     Product,
     Statement,
     TapeEntry,
     While,
 )
 from gradmesh.backends.native.support import (
+    CHUNK_BYTES,
     TAPE_WORDS,
     Context,
     Request,
     call_python,
+    clock,
     mailbox,
     word,
 )
 from gradmesh.backends.native.tensors import View
 from gradmesh.ir import BOOL, INDEX
 from gradmesh.primitives.callback import Callback
+from gradmesh.primitives.communication import Remote
 
 # A loop looks at the clock after about this many operations.
 POLL_WORK = 1 << 20
@@ -46,6 +51,7 @@ class Driver:
     """Attributes:
     host_calls: What each request number of the program stands for.
     tapes: The statement that opens each tape, in the order of their headers.
+    timed: The kind and source line of each statement whose time is recorded.
     """
 
     def __init__(
@@ -55,11 +61,15 @@ class Driver:
         block: Block,
         external: Mapping[Buffer, tuple[int, int]],
         helpers: dict[Any, str],
+        is_timed: bool,
     ) -> None:
         """`external` gives buffers as a position among the call's arrays and a byte offset."""
         self.arena = Arena(block)
         self.host_calls: list[HostCall] = []
         self.tapes: list[OpenTape] = []
+        timed = [s for s in block.walk() if is_timed and _kind(s)]
+        self.timed = [(_kind(statement), statement.source) for statement in timed]
+        self._timers = {statement: number for number, statement in enumerate(timed)}
         self._code = code = Function(module, POINTER, result=BOOL)
         self._context = code.parameters[0]
         self._external = external
@@ -102,7 +112,11 @@ class Driver:
 
     def _run(self, block: Block) -> None:
         for statement in block.statements:
+            start = clock(self._code) if statement in self._timers else None
             self._emit(statement)
+            if start:
+                number = self._timers[statement]
+                self._code.run("gm_record", self._context, number, len(self._timers), start)
 
     @functools.singledispatchmethod
     def _emit(self, statement: Statement) -> None:
@@ -119,6 +133,10 @@ class Driver:
         name = emit_product(self._code.module, product, self._helpers)
         addresses = map(self._address, (product.result, product.left, product.right))
         self._code.run(name, *addresses, self._pointer(product.scratch))
+
+    @_emit.register
+    def _parallel(self, statement: Parallel) -> None:
+        self._stop_if(emit_parallel(self._context, statement, self._pointer, self._helpers))
 
     @_emit.register
     def _offset(self, offset: Offset) -> None:
@@ -138,13 +156,9 @@ class Driver:
     def _tape_entry(self, entry: TapeEntry) -> None:
         code, nbytes = self._code, entry.nbytes + -entry.nbytes % (64 if entry.nbytes > 256 else 8)
         header, position = self._address(entry.handle).load(POINTER), self._scalar(entry.position)
-        arguments = [
-            self._context,
-            header,
-            position,
-            nbytes,
-            code.constant(entry.overwritten, BOOL),
-        ]
+        shift = min(12, (CHUNK_BYTES // max(1, nbytes) // 2).bit_length())
+        overwritten = code.constant(entry.overwritten, BOOL)
+        arguments = [self._context, header, position, nbytes, shift, overwritten]
         address = code.call("gm_tape_entry", arguments, POINTER)
         self._stop_if(address.equals(0))
         self._point(entry.pointer, address)
@@ -161,7 +175,8 @@ class Driver:
     def _barrier(self, barrier: Barrier) -> None:
         for offset, view in barrier.lent:
             self._next_outbox().at(offset).store(self._address(view))
-        self._stop_if(self._code.call("gm_barrier", [self._context], BOOL))
+        nanoseconds = int(min((barrier.timeout or 0) * 1e9, 2**62))
+        self._stop_if(self._code.call("gm_barrier", [self._context, nanoseconds], BOOL))
         for pointer, thread, offset in barrier.received:
             slot = mailbox(self._context, thread, word(self._context, Context.EPOCH).load()).at(
                 offset
@@ -170,17 +185,17 @@ class Driver:
 
     @_emit.register
     def _host_call(self, call: HostCall) -> None:
-        if call.op == Callback(None):
-            return
         code, views = self._code, [*call.operands, *call.results]
+        if call.op == Callback(None) or (isinstance(call.op, Remote) and not views):
+            return
         with code.when(
             self._scalar(call.condition) if call.condition else code.constant(True, BOOL)
         ):
             addresses = code.stack(f"[{len(views)} x ptr]")
             for position, view in enumerate(views):
                 word(addresses, position).store(self._address(view))
-            request = len(self.host_calls)
-            self._stop_if(call_python(self._context, request, addresses.cast("ptrtoint", INDEX)))
+            request, table = len(self.host_calls), addresses.cast("ptrtoint", INDEX)
+            self._stop_if(call_python(self._context, request, table, len(call.operands)))
         self.host_calls.append(call)
 
     @_emit.register
@@ -206,7 +221,19 @@ class Driver:
                 self._run(branch)
 
 
+def _kind(statement: Statement) -> str:
+    """A statement's name in a profile, if it has one."""
+    if isinstance(statement, Parallel):
+        return _kind(statement.parts[0])
+    if isinstance(statement, HostCall):
+        op = statement.op
+        return "" if statement.condition else "messages" if isinstance(op, Remote) else op.name
+    return {Kernel: "kernel", Product: "product", Barrier: "collective"}.get(type(statement), "")
+
+
 def _work(statement: Statement) -> int:
+    if isinstance(statement, Parallel):
+        return sum(map(_work, statement.parts))
     if isinstance(statement, Kernel):
         return len(statement.nodes) * math.prod(axis.length for axis in statement.axes)
     if isinstance(statement, Product):

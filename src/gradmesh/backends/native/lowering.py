@@ -10,9 +10,10 @@ from gradmesh.backends.native.statements import Block, Choice, Statement, While,
 from gradmesh.backends.native.tensors import Formula, Tensor, View
 from gradmesh.ir import Equation, Program, Value, Var
 from gradmesh.layout import Box, box_shape
+from gradmesh.primitives.boxes import DynamicUpdate
 from gradmesh.primitives.communication import Share
 from gradmesh.primitives.control import Loop, Switch
-from gradmesh.primitives.indexing import DynamicUpdate, Scatter
+from gradmesh.primitives.indexing import Scatter
 from gradmesh.primitives.tape import ReadTape
 
 
@@ -20,7 +21,6 @@ def lower_device(
     program: Program,
     inputs: Sequence[View],
     outputs: Sequence[tuple[Box, View] | None],
-    uses_all_cores: bool,
 ) -> Block:
     """Statements that write the given part of each output to its view.
 

@@ -16,12 +16,13 @@ from gradmesh.backends.native.statements import Kernel, Offset, OpenTape, Store,
 from gradmesh.backends.native.tensors import Formula, Tensor, View
 from gradmesh.backends.storage import row_major
 from gradmesh.ir import BOOL, ArrayType, Primitive, Shape, Var
+from gradmesh.primitives.boxes import DynamicSlice, DynamicUpdate
 from gradmesh.primitives.elementwise import SCALAR_OPS, Bitcast, CheckIndex, Convert, Elementwise
-from gradmesh.primitives.indexing import DynamicSlice, DynamicUpdate, Gather, Scatter
+from gradmesh.primitives.indexing import Gather, Scatter
 from gradmesh.primitives.movement import Broadcast, Flip, Iota, Reshape, Transpose
 from gradmesh.primitives.reduction import Reduce, identity
 from gradmesh.primitives.tape import NewTape, WriteTape
-from gradmesh.primitives.window import Concatenate, Window
+from gradmesh.primitives.window import Concatenate, Stride, Window
 
 # Joining more pieces than this in a formula would test too many guards for each element.
 MOST_PIECES = 4
@@ -107,7 +108,12 @@ def _transpose(op: Transpose, frame: Frame, result: Var, x: Tensor) -> Tensor:
 
 @lower.register
 def _flip(op: Flip, frame: Frame, result: Var, x: Tensor) -> Tensor:
-    return tensors.flipped(x, op.axis)
+    return tensors.stepped(x, op.axis, x.shape[op.axis] - 1, -1, x.shape)
+
+
+@lower.register
+def _stride(op: Stride, frame: Frame, result: Var, x: Tensor) -> Tensor:
+    return tensors.stepped(x, op.axis, 0, op.step, result.shape)
 
 
 @lower.register
@@ -225,9 +231,19 @@ def _run_of(frame: Frame, x: View, axis: int, start: Tensor, size: int) -> View:
     return _part(View(x.type, pointer, x.strides, x.offset), axis, 0, size)
 
 
+def _box_of(
+    frame: Frame, x: View, axes: Sequence[int], starts: Sequence[Tensor], shape: Shape
+) -> View:
+    for axis, start in zip(axes, starts, strict=True):
+        x = _run_of(frame, x, axis, start, shape[axis])
+    return x
+
+
 @lower.register
-def _dynamic_slice(op: DynamicSlice, frame: Frame, result: Var, x: Tensor, start: Tensor) -> Tensor:
-    return _run_of(frame, frame.view(x), op.axis, start, op.size)
+def _dynamic_slice(
+    op: DynamicSlice, frame: Frame, result: Var, x: Tensor, *starts: Tensor
+) -> Tensor:
+    return _box_of(frame, frame.view(x), op.axes, starts, result.shape)
 
 
 def _write(frame: Frame, update: Tensor, target: View, mode: str) -> None:
@@ -238,13 +254,13 @@ def _write(frame: Frame, update: Tensor, target: View, mode: str) -> None:
 
 @lower.register
 def _dynamic_update(
-    op: DynamicUpdate, frame: Frame, result: Var, x: Tensor, update: Tensor, start: Tensor
+    op: DynamicUpdate, frame: Frame, result: Var, x: Tensor, update: Tensor, *starts: Tensor
 ) -> Tensor | None:
     if op.mode == "add" and not scalars.is_supported("add", x.dtype):
         return None
-    update, start = frame.detached(update, _memory(x)), frame.detached(start, _memory(x))
+    update, *corner = (frame.detached(other, _memory(x)) for other in (update, *starts))
     target = frame.claim(x)
-    _write(frame, update, _run_of(frame, target, op.axis, start, update.shape[op.axis]), op.mode)
+    _write(frame, update, _box_of(frame, target, op.axes, corner, update.shape), op.mode)
     return target
 
 

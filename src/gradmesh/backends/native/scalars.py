@@ -11,6 +11,7 @@ from gradmesh.backends.native import division, elementary, floats, jit, powers, 
 from gradmesh.backends.native.code import Register, type_name
 from gradmesh.ir import BOOL, INDEX, DType
 from gradmesh.ir.types import BFLOAT16, FLOAT32, FLOAT64, HALVES
+from gradmesh.primitives.random import threefry_words
 
 UINT32: DType = np.dtype(np.uint32)
 _PLAIN = [*HALVES, FLOAT32, FLOAT64, *(np.dtype(f"{k}{n}") for k in "iu" for n in (1, 2, 4, 8))]
@@ -34,6 +35,13 @@ def _shift(x: Register, count: Register, left: bool) -> Any:
 
 def _bitcast(dtype: DType) -> Callable[[Register], Register]:
     return lambda x: x.cast("bitcast", dtype)
+
+
+def _threefry(key: Register, counter: Register) -> Register:
+    words = [half.cast("trunc", UINT32) for x in (key, counter) for half in (x >> 32, x)]
+    high, low = (word.cast("zext", key.dtype) for word in threefry_words(*words))
+    bits: Register = high << 32 | low
+    return bits
 
 
 def _sign(x: Register) -> Any:
@@ -101,6 +109,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "atan2": trigonometry.atan2,
     "hypot": trigonometry.hypot,
     "pow": powers.power,
+    "threefry": _threefry,
 }
 
 
@@ -177,15 +186,16 @@ def _widen_half(x: Register) -> Register:
 def _narrow_to_half(x: Register, dtype: DType) -> Register:
     single = convert(x, FLOAT32)
     bits = single.cast("bitcast", UINT32)
-    if dtype == BFLOAT16:
-        rounded = bits + 0x7FFF + ((bits >> 16) & 1)
-        bits = single.differs(single).select(bits | 0x400000, rounded)
-        return (bits >> 16).cast("trunc", dtype)
     if x.dtype == FLOAT64:
         # Rounding to odd first keeps two roundings from differing from one.
         back = convert(single, FLOAT64)
         truncated = (back.intrinsic("fabs") > x.intrinsic("fabs")).select(bits - 1, bits)
-        single = back.differs(x).select(truncated | 1, bits).cast("bitcast", FLOAT32)
+        bits = back.differs(x).select(truncated | 1, bits)
+        single = bits.cast("bitcast", FLOAT32)
+    if dtype == BFLOAT16:
+        rounded = bits + 0x7FFF + ((bits >> 16) & 1)
+        bits = single.differs(single).select(bits | 0x400000, rounded)
+        return (bits >> 16).cast("trunc", dtype)
     if not _converts_halves():
         return _narrow_by_bits(single).cast("trunc", dtype)
     half = x.code.emit(f"fptrunc {single} to {_half_type(x.lanes)}", dtype, x.lanes)

@@ -182,6 +182,7 @@ class Barrier(Statement):
     lent: Sequence[tuple[int, View]] = ()
     received: Sequence[tuple[Buffer, int, int]] = ()
     indirect: bool = False
+    timeout: float | None = None
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ Functions that can fail return whether they did. The cause is then in the thread
 """
 
 import ctypes
+import mmap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
-from gradmesh.backends.native import jit
+from gradmesh.backends.native import disk, jit
 from gradmesh.backends.native.code import BYTE, INT32, POINTER, Function, Module, Register, Variable
 from gradmesh.ir import BOOL, INDEX
 
@@ -26,6 +27,13 @@ class Context(IntEnum):
 
     ENTRY, THREAD, THREADS, ARENA, TAPES, MAILBOXES, MAILBOX_BYTES, ABORT = range(8)
     HOST, SPINS, EPOCH, LAST_POLL, ERROR, ERROR_VALUE, ERROR_TRACEBACK, ARRAYS = range(8, 16)
+    WORKERS, TIMINGS = range(16, 18)
+
+
+class Tape(IntEnum):
+    """A tape's header. `TABLE` lists its chunks, of which those from `RESIDENT` on are in files."""
+
+    LENGTH, TABLE, CHUNKS, RESIDENT, CURRENT = range(5)
 
 
 class Worker(IntEnum):
@@ -46,8 +54,11 @@ class Request(IntEnum):
 
 # Contexts and workers are this many words apart, so that no two share a cache line.
 WORDS = 32
-# A tape's header holds its length, and the address of each chunk. Chunk c has 2**c entries.
-TAPE_WORDS = 64
+TAPE_WORDS = 8
+# A tape grows by about this much at a time, or by one entry, but by no more than 4,096 entries.
+CHUNK_BYTES = 1 << 22
+# A profile keeps the times of this many runs of statements for each thread, and totals of all.
+MOST_EVENTS = 100_000
 
 
 def word(record: Register, field: int) -> Register:
@@ -76,7 +87,7 @@ def _succeed(code: Function) -> None:
     code.give(code.constant(False, BOOL))
 
 
-def _now(code: Function) -> Any:
+def clock(code: Function) -> Any:
     parts = code.stack("[2 x i64]")
     code.call("clock_gettime", [code.constant(time.CLOCK_MONOTONIC, INT32), parts], INT32)
     return parts.load() * 10**9 + word(parts, 1).load()
@@ -112,7 +123,7 @@ def _poll(module: Module) -> None:
     code = Function(module, POINTER, INDEX, INDEX, INDEX, result=BOOL)
     context, request, first, second = code.parameters
     _fail_if(is_aborted(context))
-    now, last = _now(code), word(context, Context.LAST_POLL)
+    now, last = clock(code), word(context, Context.LAST_POLL)
     with code.when(now - last.load() > POLL_NANOSECONDS):
         last.store(now)
         code.give(code.call("gm_call_python", [context, request, first, second], BOOL))
@@ -133,7 +144,7 @@ def _patiently(code: Function, spins: Register) -> Iterator[tuple[str, Any, Any]
         if jit.host().is_x86:
             code.run("llvm.x86.sse2.pause")
         with code.when(count >= spins):
-            now = _now(code)
+            now = clock(code)
             began.set(count.equals(spins).select(now, began.get()))
             code.call("sched_yield", [], INT32)
             yield leave, test, now - began.get()
@@ -152,8 +163,8 @@ def mailbox(context: Register, thread: Any, epoch: Any) -> Register:
 
 
 def _barrier(module: Module) -> None:
-    code = Function(module, POINTER, result=BOOL)
-    (context,) = code.parameters
+    code = Function(module, POINTER, INDEX, result=BOOL)
+    context, timeout = code.parameters
     epoch = word(context, Context.EPOCH).load() + 1
     word(context, Context.EPOCH).store(epoch)
     _release(mailbox(context, word(context, Context.THREAD).load(), epoch), epoch)
@@ -162,7 +173,7 @@ def _barrier(module: Module) -> None:
         with _patiently(code, word(context, Context.SPINS).load()) as (leave, test, waited):
             with code.appending(test), code.when(_acquire(flag) >= epoch):
                 code.leave(leave)
-            _fail_if(code.call("gm_poll", [context, int(Request.STALLED), peer, waited], BOOL))
+            _fail_if(code.call("gm_poll", [context, int(Request.STALLED), timeout, waited], BOOL))
             _doze(code, waited)
     _succeed(code)
     code.finish("gm_barrier")
@@ -170,20 +181,24 @@ def _barrier(module: Module) -> None:
 
 def _tape_entry(module: Module) -> None:
     """The address of an entry, or null. Entries that come into being on the way are zeroed."""
-    code = Function(module, POINTER, POINTER, INDEX, INDEX, BOOL, result=POINTER)
-    context, header, position, nbytes, overwritten = code.parameters
+    code = Function(module, POINTER, POINTER, INDEX, INDEX, INDEX, BOOL, result=POINTER)
+    context, header, position, nbytes, shift, overwritten = code.parameters
     with code.forever():
         length = header.load()
         current = (position < length).select(position, length)
-        chunk = 63 - code.call("llvm.ctlz", [current + 1, code.constant(True, BOOL)], INDEX)
-        slot, capacity = header.at(chunk + 1, INDEX), code.constant(1) << chunk
-        with code.when(slot.load().equals(0)):
-            failed = call_python(
-                context, Request.GROW, slot.cast("ptrtoint", INDEX), capacity * nbytes
-            )
-            with code.when(failed):
+        chunk = current >> shift
+        with code.when(chunk >= word(header, Tape.CHUNKS).load(), rarely=True):
+            address = header.cast("ptrtoint", INDEX)
+            with code.when(call_python(context, Request.GROW, address, nbytes << shift)):
                 code.give(code.constant(0, POINTER))
-        entry = slot.load(POINTER).at((current + 1 - capacity) * nbytes)
+        table, before = word(header, Tape.TABLE).load(POINTER), word(header, Tape.CURRENT).load()
+        with code.when(chunk.differs(before), rarely=True):
+            word(header, Tape.CURRENT).store(chunk)
+            with code.when(before >= word(header, Tape.RESIDENT).load()):
+                # A file keeps its pages' contents, so this only lets them leave the process.
+                left, advice = table.at(before, INDEX), code.constant(mmap.MADV_DONTNEED, INT32)
+                code.call("madvise", [left.load(POINTER), nbytes << shift, advice], INT32)
+        entry = table.at(chunk, INDEX).load(POINTER).at((current - (chunk << shift)) * nbytes)
         arrived = current.equals(position)
         with code.when(current.equals(length)):
             header.store(length + 1)
@@ -193,6 +208,22 @@ def _tape_entry(module: Module) -> None:
         with code.when(arrived):
             code.give(entry)
     code.finish("gm_tape_entry")
+
+
+def _record(module: Module) -> None:
+    """Add a statement's run to the thread's timings, whose events follow `count` totals."""
+    code = Function(module, POINTER, INDEX, INDEX, INDEX)
+    context, statement, count, start = code.parameters
+    timings, end = word(context, Context.TIMINGS).load(POINTER), clock(code)
+    for field, amount in ((1, end - start), (2, code.constant(1))):
+        total = timings.at(statement * 2 + field, INDEX)
+        total.store(total.load() + amount)
+    events = timings.load()
+    with code.when(events < MOST_EVENTS):
+        timings.store(events + 1)
+        for field, value in enumerate((statement, start, end), 1):
+            timings.at(count * 2 + events * 3 + field, INDEX).store(value)
+    code.finish("gm_record")
 
 
 def _run_entry(context: Register) -> None:
@@ -236,7 +267,8 @@ def _launch(module: Module) -> None:
     first, workers, arrays = code.parameters
     others = word(first, Context.THREADS).load() - 1
     word(first, Context.ARRAYS).store(arrays)
-    now = _now(code)
+    word(first, Context.WORKERS).store(workers)
+    now = clock(code)
     word(first, Context.LAST_POLL).store(now)
     with code.when(others > 0), code.count(0, others) as number:
         worker, context = workers.at(number * WORDS, INDEX), first.at((number + 1) * WORDS, INDEX)
@@ -257,15 +289,23 @@ def _launch(module: Module) -> None:
     code.finish("gm_launch")
 
 
+_FUNCTIONS = (_call_python, _poll, _barrier, _tape_entry, _record, _serve, _signal, _launch)
+
+
+def _assembled() -> bytes:
+    module = Module()
+    for define in _FUNCTIONS:
+        define(module)
+    return jit.assemble(str(module))
+
+
 class Support:
     def __init__(self) -> None:
-        module = Module()
-        for define in (_call_python, _poll, _barrier, _tape_entry, _serve, _signal, _launch):
-            define(module)
-        self._library = jit.load(jit.assemble(str(module)), module.exports, {})
+        names = [f"gm{define.__name__}" for define in _FUNCTIONS]
+        self._library = jit.load(disk.cached("support", _assembled), names, {})
         # Workers may still be inside this code when the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))
-        self.symbols: dict[str, int] = {name: self._library[name] for name in module.exports}
+        self.symbols: dict[str, int] = {name: self._library[name] for name in names}
         address, integer = ctypes.c_void_p, ctypes.c_int64
         self.serve = ctypes.CFUNCTYPE(None, address)(self.symbols["gm_serve"])
         self.signal = ctypes.CFUNCTYPE(None, address, integer)(self.symbols["gm_signal"])

@@ -200,12 +200,11 @@ def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
     return x.moved(shape, lambda index: tuple(index[order.index(a)] for a in range(len(order))))
 
 
-def flipped(x: Tensor, axis: int) -> Tensor:
+def stepped(x: Tensor, axis: int, start: int, step: int, shape: Shape) -> Tensor:
     def locate(index: Index) -> Index:
-        mirrored = Affine.combine(x.shape[axis] - 1, [(index[axis], -1)])
-        return (*index[:axis], mirrored, *index[axis + 1 :])
+        return (*index[:axis], Affine.combine(start, [(index[axis], step)]), *index[axis + 1 :])
 
-    return x.moved(x.shape, locate)
+    return x.moved(shape, locate)
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor | None:

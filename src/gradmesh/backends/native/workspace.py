@@ -1,111 +1,82 @@
-"""The memory that one call of a compiled program works in, and its way back into Python."""
+"""The memory that one call of a compiled program works in."""
 
-import contextvars
 import ctypes
-import types
 from collections.abc import Sequence
 
 import numpy as np
 
 from gradmesh.backends.native import crew
-from gradmesh.backends.native.chunks import Chunks
-from gradmesh.backends.native.driver import Driver
-from gradmesh.backends.native.statements import HostCall
-from gradmesh.backends.native.support import WORDS, Context, Request, support
-from gradmesh.backends.native.tensors import View
-from gradmesh.errors import CollectiveTimeout
+from gradmesh.backends.native.host import Host
+from gradmesh.backends.native.image import Image, Source
+from gradmesh.backends.native.support import MOST_EVENTS, WORDS, Context, support
+from gradmesh.errors import PeerFailure
 from gradmesh.ir import NDArray
-from gradmesh.layout import Mesh
+from gradmesh.runtime.threads import pinned
 
-
-class _Host:
-    """What machine code calls."""
-
-    def __init__(self, drivers: Sequence[Driver], mesh: Mesh) -> None:
-        self._calls = [driver.host_calls for driver in drivers]
-        self._mesh = mesh
-        self.chunks = [Chunks(driver.tapes) for driver in drivers]
-
-    def __call__(self, thread: int, request: int, first: int, second: int) -> None:
-        if request >= 0:
-            # No trace or scope of the caller applies inside a running program.
-            contextvars.Context().run(_evaluate, self._calls[thread][request], first)
-        elif request == Request.GROW:
-            self.chunks[thread].grow(first, second)
-        elif request == Request.STALLED and second > self._mesh.timeout * 1e9:
-            late = self._mesh.local_device_ids[first]
-            raise CollectiveTimeout(
-                f"device {late} did not reach a collective within {self._mesh.timeout} s; "
-                "if it is only slow, raise the mesh's timeout=",
-                [late],
-            )
-
-
-def _array(view: View, address: int) -> NDArray:
-    size = view.dtype.itemsize
-    if not view.size:
-        return np.empty(view.shape, view.dtype)
-    interface = {
-        "version": 3,
-        "data": (address, False),
-        "typestr": f"|V{size}",
-        "shape": view.shape,
-        "strides": tuple(stride * size for stride in view.strides),
-    }
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(view.dtype)
-
-
-@np.errstate(all="ignore")
-def _evaluate(call: HostCall, table: int) -> None:
-    """The operands are the program's own memory, so an operation must copy what it keeps."""
-    views = [*call.operands, *call.results]
-    arrays = list(map(_array, views, (ctypes.c_int64 * len(views)).from_address(table)))
-    results = call.op.evaluate(*arrays[: len(call.operands)])
-    for target, result in zip(arrays[len(call.operands) :], results, strict=True):
-        target[...] = result
+# After a failure, MPI may still be moving data to or from a workspace.
+_abandoned: list[object] = []
 
 
 class Workspace:
-    def __init__(
-        self, drivers: Sequence[Driver], entries: Sequence[int], mailbox_bytes: int, mesh: Mesh
-    ) -> None:
-        count = len(drivers)
-        self._others = count - 1
-        self._host = _Host(drivers, mesh)
+    """The contexts are those of the program's threads, or of its one thread and then its team.
+
+    Attributes:
+        timings: For each thread the number of events, then a total and a count for each timed
+            statement, then the statement, start and end of each of the first events.
+    """
+
+    def __init__(self, source: Source, image: Image, entries: Sequence[int]) -> None:
+        count = len(image.threads)
+        self.host = Host(source, image)
+        self._others = max(count, image.team) - 1
+        self._cores = source.lowered.mesh.local_cores
+        self._spilling = [chunks for chunks in self.host.chunks if chunks.is_used]
         self._memory: list[NDArray] = []
-        self._contexts = crew.aligned(8 * WORDS * count).view(np.int64).reshape(count, WORDS)
+        self._contexts = self._words(WORDS * (count + image.team)).reshape(-1, WORDS)
         self._address = self._contexts.ctypes.data
         self._launch = support().launch
+        mailboxes = self._words(2 * count * image.mailbox_bytes // 8)
+        self.host.epochs = mailboxes.reshape(count, 2, -1)[:, :, 0]
+        self.timings = [
+            self._words(1 + 2 * len(own.timed) + 3 * MOST_EVENTS * bool(own.timed))
+            for own in image.threads
+        ]
+        arenas = [self._words(own.arena_bytes // 8) for own in image.threads]
         fields = self._contexts.T
-        fields[Context.ENTRY] = entries
-        fields[Context.THREAD] = range(count)
-        fields[Context.THREADS] = count
-        fields[Context.ARENA] = [self._reserve(driver.arena.nbytes) for driver in drivers]
-        fields[Context.TAPES] = [chunks.address for chunks in self._host.chunks]
-        fields[Context.MAILBOXES] = self._reserve(2 * count * mailbox_bytes)
-        fields[Context.MAILBOX_BYTES] = mailbox_bytes
-        fields[Context.ABORT] = self._reserve(128)
-        fields[Context.HOST] = id(self._host)
-        fields[Context.SPINS] = crew.spins(count)
+        fields[Context.ENTRY, :count] = entries
+        fields[Context.THREAD] = [*range(count), *range(image.team)]
+        fields[Context.THREADS] = [count] * count + [image.team] * image.team
+        fields[Context.ARENA, :count] = [arena.ctypes.data for arena in arenas]
+        fields[Context.TAPES, :count] = [chunks.address for chunks in self.host.chunks]
+        fields[Context.TIMINGS, :count] = [own.ctypes.data for own in self.timings]
+        fields[Context.MAILBOXES] = mailboxes.ctypes.data
+        fields[Context.MAILBOX_BYTES] = image.mailbox_bytes
+        fields[Context.ABORT] = self._words(16).ctypes.data
+        fields[Context.HOST] = id(self.host)
+        fields[Context.SPINS] = crew.spins(self._others + 1)
 
-    def _reserve(self, nbytes: int) -> int:
-        self._memory.append(crew.aligned(nbytes))
-        return int(self._memory[-1].ctypes.data)
+    def _words(self, count: int) -> NDArray:
+        self._memory.append(crew.aligned(8 * count).view(np.int64))
+        return self._memory[-1]
 
     def run(self, arrays: tuple[NDArray, ...]) -> None:
         """Run on the inputs' and outputs' blocks. After an exception, the workspace is spent."""
-        if not self._others:
-            failed = self._launch(self._address, None, arrays)
-        else:
-            workers = crew.borrow(self._others)
-            try:
-                failed = self._launch(self._address, workers.address, arrays)
-            finally:
+        workers = crew.borrow(self._others) if self._others else None
+        try:
+            if self._cores:
+                with pinned(self._cores[0]), crew.pinned_to(workers, self._cores[1:]):
+                    failed = self._launch(self._address, workers and workers.address, arrays)
+            else:
+                failed = self._launch(self._address, workers and workers.address, arrays)
+        finally:
+            if workers:
                 crew.idle.append(workers)
-        for chunks in self._host.chunks:
-            chunks.finish_call()
+            for chunks in self._spilling:
+                chunks.finish_call()
         if failed:
-            raise self._errors()[0]
+            if self.host.post:
+                _abandoned.append((self._memory, arrays))
+            raise min(self._errors(), key=lambda error: type(error) is PeerFailure)
 
     def _errors(self) -> list[BaseException]:
         errors = []
@@ -115,4 +86,6 @@ class Workspace:
                 ctypes.pythonapi.PyErr_Restore(*map(ctypes.c_void_p, fetched))
             except BaseException as error:
                 errors.append(error)
+        for chunks in self.host.chunks:
+            chunks.release()
         return errors

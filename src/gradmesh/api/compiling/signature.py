@@ -1,0 +1,97 @@
+"""What decides whether a call can use a program that is already compiled."""
+
+import enum
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api import tree
+from gradmesh.api.array import Array
+from gradmesh.layout import Layout, Mesh
+
+_STATIC_LEAVES = (bool, str, bytes, enum.Enum, np.dtype, Layout, Mesh)
+
+
+class Static:
+    """A static argument. 1, True and 1.0 differ, as do 0.0 and -0.0."""
+
+    __slots__ = ("_hash", "_key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        leaves, structure = tree.flatten(value)
+        keys = [
+            (type(x), repr(x) if isinstance(x, float | complex | np.number) else x) for x in leaves
+        ]
+        self._key = (structure, *keys)
+        try:
+            self._hash = hash(self._key)
+        except TypeError as error:
+            raise TypeError(
+                f"a static argument must be hashable, or a tree of such values ({error}); leave "
+                "arrays out of static="
+            ) from None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def is_static(leaf: Any) -> bool:
+    return isinstance(leaf, (Static, *_STATIC_LEAVES)) or (
+        callable(leaf) and not isinstance(leaf, Array)
+    )
+
+
+def unwrapped(leaf: Any) -> Any:
+    return leaf.value if isinstance(leaf, Static) else leaf
+
+
+def static_positions(function: Callable[..., Any], names: frozenset[str]) -> frozenset[int]:
+    parameters = inspect.signature(function).parameters.values()
+    unknown = names.difference(parameter.name for parameter in parameters)
+    if unknown and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        raise ValueError(
+            f"static= names {sorted(unknown, key=str)}, but the function's parameters are "
+            f"{[parameter.name for parameter in parameters]}"
+        )
+    return frozenset(
+        position
+        for position, parameter in enumerate(parameters)
+        if parameter.name in names and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+    )
+
+
+def _described(function: Callable[..., Any], signature: Sequence[Any]) -> dict[str, str]:
+    """What each leaf of the arguments was, by a name in the user's terms."""
+    structure, _, *entries = signature
+    args, kwargs = structure.unflatten(range(len(entries)))
+    found = {}
+    for name, argument in inspect.signature(function).bind(*args, **kwargs).arguments.items():
+        positions, outline = tree.flatten(argument)
+        for path, position in zip(tree.paths(outline, name), positions, strict=True):
+            if len(entry := entries[position]) == 2:
+                found[path] = repr(entry[1])
+            else:
+                type, layout, weak = entry
+                where = "" if layout == "Layout([], Mesh({}))" else f" in {layout}"
+                found[path] = f"{'a number of ' * weak}{type}{where}"
+    return found
+
+
+def difference(function: Callable[..., Any], old: Sequence[Any], new: Sequence[Any]) -> str:
+    """How the signatures of two calls differ."""
+    before, after = _described(function, old), _described(function, new)
+    for name in (*after, *before):
+        if before.get(name) != after.get(name):
+            return (
+                f"{name} changed from {before.get(name, 'absent')} to {after.get(name, 'absent')}"
+            )
+    return "a captured array's layout, the default layout or a static object's identity changed"

@@ -1,0 +1,70 @@
+"""`vmap`: a function of one example as a function of many."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradmesh.api import tree
+from gradmesh.api.array import Array
+from gradmesh.api.differentiation.state import State
+from gradmesh.api.operands import as_axis, is_weak, value_of
+from gradmesh.api.scope import Scope, is_eager
+from gradmesh.ir import Builder, Primitive, Value
+from gradmesh.ir.builder import PartialBuilder, building
+from gradmesh.primitives.movement import move_axis
+from gradmesh.primitives.tape import NewTape
+from gradmesh.transforms.batch_rules import Lane
+from gradmesh.transforms.batching import batch
+from gradmesh.transforms.simplify import prune
+
+
+class _MappedOnly(PartialBuilder):
+    """In eager code, what does not depend on a mapped value runs at once, for Python to read."""
+
+    def apply(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+        if isinstance(op, NewTape) or op.has_effects or op.needs_devices:
+            return self.apply_dependent(op, operands)
+        return super().apply(op, operands)
+
+
+def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """A function that applies `fn` to each slice along an axis, all at once.
+
+    Each slice makes only its own trips through a loop, and takes only its own branch.
+
+    Args:
+        fn: A function of trees of arrays. Keyword arguments are mapped along their first axis.
+        in_axes: The axis to map, or `None` for none; one for all arguments, or a tree of them.
+        out_axes: Where the mapped axis goes in the results; one for all, or a tree of them.
+    """
+
+    @functools.wraps(fn, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = tree.flatten((args, kwargs))
+        given = tree.spread(in_axes, tree.flatten(args)[1], "in_axes")
+        axes = {
+            p: a for p, a in enumerate([*given, *[0] * (len(leaves) - len(given))]) if a is not None
+        }
+        values = {position: value_of(leaves[position]) for position in axes}
+        if not all(value.ndim for value in values.values()):
+            raise ValueError("vmap cannot map a scalar; give it None in in_axes")
+        values = {p: move_axis(x, as_axis(axes[p], x.ndim), 0) for p, x in values.items()}
+        sizes = {value.shape[0] for value in values.values()}
+        if len(sizes) != 1:
+            raise ValueError(f"vmap needs mapped axes of one length, got {sorted(sizes) or 'none'}")
+        builder = _MappedOnly() if is_eager() else Builder()
+        with building(builder), Scope("a function under vmap").entered():
+            for position, x in values.items():
+                example = builder.input(x.type.with_shape(x.shape[1:]))
+                leaves[position] = Array(example, is_weak(leaves[position]))
+            own_args, own_kwargs = structure.unflatten(leaves)
+            result = State.of(fn(*own_args, **own_kwargs))
+        program, captured = builder.finish(result.values)
+        inputs = [*(Lane(x, True) for x in values.values()), *(Lane(x, False) for x in captured)]
+        outputs = batch(prune(program), inputs, sizes.pop())
+        pairs = zip(outputs, tree.spread(out_axes, result.structure, "out_axes"), strict=True)
+        return result.structure.unflatten(
+            [Array(move_axis(x, 0, as_axis(a, x.ndim))) for x, a in pairs]
+        )
+
+    return mapped

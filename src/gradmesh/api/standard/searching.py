@@ -1,0 +1,180 @@
+"""Searching, sorting and sets. Functions whose shapes depend on the data are eager only."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.operands import as_array, as_axis, cast, common_dtype, promoted, value_of
+from gradmesh.api.sharding.placement import on_host
+from gradmesh.api.standard import statistics
+from gradmesh.api.standard.indexing import take
+from gradmesh.api.standard.manipulation import flat
+from gradmesh.ir import BOOL, INDEX, Constant, NDArray, Value
+from gradmesh.layout import Layout
+from gradmesh.primitives import scalar
+from gradmesh.primitives.elementwise import StopGradient, convert
+from gradmesh.primitives.indexing import Gather
+from gradmesh.primitives.movement import Flip, iota
+from gradmesh.primitives.ordering import Search, Sort
+from gradmesh.primitives.placement import LayoutLike
+from gradmesh.primitives.precision import working
+
+__all__ = [
+    "argmax",
+    "argmin",
+    "argsort",
+    "isin",
+    "nonzero",
+    "searchsorted",
+    "sort",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+]
+
+
+def _wide(x: ArrayLike) -> Value:
+    return cast(x, working(common_dtype(x)))
+
+
+def _first_extreme(extreme: Any, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
+    value = StopGradient()(_wide(x))
+    if axis is None:
+        position = _first_extreme(extreme, Array(flat(value)), 0, False)
+        return position.reshape((1,) * value.ndim * keepdims)
+    axis = as_axis(axis, value.ndim)
+    if not value.shape[axis]:
+        raise ValueError(f"the position of an extreme needs elements, got shape {value.shape}")
+    best = value_of(extreme(Array(value), axis, keepdims=True))
+    hits = scalar.bitwise_or(scalar.equal(value, best), scalar.not_equal(value, value))
+    # Narrow positions fit twice as many lanes in a vector.
+    narrow = np.dtype(np.int32) if value.shape[axis] < 2**31 else INDEX
+    places = scalar.where(hits, convert(iota(value.shape, axis), narrow), value.shape[axis])
+    return Array(cast(statistics.min(Array(places), axis, keepdims=keepdims), INDEX))
+
+
+def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    """The position of the first largest element."""
+    return _first_extreme(statistics.max, x, axis, keepdims)
+
+
+def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    """The position of the first smallest element."""
+    return _first_extreme(statistics.min, x, axis, keepdims)
+
+
+def _sorted(x: ArrayLike, axis: int | None, descending: bool, positions: bool) -> Value:
+    value = flat(_wide(x)) if axis is None else _wide(x)
+    axis = as_axis(axis or 0, value.ndim)
+    if not descending:
+        return LayoutLike()(Sort(axis, positions)(value), value)
+    # Sorting the reverse, and reversing that, keeps equal elements in their order.
+    result = Flip(axis)(Sort(axis, positions)(Flip(axis)(value)))
+    return LayoutLike()(
+        scalar.subtract(value.shape[axis] - 1, result) if positions else result, value
+    )
+
+
+def sort(
+    x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Array:
+    """The elements in order along an axis. NaN counts as the largest."""
+    return Array(convert(_sorted(x, axis, descending, positions=False), common_dtype(x)))
+
+
+def argsort(
+    x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Array:
+    """The positions that sort an axis. Equal elements always keep their order."""
+    return Array(_sorted(x, axis, descending, positions=True))
+
+
+def searchsorted(
+    x1: ArrayLike,
+    x2: ArrayLike,
+    /,
+    side: Literal["left", "right"] = "left",
+    *,
+    sorter: ArrayLike = None,
+) -> Array:
+    """Where each element of `x2` would go in the sorted vector `x1`."""
+    if side not in ("left", "right") or np.ndim(x1) != 1:
+        raise ValueError(
+            f"searchsorted needs a vector and 'left' or 'right', got {np.shape(x1)}, {side!r}"
+        )
+    ordered, values = promoted(x1 if sorter is None else take(x1, sorter), x2)
+    return Array(Search(side)(_wide(Array(ordered)), _wide(Array(values))))
+
+
+def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
+    """Whether each element of `x1` is among those of `x2`."""
+    values, members = (_wide(Array(x)) for x in promoted(x1, x2))
+    if not members.type.size:
+        return Array(cast(Array(values), BOOL)) & False | invert
+    ordered = Sort(0)(flat(members))
+    nearest = scalar.minimum(Search("left")(ordered, values), ordered.shape[0] - 1)
+    return Array(
+        (scalar.not_equal if invert else scalar.equal)(Gather(0)(ordered, nearest), values)
+    )
+
+
+def _beside(x: Array, found: NDArray) -> Array:
+    """A result that each process worked out alike, replicated over the mesh of `x`."""
+    return Array(Constant.of(found, Layout([], x.layout.mesh)))
+
+
+def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
+    """For each axis, the positions of the elements that are not zero."""
+    x = as_array(x)
+    return tuple(_beside(x, own) for own in np.nonzero(on_host("nonzero", Array(cast(x, BOOL)))))
+
+
+class UniqueAll(NamedTuple):
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
+
+
+class UniqueCounts(NamedTuple):
+    values: Array
+    counts: Array
+
+
+class UniqueInverse(NamedTuple):
+    values: Array
+    inverse_indices: Array
+
+
+def _unique(x: ArrayLike, **wanted: Any) -> list[Array]:
+    x = as_array(x)
+    host = on_host("unique", Array(_wide(x)))
+    is_differentiated = not isinstance(value_of(x), Constant)
+    if not is_differentiated or wanted.get("return_index"):
+        found = np.unique(host, equal_nan=False, **wanted)
+        values, *others = [_beside(x, own) for own in (found if wanted else [found])]
+        return [take(x, others[0]) if is_differentiated else values.astype(x.dtype), *others]
+    values, _, *others = _unique(x, return_index=True, **wanted)
+    return [values, *others]
+
+
+def unique_all(x: ArrayLike, /) -> UniqueAll:
+    """The distinct values in order, where each first occurs, which each element is, and counts."""
+    return UniqueAll(*_unique(x, return_index=True, return_inverse=True, return_counts=True))
+
+
+def unique_counts(x: ArrayLike, /) -> UniqueCounts:
+    """The distinct values in order, and how often each occurs."""
+    return UniqueCounts(*_unique(x, return_counts=True))
+
+
+def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
+    """The distinct values in order, and which of them each element is."""
+    return UniqueInverse(*_unique(x, return_inverse=True))
+
+
+def unique_values(x: ArrayLike, /) -> Array:
+    """The distinct values, in order. Each NaN is distinct."""
+    return _unique(x)[0]

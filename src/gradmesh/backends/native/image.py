@@ -1,0 +1,150 @@
+"""From a planned program to machine code, and the little else that is needed to run it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from gradmesh.backends.lowering import Lowered
+from gradmesh.backends.native import disk, jit, parallel
+from gradmesh.backends.native.barriers import FLAG_BYTES, slot_offsets
+from gradmesh.backends.native.code import Module
+from gradmesh.backends.native.driver import Driver
+from gradmesh.backends.native.expressions import Buffer
+from gradmesh.backends.native.lowering import lower_device
+from gradmesh.backends.native.tensors import View
+from gradmesh.backends.storage import Storage
+from gradmesh.ir import ArrayType, Equation, Primitive, Program
+from gradmesh.layout import NO_MESH, Box, box_shape
+from gradmesh.layout.job import core_count
+from gradmesh.primitives import scalar
+from gradmesh.primitives.communication import Share
+from gradmesh.primitives.tape import may_spill
+from gradmesh.transforms.multiplex import multiplex, teams
+from gradmesh.transforms.sharing import share_memory
+
+
+class Thread(NamedTuple):
+    """What one thread's code needs. Operations are positions in `Source.equations`.
+
+    Attributes:
+        calls: For each call into Python, its operation and each array's shape, dtype and strides.
+        tapes: For each tape, the operation that opens it and whether it may go to disk.
+        timed: For each statement that is timed, its kind and its source line.
+    """
+
+    arena_bytes: int
+    calls: list[tuple[int, list[tuple[list[int], str, list[int]]]]]
+    tapes: list[tuple[int, bool]]
+    timed: list[tuple[str, str]]
+
+
+class Image(NamedTuple):
+    """`team` is the number of threads among which a lone device divides its kernels, if any."""
+
+    threads: list[Thread]
+    mailbox_bytes: int
+    team: int
+    talks: bool
+    code: bytes
+
+    def encode(self) -> bytes:
+        return json.dumps(self[:-1]).encode() + b"\n" + self.code
+
+    @staticmethod
+    def decode(stored: bytes) -> Image:
+        header, code = stored.split(b"\n", 1)
+        threads, mailbox_bytes, team, talks = json.loads(header)
+        return Image([Thread(*thread) for thread in threads], mailbox_bytes, team, talks, code)
+
+
+class Source:
+    """A program as this process's threads run it.
+
+    A call passes one tuple of arrays: the blocks of the inputs, then those of the new outputs.
+    """
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered, mesh = lowered, lowered.mesh
+        self.inputs = list(map(Storage, lowered.program.input_types, lowered.input_layouts))
+        self.outputs = list(map(Storage, lowered.program.output_types, lowered.output_layouts))
+        self.cores = core_count()
+        count = len(mesh.local_device_ids)
+        self.teams = teams(count, count if mesh.devices else self.cores)
+
+    @cached_property
+    def programs(self) -> list[Program]:
+        programs = share_memory(self.lowered.device_programs, self.lowered.mesh.local_device_ids)
+        return multiplex(programs, len(self.teams))
+
+    @cached_property
+    def equations(self) -> list[list[Equation]]:
+        # A tape of complex numbers is added to by NumPy, with no equation of its own.
+        return [[*program.walk(), Equation(scalar.add, (), (), "")] for program in self.programs]
+
+    def image(self) -> Image:
+        key = f"{self.lowered.fingerprint} {self.lowered.mesh.local_device_ids} {self.cores}"
+        return Image.decode(disk.cached(key, lambda: self.generate().encode()))
+
+    def generate(self, timed: bool = False) -> Image:
+        module, helpers = Module(), dict[Any, str]()
+        threads, team = [], 0
+        for number, program in enumerate(self.programs):
+            external: dict[Buffer, tuple[int, int]] = {}
+            block = lower_device(program, *self._views(self.teams[number], external))
+            if self.lowered.mesh == NO_MESH:
+                parallel.divide(block, self.cores)
+                team = parallel.team_size(block)
+            driver = Driver(module, f"thread{number}", block, external, helpers, timed)
+            threads.append(_describe(driver, [e.op for e in self.equations[number]]))
+        ends = [slot_offsets(e.op)[-1] for e in self.programs[0].walk() if isinstance(e.op, Share)]
+        mailbox_bytes = -(-max(ends, default=FLAG_BYTES) // 128) * 128
+        return Image(threads, mailbox_bytes, team, self.lowered.talks, jit.assemble(str(module)))
+
+    def _views(
+        self, devices: Sequence[int], external: dict[Buffer, tuple[int, int]]
+    ) -> tuple[list[View], list[tuple[Box, View] | None]]:
+        in_place, first_block, count = self.lowered.in_place, {}, 0
+        for storage in (
+            *self.inputs,
+            *(x for p, x in enumerate(self.outputs) if p not in in_place),
+        ):
+            first_block[storage], count = count, count + len(storage.shapes)
+
+        def view(storage: Storage, device: int, part: Box | None = None) -> View:
+            block, offset, strides = storage.locate(device, part)
+            dtype, buffer = storage.type.dtype, Buffer()
+            external[buffer] = first_block[storage] + block, offset * dtype.itemsize
+            return View(ArrayType(box_shape(part or storage.shard(device)), dtype), buffer, strides)
+
+        inputs: list[View] = []
+        outputs: list[tuple[Box, View] | None] = []
+        for device in devices:
+            own = [view(storage, device) for storage in self.inputs]
+            inputs += own
+            for position, storage in enumerate(self.outputs):
+                if (part := storage.duty(device)) is None:
+                    outputs.append(None)
+                elif position in in_place:
+                    outputs.append((part, own[in_place[position]]))
+                else:
+                    outputs.append((part, view(storage, device, part)))
+        return inputs, outputs
+
+
+def _describe(driver: Driver, ops: Sequence[Primitive]) -> Thread:
+    positions = {id(op): position for position, op in enumerate(ops)}
+    calls = [
+        (
+            positions[id(call.op)],
+            [
+                (list(x.shape), x.dtype.name, list(x.strides))
+                for x in (*call.operands, *call.results)
+            ],
+        )
+        for call in driver.host_calls
+    ]
+    tapes = [(positions[id(tape.op)], may_spill(tape.op.type)) for tape in driver.tapes]
+    return Thread(driver.arena.nbytes, calls, tapes, driver.timed)

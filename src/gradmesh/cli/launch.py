@@ -1,0 +1,81 @@
+"""`gradmesh run`: a thin front for `mpiexec`."""
+
+import argparse
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from importlib.util import find_spec
+
+from gradmesh.cli.arguments import at_least
+from gradmesh.runtime.processes import launcher_environment
+
+_HOST = re.compile(r"\w[\w.@-]*(:\d+)?")
+
+
+def find_mpiexec() -> str | None:
+    """The launcher that was installed with this Python comes first, since its MPI does too."""
+    return shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+
+
+def _hosts(text: str) -> str:
+    if not all(map(_HOST.fullmatch, text.split(","))):
+        raise argparse.ArgumentTypeError(f"needs names such as a,b or a:2,b:2, got {text!r}")
+    return text
+
+
+def _command(options: argparse.Namespace) -> list[str]:
+    if not os.path.exists(options.script):
+        sys.exit(f"gradmesh run: no such script: {options.script}")
+    program = [sys.executable, os.path.abspath(options.script), *options.arguments]
+    if options.n == 1 and not options.hosts:
+        return program
+    if not find_spec("mpi4py") or not (mpiexec := find_mpiexec()):
+        sys.exit('gradmesh run: a job of several processes needs MPI; pip install "gradmesh[mpi]"')
+    if ":" in options.arguments:
+        sys.exit(
+            "gradmesh run: mpiexec would take the argument ':' as the start of another program"
+        )
+    hosts = ["-host", options.hosts] if options.hosts else []
+    return [mpiexec, "-n", str(options.n), *hosts, *program]
+
+
+def _attempt(command: list[str], number: int, stops: list[int]) -> int:
+    environment = launcher_environment() | {"GRADMESH_RESTARTS": str(number)}
+    with subprocess.Popen(command, env=environment) as job:
+
+        def stop(signal_number: int, _: object) -> None:
+            stops.append(signal_number)
+            job.send_signal(signal_number)
+
+        for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(each, stop)
+        status = job.wait()
+    return 128 - status if status < 0 else status
+
+
+def run(options: argparse.Namespace) -> int:
+    command, stops = _command(options), list[int]()
+    for number in range(options.max_restarts + 1):
+        status = _attempt(command, number, stops)
+        if stops or not status:
+            return 128 + stops[0] if stops else 0
+        is_last = number == options.max_restarts
+        step = "" if is_last else f"; restart {number + 1} of {options.max_restarts}"
+        killed = ", as when a process is killed by SIGKILL" * (status in (9, 128 + 9))
+        print(f"gradmesh run: the job failed with status {status}{killed}{step}", file=sys.stderr)
+    return status
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-n", type=at_least(1), required=True, help="the number of processes")
+    parser.add_argument("--hosts", type=_hosts, help="host names, separated by commas")
+    parser.add_argument(
+        "--max-restarts", type=at_least(0), default=0, help="start a failed job again this often"
+    )
+    parser.add_argument("script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    parser.set_defaults(command=run)

@@ -1,0 +1,79 @@
+"""A mesh's devices divided into groups, each with an order of ranks."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from gradmesh.errors import LayoutError
+from gradmesh.layout.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Groups:
+    """`is_regular` says that the groups are all the lines or planes along some dimensions."""
+
+    mesh: Mesh
+    members: tuple[tuple[int, ...], ...]
+    is_regular: bool = True
+
+    @staticmethod
+    def whole(mesh: Mesh) -> Groups:
+        return Groups(mesh, (tuple(range(mesh.size)),))
+
+    @cached_property
+    def _homes(self) -> dict[int, tuple[int, ...]]:
+        return {device: group for group in self.members for device in group}
+
+    def of(self, device: int) -> tuple[int, ...]:
+        return self._homes[device]
+
+    def rank(self, device: int) -> int:
+        return self._homes[device].index(device)
+
+    @cached_property
+    def dims(self) -> tuple[str, ...]:
+        """The dimensions along which the members of some group differ."""
+        coords = [[self.mesh.coords(device) for device in group] for group in self.members]
+        return tuple(d for d in self.mesh.dims if any(c[d] != g[0][d] for g in coords for c in g))
+
+    @cached_property
+    def closed_dims(self) -> tuple[str, ...]:
+        """The dimensions along which a step never leaves a group."""
+        mesh, homes = self.mesh, self._homes
+        starts = {d: [mesh.device_id(mesh.coords(n) | {d: 0}) for n in homes] for d in self.dims}
+        return tuple(
+            name
+            for name, firsts in starts.items()
+            if all(homes[first] is own for first, own in zip(firsts, homes.values(), strict=True))
+        )
+
+    def along(self, dims: Sequence[str]) -> Groups:
+        """Each group divided so that members differ only along `dims`, major first."""
+        for name in dims:
+            if not isinstance(name, str) or name not in self.mesh.dims or dims.count(name) > 1:
+                raise LayoutError(
+                    f"along needs distinct dimensions among {list(self.mesh.dims)}, got {dims}"
+                )
+        return _along(self, tuple(dims))
+
+    def split(self, ranks: Iterable[Iterable[int]]) -> Groups:
+        """Each group divided by lists of its ranks."""
+        parts = [list(map(operator.index, part)) for part in ranks]
+        for size in {len(group) for group in self.members}:
+            if sorted(rank for part in parts for rank in part) != list(range(size)):
+                raise ValueError(f"split needs each of the ranks 0 to {size - 1} once, got {parts}")
+        members = [tuple(group[rank] for rank in part) for group in self.members for part in parts]
+        return Groups(self.mesh, tuple(filter(None, members)), is_regular=False)
+
+
+@lru_cache(maxsize=256)
+def _along(groups: Groups, dims: tuple[str, ...]) -> Groups:
+    mesh, others = groups.mesh, [name for name in groups.mesh.dims if name not in dims]
+    parts: dict[tuple[int, int], list[int]] = {}
+    for group in groups.members:
+        for device in sorted(group, key=lambda device: mesh.rank(device, dims)):
+            parts.setdefault((group[0], mesh.rank(device, others)), []).append(device)
+    return Groups(mesh, tuple(map(tuple, parts.values())), groups.is_regular)

@@ -1,0 +1,209 @@
+"""Messages between devices, in this process or another, with a deadline on every wait."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from queue import Empty, SimpleQueue
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from gradmesh.errors import CollectiveMismatch, PeerFailure
+from gradmesh.ir import NDArray
+from gradmesh.layout import Mesh
+from gradmesh.layout.job import process_count
+from gradmesh.layout.mesh import DEFAULT_TIMEOUT
+from gradmesh.primitives.communication import Remote
+from gradmesh.runtime import processes
+from gradmesh.runtime.link import Board, Message, Parcel, raw
+from gradmesh.runtime.watch import SLICE_SECONDS, Wait, Watch
+
+# Processes pair up their operations by the name of the calling thread, and then in order.
+_operations: dict[str, itertools.count[int]] = defaultdict(itertools.count)
+
+
+class Post:
+    """The messages of one operation on a mesh, such as a `run` or a compiled call.
+
+    An exception that leaves its `with` block fails the operation everywhere.
+
+    Args:
+        what: Names the operation in errors.
+        identity: Is the same in all processes if they are doing the same thing.
+    """
+
+    def __init__(self, mesh: Mesh, what: str, identity: str) -> None:
+        self.mesh, self.what, self.identity = mesh, what, identity
+        self.link = None if mesh.is_local else processes.link
+        self.share = len(mesh.local_device_ids)
+        self.channel = threading.current_thread().name
+        self.number = next(_operations[self.channel]) if self.link else 0
+        self.board: Board = self.link.board if self.link else {}
+        self.last_wait = 0.0
+        self._boxes: dict[str, SimpleQueue[Message]] = self.link.boxes if self.link else {}
+        self._prefix = f"{self.channel} {self.number}"
+        self._counts: dict[tuple[object, ...], int] = defaultdict(int)
+
+    def require_unfailed(self, what: str) -> None:
+        if "failure" in self.board:
+            cause = self.board["failure"][1]
+            if cause["kind"] == "CollectiveMismatch":
+                raise CollectiveMismatch(cause["text"])
+            way_out = "a mesh that spans processes stays failed" if self.link else "run it again"
+            raise PeerFailure(
+                f"{what} cannot start, since {cause['where']} failed with {cause['kind']}: "
+                f"{cause['text']}; {way_out}"
+            )
+
+    def __enter__(self) -> Post:
+        self.require_unfailed(self.what)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        if error is not None:
+            self.fail(error)
+
+    def publish(self, topic: str, value: Any) -> None:
+        if self.link:
+            self.link.publish(topic, value)
+        else:
+            self.board[topic] = time.monotonic(), value
+
+    def fail(self, error: BaseException, where: str = "") -> None:
+        """End every wait of this operation, now and later."""
+        if self.link:
+            processes.fail(error, where)
+        else:
+            self.board.setdefault("failure", (0, processes.describe(error, where or "the caller")))
+
+    def is_remote(self, device: int) -> bool:
+        return self.link is not None and device // self.share != self.link.rank
+
+    def count(self, *series: object) -> int:
+        """The next number of a series, which only one device may count."""
+        number = self._counts[series]
+        self._counts[series] = number + 1
+        return number
+
+    def send(
+        self, source: int, target: int, label: object, header: str, data: NDArray | None
+    ) -> list[Any]:
+        """Returns the requests to `complete`. A device of this process gets the array itself."""
+        address = f"{self._prefix} {source} {target} {label}"
+        if self.link and target // self.share != self.link.rank:
+            return self.link.send(target // self.share, address, header, data)
+        self._boxes.setdefault(address, SimpleQueue()).put(Message(header, data))
+        return []
+
+    def receive(self, routes: Sequence[tuple[int, int, object]], wait: Wait) -> list[Message]:
+        """One message for each (source, target, label)."""
+        addresses = [f"{self._prefix} {source} {target} {n}" for source, target, n in routes]
+        boxes = [self._boxes.setdefault(address, SimpleQueue()) for address in addresses]
+        messages: list[Message] = []
+        watch = None
+        while (position := len(messages)) < len(boxes):
+            box = boxes[position]
+            try:
+                if self.link and self.is_remote(routes[position][0]):
+                    self.link.wait(box.empty, SLICE_SECONDS, eagerly=watch is None)
+                    messages.append(box.get_nowait())
+                else:
+                    messages.append(box.get(timeout=SLICE_SECONDS))
+                del self._boxes[addresses[position]]
+            except Empty:
+                watch = watch or Watch(self, wait)
+                pending = list(zip(routes, boxes, strict=True))[position:]
+                watch.check(lambda: [r[0] for r, own in pending if own.empty()])  # noqa: B023
+        return messages
+
+    def deliver(self, message: Message, target: NDArray) -> list[Any]:
+        """Copy a message's data into contiguous memory. Returns the requests to `complete`."""
+        data = message.data
+        if isinstance(data, Parcel):
+            assert self.link is not None
+            return self.link.claim(data, target)
+        if isinstance(data, bytes):
+            raw(target).data[:] = data
+        else:
+            target[...] = data
+        return []
+
+    def complete(self, requests: list[Any], peers: Sequence[int], wait: Wait) -> None:
+        """Wait until large transfers with these devices have ended."""
+        link, watch = self.link, None
+        while link and requests:
+            eagerly = watch is None or watch.waited < 2
+            if link.wait(lambda: link.in_flight(requests), SLICE_SECONDS, eagerly):
+                break
+            watch = watch or Watch(self, wait)
+            try:
+                watch.check(lambda: [peer for peer in peers if self.is_remote(peer)], moving=True)
+            except BaseException:
+                link.keep(requests)
+                raise
+
+    def trade(self, op: Remote, arrays: Sequence[NDArray], targets: Sequence[NDArray]) -> None:
+        """Send and receive what a program's operation names."""
+        header, requests = f"{self.identity} {self.what}", []
+        for pair, array in zip(op.sends, arrays, strict=True):
+            requests += self.send(*pair, self.count(*pair), header, array)
+        peers = [target for _, target in op.sends]
+        routes = [(source, target, self.count(source, target)) for source, target, _ in op.receives]
+        wait = Wait(f"a collective in {self.what}", op.timeout or self.mesh.timeout)
+        staged = []
+        try:
+            for message, route, target in zip(
+                self.receive(routes, wait), routes, targets, strict=True
+            ):
+                if not message.header.startswith(self.identity):
+                    raise self.mismatch(route[0] // self.share, message.header.split(" ", 1)[1])
+                if not target.flags.c_contiguous:
+                    staged.append((target, target := np.empty(target.shape, target.dtype)))
+                requests += self.deliver(message, target)
+                peers.append(route[0])
+        except BaseException:
+            if self.link:
+                self.link.keep(requests)
+            raise
+        self.complete(requests, peers, wait)
+        for target, arrived in staged:
+            target[...] = arrived
+
+    def mismatch(self, process: int, other: str) -> CollectiveMismatch:
+        assert self.link is not None
+        if other == self.what:
+            other += ", but with another program, shape, dtype, layout or host value"
+        return CollectiveMismatch(
+            f"all processes must do the same thing, but process {self.link.rank} is in {self.what} "
+            f"and process {process} is in {other}; make the same calls with the same arguments in "
+            "every process"
+        )
+
+
+def gather(what: str, value: Any, timeout: float = DEFAULT_TIMEOUT) -> list[Any]:
+    """A JSON-ready value from each process, in order. All of them must call this."""
+    if process_count() == 1:
+        return [value]
+    mesh = Mesh({"process": process_count()}, timeout=timeout)
+    (own,) = mesh.local_device_ids
+    data, wait = np.frombuffer(json.dumps(value).encode(), np.uint8), Wait(what, timeout)
+    with Post(mesh, what, what) as post:
+        header, requests, texts = f"{len(data)} {what}", [], []
+        for process in range(mesh.size):
+            requests += post.send(own, process, 0, header, data)
+        for process, message in enumerate(
+            post.receive([(process, own, 0) for process in range(mesh.size)], wait)
+        ):
+            length, other = message.header.split(" ", 1)
+            if other != what:
+                raise post.mismatch(process, other)
+            texts.append(np.empty(int(length), np.uint8))
+            requests += post.deliver(message, texts[-1])
+        post.complete(requests, range(mesh.size), wait)
+    return [json.loads(text.tobytes()) for text in texts]
