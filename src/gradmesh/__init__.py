@@ -25,6 +25,8 @@ from gradmesh.errors import TraceError as TraceError
 from gradmesh.layout import Layout as Layout
 from gradmesh.layout import Mesh as Mesh
 from gradmesh.runtime import processes as _processes
+from gradmesh.storage import load as load
+from gradmesh.storage import save as save
 
 __version__ = "0.1.0"
 

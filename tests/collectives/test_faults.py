@@ -177,7 +177,7 @@ def misbehave(fault, compiled):
     function = (
         gm.compile(lambda x, scale: reduce(x * scale)) if compiled else lambda x, _: reduce(x)
     )
-    print("result", float(function(x, scale)))
+    print("Got", float(function(x, scale)))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -197,7 +197,7 @@ def test_a_job_ends_with_the_cause(fault, cause, compiled):
     status, output = in_job(misbehave, fault, compiled)
     assert status != 0
     assert cause in output
-    assert "result " not in output.replace('"result"', "")
+    assert "Got " not in output
 
 
 def test_host_values_of_a_compiled_call_must_agree():

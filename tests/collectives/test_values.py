@@ -72,7 +72,7 @@ def check_every_collective(devices, length):
         check(
             mesh, inputs, lambda c, x: c.all_reduce(x, op, algorithm=algorithm), [total] * devices
         )
-        check(mesh, inputs, lambda c, x: c.reduce_scatter(x, op), np.array_split(total, devices))  # noqa: B023
+        check(mesh, inputs, lambda c, x: c.reduce_scatter(x, op), np.array_split(total, devices))
     check(mesh, inputs, lambda c, x: c.all_gather(x, -1), [np.concatenate(inputs, 1)] * devices)
     check(mesh, inputs, lambda c, x: c.broadcast(x, devices - 1), [inputs[-1]] * devices)
     shifted = [np.zeros_like(inputs[0]), *inputs[:-1]]
@@ -82,7 +82,7 @@ def check_every_collective(devices, length):
     for split, concat in ((0, 0), (0, 1), (1, 0)):
         pieces = zip(*(np.array_split(x, devices, split) for x in inputs), strict=True)
         joined = [np.concatenate(own, concat) for own in pieces]
-        check(mesh, inputs, lambda c, x: c.all_to_all(x, split, concat), joined)  # noqa: B023
+        check(mesh, inputs, lambda c, x: c.all_to_all(x, split, concat), joined)
 
 
 def check_reported_cases():

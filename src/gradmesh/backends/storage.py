@@ -32,19 +32,19 @@ class Storage:
         self.is_whole = layout.mesh.is_local or layout.is_replicated
         self._shards = [layout.box(type.shape, d) for d in layout.mesh.local_device_ids]
         whole = tuple((0, length) for length in type.shape)
-        self._blocks = [whole] if self.is_whole else list(dict.fromkeys(self._shards))
-        self.shapes = [box_shape(box) for box in self._blocks]
+        self.boxes = [whole] if self.is_whole else list(dict.fromkeys(self._shards))
+        self.shapes = [box_shape(box) for box in self.boxes]
 
     def blocks(self, x: Constant) -> list[NDArray]:
         if self.is_whole:
             return [np.asarray(x.whole(), order="C")]
         shards = x.shards()
-        return [np.asarray(shards[self._shards.index(box)], order="C") for box in self._blocks]
+        return [np.asarray(shards[self._shards.index(box)], order="C") for box in self.boxes]
 
     def wrap(self, blocks: Sequence[NDArray]) -> Constant:
         if self.is_whole:
             return Constant(self.type, self.layout, blocks[0])
-        shards = [blocks[self._blocks.index(box)] for box in self._shards]
+        shards = [blocks[self.boxes.index(box)] for box in self._shards]
         return Constant(self.type, self.layout, shards=shards)
 
     def shard(self, thread: int) -> Box:
@@ -53,9 +53,9 @@ class Storage:
     def locate(self, thread: int, part: Box | None = None) -> Location:
         """Where a local device's shard starts, or a part of that shard."""
         shard = self._shards[thread]
-        block = 0 if self.is_whole else self._blocks.index(shard)
+        block = 0 if self.is_whole else self.boxes.index(shard)
         strides = row_major(self.shapes[block])
-        corners = zip(shard, self._blocks[block], part or [(0, 0)] * len(shard), strict=True)
+        corners = zip(shard, self.boxes[block], part or [(0, 0)] * len(shard), strict=True)
         starts = [own[0] - origin[0] + inner[0] for own, origin, inner in corners]
         return Location(block, sum(map(math.prod, zip(starts, strides, strict=True))), strides)
 

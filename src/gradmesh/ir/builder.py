@@ -86,7 +86,7 @@ class Builder:
         return isinstance(value, Var) and value.builder is self
 
     def apply(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
-        if op.has_effects:
+        if op.has_effects or op.is_unique:
             return self.record(op, [self.lift(value) for value in operands])
         key = (op, *operands)
         if (results := self._seen.get(key)) is None:

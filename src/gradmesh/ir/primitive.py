@@ -82,6 +82,8 @@ class Primitive:
 
     # Cheap enough to compute again rather than to store on a tape.
     cheap: ClassVar[bool] = False
+    # Each use makes a thing of its own, so that two are never merged.
+    is_unique: ClassVar[bool] = False
     # It has a meaning only on shards, and so none in NumPy.
     needs_devices: ClassVar[bool] = False
 

@@ -46,9 +46,10 @@ class Entries(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class NewTape(Primitive):
-    """An empty tape. No two are equal, since each needs storage of its own."""
+    """An empty tape, with storage of its own."""
 
     type: ArrayType
+    is_unique = True
 
     def infer(self) -> Sequence[ArrayType]:
         return [self.type]

@@ -92,6 +92,7 @@ class Link:
 
     def claim(self, parcel: Parcel, target: NDArray) -> list[Any]:
         """Start receiving a parcel into contiguous memory of its size."""
+        assert target.nbytes == parcel.nbytes
         self.unclaimed.discard(parcel)
         return [self.world.Irecv(part, parcel.process, parcel.tag) for part in _parts(raw(target))]
 

@@ -21,7 +21,7 @@ from gradmesh.layout.job import process_count
 from gradmesh.layout.mesh import DEFAULT_TIMEOUT
 from gradmesh.primitives.communication import Remote
 from gradmesh.runtime import processes
-from gradmesh.runtime.link import Board, Message, Parcel, raw
+from gradmesh.runtime.link import Board, Message, Parcel
 from gradmesh.runtime.watch import SLICE_SECONDS, Wait, Watch
 
 # Processes pair up their operations by the name of the calling thread, and then in order.
@@ -108,30 +108,34 @@ class Post:
         messages: list[Message] = []
         watch = None
         while (position := len(messages)) < len(boxes):
-            box = boxes[position]
-            try:
-                if self.link and self.is_remote(routes[position][0]):
-                    self.link.wait(box.empty, SLICE_SECONDS, eagerly=watch is None)
-                    messages.append(box.get_nowait())
-                else:
-                    messages.append(box.get(timeout=SLICE_SECONDS))
+            if (
+                message := self._take(boxes[position], routes[position][0], watch is None)
+            ) is not None:
+                messages.append(message)
                 del self._boxes[addresses[position]]
-            except Empty:
-                watch = watch or Watch(self, wait)
-                pending = list(zip(routes, boxes, strict=True))[position:]
-                watch.check(lambda: [r[0] for r, own in pending if own.empty()])  # noqa: B023
+                continue
+            watch = watch or Watch(self, wait)
+            pending = list(zip(routes, boxes, strict=True))[position:]
+            watch.check(lambda: [route[0] for route, box in pending if box.empty()])  # noqa: B023
         return messages
+
+    def _take(self, box: SimpleQueue[Message], source: int, eagerly: bool) -> Message | None:
+        """The box's message, if it comes within a slice."""
+        if self.link and source // self.share != self.link.rank:
+            return box.get() if self.link.wait(box.empty, SLICE_SECONDS, eagerly) else None
+        try:
+            return box.get(timeout=SLICE_SECONDS)
+        except Empty:
+            return None
 
     def deliver(self, message: Message, target: NDArray) -> list[Any]:
         """Copy a message's data into contiguous memory. Returns the requests to `complete`."""
-        data = message.data
+        data: Any = message.data
         if isinstance(data, Parcel):
             assert self.link is not None
             return self.link.claim(data, target)
-        if isinstance(data, bytes):
-            raw(target).data[:] = data
-        else:
-            target[...] = data
+        is_raw = isinstance(data, bytes)
+        target[...] = np.ndarray(target.shape, target.dtype, data) if is_raw else data
         return []
 
     def complete(self, requests: list[Any], peers: Sequence[int], wait: Wait) -> None:

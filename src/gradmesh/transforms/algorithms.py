@@ -2,6 +2,9 @@
 
 Data crosses between two processes once: devices of one process combine it before, or pass it on
 after. Sums are taken in one order everywhere, so all replicas get the same bits.
+
+Each process groups its collectives into rounds on its own. So that messages keep their order
+however that goes, every collective crosses in its second step, and only `crosses_twice` again.
 """
 
 from __future__ import annotations
@@ -86,6 +89,7 @@ def _all_gather(x: Value, own: _Member, axis: int, lengths: Sequence[int]) -> St
     types = {member: resized(x.type, axis, n) for member, n in zip(own.group, lengths, strict=True)}
     parts = {own.device: x}
     if own.agents:
+        yield Trade()
         parts |= yield from _trade([(a, x) for a in own.agents], {c: types[c] for c in own.clients})
     held = [parts[member] for member in own.group if member in parts]
     lacking = [member for member in own.group if member not in parts]
@@ -122,10 +126,18 @@ def _reduce_among(x: Value, device: int, members: Sequence[int], op: str) -> Ste
     return _combine(op, [terms.get(member, x) for member in members])
 
 
-def _all_reduce(x: Value, own: _Member, op: AllReduce) -> Steps[Value]:
-    # Two threads read each other's whole array once, which no second step can improve on.
-    threshold = 1 << 18 if own.agents else 1 << 15 if len(own.group) > 2 else math.inf
-    if divides(x.type.nbytes, op.algorithm, threshold):
+def _spans(group: Sequence[int], share: int) -> bool:
+    return min(group) // share != max(group) // share
+
+
+def crosses_twice(op: Collective, types: Sequence[ArrayType], share: int) -> bool:
+    if not isinstance(op, AllReduce) or not _spans(op.group, share):
+        return False
+    return divides(types[0].nbytes, op.algorithm, 1 << 18)
+
+
+def _all_reduce(x: Value, own: _Member, op: AllReduce, is_divided: bool) -> Steps[Value]:
+    if is_divided:
         lengths = box_shape(cuts(x.type.size, (len(own.group),)))
         part = yield from _reduce_scatter(reshape(x, (x.type.size,)), own, op.op, 0, lengths)
         return reshape((yield from _all_gather(part, own, 0, lengths)), x.shape)
@@ -143,6 +155,8 @@ def _all_reduce(x: Value, own: _Member, op: AllReduce) -> Steps[Value]:
 def steps(op: Collective, operands: Sequence[Value], device: int, share: int) -> Steps[list[Value]]:
     """One device's part in a collective, where each process has `share` consecutive devices."""
     if isinstance(op, Exchange):
+        if _spans(op.group, share):
+            yield Trade()
         sent = list(zip(op.targets, operands, strict=True))
         return list((yield Trade(sent, list(zip(op.sources, op.received, strict=True)))))
     own, (x,) = _Member(op.group, device, share), operands
@@ -151,4 +165,8 @@ def steps(op: Collective, operands: Sequence[Value], device: int, share: int) ->
     if isinstance(op, ReduceScatter):
         return [(yield from _reduce_scatter(x, own, op.op, op.axis, op.lengths))]
     assert isinstance(op, AllReduce)
-    return [(yield from _all_reduce(x, own, op))]
+    if own.agents:
+        return [(yield from _all_reduce(x, own, op, crosses_twice(op, [x.type], share)))]
+    # Two threads read each other's whole array once, which no second step can improve on.
+    threshold = 1 << 15 if len(op.group) > 2 else math.inf
+    return [(yield from _all_reduce(x, own, op, divides(x.type.nbytes, op.algorithm, threshold)))]

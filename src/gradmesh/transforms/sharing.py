@@ -85,18 +85,25 @@ def _compute(threads: Sequence[_Thread], stage: Sequence[Sequence[Equation]]) ->
 
 def _communicate(threads: Sequence[_Thread], stage: Sequence[Sequence[Equation]]) -> None:
     """Emit a round of independent collectives, whose steps share barriers and calls to MPI."""
-    timeouts = []
-    for thread, equations in zip(threads, stage, strict=True):
-        for equation in equations:
+    timeouts, share = [], len(threads)
+    for equations in zip(*stage, strict=True):
+        ends_batch = False
+        for thread, equation in zip(threads, equations, strict=True):
             op, operands = equation.op, thread.values.read(equation.operands)
             assert isinstance(op, Collective)
-            thread.active[equation] = algorithms.steps(op, operands, thread.device, len(threads))
+            thread.active[equation] = algorithms.steps(op, operands, thread.device, share)
             timeouts += [op.timeout] if op.timeout else []
+            ends_batch |= algorithms.crosses_twice(op, [x.type for x in operands], share)
+        if ends_batch or equations[0] is stage[0][-1]:
+            _finish(threads, equations[0].source, min(timeouts, default=None))
+
+
+def _finish(threads: Sequence[_Thread], source: str, timeout: float | None) -> None:
     while any(thread.active for thread in threads):
         trades = {thread.device: thread.advance() for thread in threads}
-        with source_line(stage[0][0].source):
-            _between_processes(threads, trades, min(timeouts, default=None))
-            _between_threads(threads, trades, min(timeouts, default=None))
+        with source_line(source):
+            _between_processes(threads, trades, timeout)
+            _between_threads(threads, trades, timeout)
 
 
 def _between_processes(

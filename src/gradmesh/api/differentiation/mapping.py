@@ -12,7 +12,6 @@ from gradmesh.api.scope import Scope, is_eager
 from gradmesh.ir import Builder, Primitive, Value
 from gradmesh.ir.builder import PartialBuilder, building
 from gradmesh.primitives.movement import move_axis
-from gradmesh.primitives.tape import NewTape
 from gradmesh.transforms.batch_rules import Lane
 from gradmesh.transforms.batching import batch
 from gradmesh.transforms.simplify import prune
@@ -22,7 +21,7 @@ class _MappedOnly(PartialBuilder):
     """In eager code, what does not depend on a mapped value runs at once, for Python to read."""
 
     def apply(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
-        if isinstance(op, NewTape) or op.has_effects or op.needs_devices:
+        if op.is_unique or op.has_effects or op.needs_devices:
             return self.apply_dependent(op, operands)
         return super().apply(op, operands)
 

@@ -78,12 +78,10 @@ def _inexact(*arrays: ArrayLike) -> DType:
 
 
 def _matrices(what: str, x: ArrayLike, square: bool = True) -> Array:
-    x = as_array(x)
-    if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
-        raise np.linalg.LinAlgError(
-            f"{what} needs {'square ' * square}matrices, got shape {x.shape}"
-        )
-    return x
+    shape = np.shape(x)
+    if len(shape) < 2 or (square and shape[-1] != shape[-2]):
+        raise np.linalg.LinAlgError(f"{what} needs {'square ' * square}matrices, got shape {shape}")
+    return as_array(x)
 
 
 def _call(op: Primitive, *arrays: Array, extra: Sequence[Array] = ()) -> list[Array]:

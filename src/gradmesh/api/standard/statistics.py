@@ -9,7 +9,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype, floating
-from gradmesh.api.operands import as_array, as_axes, as_axis, cast, common_dtype, value_of
+from gradmesh.api.operands import as_axes, as_axis, cast, common_dtype, value_of
 from gradmesh.api.standard import elementary, elementwise
 from gradmesh.api.standard.manipulation import broadcast_to, concat, flat
 from gradmesh.ir import BOOL, INDEX, DType
@@ -188,18 +188,17 @@ def diff(
     """The differences of neighbours along an axis, taken `n` times."""
     if n < 0:
         raise ValueError(f"diff needs an order that is not negative, got {n}")
-    x = as_array(x)
-    axis = as_axis(axis, x.ndim)
-    parts = [part for part in (prepend, x, append) if part is not None]
-    slab = kept_shape(x.shape, [axis])
-    x = concat([p if np.ndim(p) else broadcast_to(p, slab) for p in parts], axis) if n else x
-    subtract = elementwise.not_equal if x.dtype == BOOL else elementwise.subtract
-    for _ in range(builtins.min(n, x.shape[axis])):
-        value, last = value_of(x), x.shape[axis] - 1
-        x = subtract(
+    axis = as_axis(axis, np.ndim(x))
+    parts = [part for part in (prepend, x, append) if part is not None] if n else [x]
+    slab = kept_shape(np.shape(x), [axis])
+    y = concat([p if np.ndim(p) else broadcast_to(p, slab) for p in parts], axis)
+    subtract = elementwise.not_equal if y.dtype == BOOL else elementwise.subtract
+    for _ in range(builtins.min(n, y.shape[axis])):
+        value, last = value_of(y), y.shape[axis] - 1
+        y = subtract(
             Array(crop_axis(value, axis, 1, last + 1)), Array(crop_axis(value, axis, 0, last))
         )
-    return x
+    return y
 
 
 def _shifted(x: ArrayLike, axis: Axis) -> tuple[Array, Array, DType]:

@@ -1,0 +1,6 @@
+"""Checkpoints: trees of arrays and JSON values, in folders of safetensors files."""
+
+from gradmesh.storage.loading import load
+from gradmesh.storage.saving import save
+
+__all__ = ["load", "save"]
