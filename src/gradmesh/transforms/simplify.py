@@ -9,6 +9,8 @@ from functools import partial
 
 from gradmesh.ir import Equation, Primitive, Program, Value, bind, trace
 from gradmesh.ir.program import Environment, replay
+from gradmesh.ir.source import source_line
+from gradmesh.primitives import scalar
 from gradmesh.primitives.calls import Call
 from gradmesh.primitives.control import Loop, Switch, switch
 from gradmesh.primitives.dot import Dot
@@ -128,7 +130,13 @@ def _rebuild_loop(op: Loop, operands: Sequence[Value]) -> Sequence[Value]:
     inside = []
     for equation in body.equations:
         if _may_hoist(equation) and varying.isdisjoint(equation.operands):
-            _emit([equation], values)
+            if isinstance(equation.op, CheckIndex):
+                # A loop that never starts must not fail.
+                with source_line(equation.source):
+                    index = scalar.where(operands[0], values[equation.operands[0]], 0)
+                    values.write(equation.results, [equation.op(index)])
+            else:
+                _emit([equation], values)
         else:
             inside.append(equation)
             varying.update(equation.results)
@@ -148,8 +156,10 @@ def _may_hoist(equation: Equation) -> bool:
     """Whether it can run before a loop that may never start, and needs no more memory there."""
     op = equation.op
     if isinstance(op, CheckIndex):
-        return False
+        return op.size <= op.length
     if isinstance(op, Pointwise):
+        if op is scalar.power and equation.results[0].dtype.kind == "i":
+            return False
         return any(value.shape == equation.results[0].shape for value in equation.operands)
     return isinstance(op, Dot | Reduce | Reshape | Transpose | Constraint)
 

@@ -41,7 +41,15 @@ def plan_loops(kernel: Kernel) -> list[Level]:
         vector = min(
             levels[::-1], key=lambda level: _cost(kernel, level, accesses, lanes), default=None
         )
-        if vector and len(kernel.nodes) <= 24 and vector.length >= 32 * lanes:
+        if (
+            vector
+            and _cost(kernel, vector, accesses, lanes)
+            > 0.6 * (len(kernel.nodes) + len(kernel.stores))
+            > 6
+        ):
+            # It mostly moves scattered elements, which vectors would only make more code for.
+            lanes = 1
+        elif vector and len(kernel.nodes) <= 24 and vector.length >= 32 * lanes:
             # Independent halves hide the latency of a running sum, and the loop's own cost.
             lanes *= 2
     if vector is None:
