@@ -165,8 +165,18 @@ class Array:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return api.standard.exchange.apply_ufunc(ufunc, method, inputs, options)
 
-    def __dlpack__(self, /, **options: Any) -> Any:
-        return api.standard.exchange.to_dlpack(self, **options)
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return api.standard.exchange.to_dlpack(
+            self, copy=copy, stream=stream, max_version=max_version, dl_device=dl_device
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return api.standard.exchange.HOST

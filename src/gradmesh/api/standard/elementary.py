@@ -3,7 +3,7 @@
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import floating
 from gradmesh.api.operands import common_dtype
-from gradmesh.api.standard.elementwise import apply, plainly
+from gradmesh.api.standard.elementwise import apply, not_equal, plainly, where
 from gradmesh.primitives import scalar
 from gradmesh.primitives.elementwise import Elementwise
 
@@ -56,7 +56,11 @@ def exp(x: ArrayLike, /) -> Array:
 
 def expm1(x: ArrayLike, /) -> Array:
     """`exp(x) - 1`, accurate near zero."""
-    return _floating(scalar.expm1, x)
+    result = _floating(scalar.expm1, x)
+    if result.dtype.kind != "c":
+        return result
+    # NumPy's complex `exp` has the standard's special cases, and its `expm1` has not.
+    return where(isfinite(x) & not_equal(x, 0), result, exp(x) - 1)
 
 
 def log(x: ArrayLike, /) -> Array:

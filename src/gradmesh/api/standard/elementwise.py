@@ -135,7 +135,12 @@ def multiply(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def floor_divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 // x2`. An integer divided by zero gives 0."""
-    return _promoting(scalar.floor_divide, x1, x2)
+    quotient = _promoting(scalar.floor_divide, x1, x2)
+    if kind(quotient.dtype) != "f":
+        return quotient
+    # The standard prefers an infinite quotient of an infinity to NumPy's NaN.
+    is_infinite = apply(scalar.isinf, quotient.dtype, x1)
+    return where(is_infinite, floor(divide(x1, x2)), quotient)
 
 
 def remainder(x1: ArrayLike, x2: ArrayLike, /) -> Array:
