@@ -57,7 +57,7 @@ class Constant(Value):
     of it, or as one shard per local device.
     """
 
-    __slots__ = ("_shards", "_whole", "layout")
+    __slots__ = ("_shards", "_whole", "device_copy", "layout")
 
     def __init__(
         self,
@@ -70,6 +70,12 @@ class Constant(Value):
         self.layout = layout
         self._whole = whole
         self._shards = shards
+        # What the XLA backend has put on its devices for this value.
+        self.device_copy: Any = None
+
+    def settled(self) -> Constant:
+        """The value itself, once any call that computes it has ended."""
+        return self
 
     @staticmethod
     def of(array: NDArray, layout: Layout = UNPLACED) -> Constant:
