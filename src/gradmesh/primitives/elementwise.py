@@ -176,7 +176,7 @@ class Convert(Pointwise, Linear):
     def evaluate(self, x: NDArray) -> Sequence[NDArray]:
         if x.dtype.kind == "c" and self.dtype.kind not in "cb":
             x = x.real
-        return [x.astype(self.dtype)]
+        return [x.astype(self.dtype, copy=False)]
 
     def adjoint(self, cotangent: Value, x: ArrayType) -> Value:
         return convert(cotangent, x.dtype)

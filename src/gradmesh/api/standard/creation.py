@@ -11,8 +11,10 @@ from gradmesh.api.dtypes import as_dtype, floating
 from gradmesh.api.operands import as_lengths, cast, common_dtype, value_of
 from gradmesh.api.sharding.defaults import default_layout, made_by_default, placed_by_default
 from gradmesh.api.sharding.placement import relayout
+from gradmesh.api.standard.fusing import fused
 from gradmesh.api.standard.manipulation import broadcast_arrays, reshape, stack
-from gradmesh.ir import INDEX, Constant, NDArray, Value
+from gradmesh.backends.fused import FUSED_SIZE, execute_fused
+from gradmesh.ir import INDEX, Constant, NDArray, Value, current_builder
 from gradmesh.ir.types import FLOAT64
 from gradmesh.layout import NO_MESH, Layout, Mesh
 from gradmesh.primitives import scalar
@@ -50,12 +52,17 @@ def _layout(device: Device) -> Layout:
     return device if isinstance(device, Layout) else Layout([], device)
 
 
-def made_on(device: Device, make: Callable[[], Value]) -> Array:
-    """An array made from nothing, of which each device computes only its shard."""
-    if device is None:
-        return Array(made_by_default(make))
-    with default_layout(None if device == NO_MESH else _layout(device)):
-        return Array(made_by_default(make))
+def made_on(device: Device, make: Callable[[], Value], computed: int = 0) -> Array:
+    """An array made from nothing, of which each device computes only its shard.
+
+    `computed` counts its elements, if they take several operations each.
+    """
+    if device is not None:
+        with default_layout(None if device == NO_MESH else _layout(device)):
+            return made_on(None, make, computed)
+    if computed >= FUSED_SIZE and current_builder() is None:
+        return Array(execute_fused(lambda: placed_by_default(make()), "making an array"))
+    return Array(made_by_default(make))
 
 
 def _holds_arrays(obj: Any) -> bool:
@@ -200,7 +207,7 @@ def arange(
         values = scalar.add(values, first) if first else values
         return values if dtype is None else convert(values, as_dtype(dtype))
 
-    return made_on(device, make)
+    return made_on(device, make, count)
 
 
 def linspace(
@@ -232,7 +239,7 @@ def linspace(
         values = scalar.where(scalar.equal(steps, 0), first, values)
         return convert(scalar.floor(values) if result.kind in "iu" else values, result)
 
-    return made_on(device, make)
+    return made_on(device, make, count)
 
 
 def eye(
@@ -247,7 +254,9 @@ def eye(
     """Ones on diagonal `k`, and zeros elsewhere."""
     shape = as_lengths("eye", (n_rows, n_rows if n_cols is None else n_cols))
     result = FLOAT64 if dtype is None else as_dtype(dtype)
-    return made_on(device, lambda: convert(scalar.equal(above_diagonal(shape), k), result))
+    return made_on(
+        device, lambda: convert(scalar.equal(above_diagonal(shape), k), result), math.prod(shape)
+    )
 
 
 def _triangle(what: str, x: ArrayLike, inside: Callable[[Value], Value]) -> Array:
@@ -257,11 +266,13 @@ def _triangle(what: str, x: ArrayLike, inside: Callable[[Value], Value]) -> Arra
     return Array(scalar.where(inside(above_diagonal(value.shape)), value, 0))
 
 
+@fused
 def tril(x: ArrayLike, /, k: int = 0) -> Array:
     """The matrices with zeros above diagonal `k`."""
     return _triangle("tril", x, lambda height: scalar.less_equal(height, cast(k, INDEX)))
 
 
+@fused
 def triu(x: ArrayLike, /, k: int = 0) -> Array:
     """The matrices with zeros below diagonal `k`."""
     return _triangle("triu", x, lambda height: scalar.less_equal(cast(k, INDEX), height))

@@ -8,6 +8,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import floating
 from gradmesh.api.operands import as_array, cast, common_dtype, is_weak, value_of
+from gradmesh.api.standard.fusing import fused
 from gradmesh.ir import BOOL, INDEX, DType, bind
 from gradmesh.ir.types import FLOAT32, FLOAT64, HALVES, is_inexact, kind
 from gradmesh.primitives import scalar
@@ -310,6 +311,7 @@ def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return Array(chosen, all(map(is_weak, (condition, x1, x2))))
 
 
+@fused
 def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Array:
     """Limit each element to an interval. A bound of `None` is open."""
     dtype = common_dtype(x)

@@ -167,7 +167,7 @@ def _frequencies(
         values = scalar.multiply(convert(steps, FLOAT64), 1 / (n * d))
         return values if dtype is None else convert(values, as_dtype(dtype))
 
-    return made_on(device, make)
+    return made_on(device, make, count)
 
 
 def fftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Device = None) -> Array:

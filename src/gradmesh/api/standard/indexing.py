@@ -10,6 +10,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_axis, as_lengths, cast, common_dtype, value_of
 from gradmesh.api.ownership import is_private
 from gradmesh.api.scope import concrete, current_scope, untraced
+from gradmesh.api.standard.fusing import fused
 from gradmesh.api.standard.manipulation import flat
 from gradmesh.api.standard.selection import Run, Selection, entries_of, is_mask, positions, select
 from gradmesh.ir import BOOL, INDEX, DType, Shape, Value, current_builder, literal
@@ -97,7 +98,8 @@ def _fitted(update: Value, shape: Shape) -> Value:
 
 
 def _updated(x: Value, key: Any, update: Value, mode: Mode) -> Value:
-    selection = select(key, x.shape)
+    # Adding at a position on a split axis is local, whereas reading it first is not.
+    selection = select(key, x.shape, scatters=mode == "add")
     source, runs = reshape(x, selection.source), selection.runs
     part = _fitted(update, selection.shape)
     if selection.arrays:
@@ -141,6 +143,7 @@ def write(x: Array, key: Any, update: ArrayLike) -> None:
         ):
             # Nothing else can see this memory, so the write costs only what it changes.
             concrete(x._value).whole()[key] = source.whole()
+            concrete(x._value).device_copy = None
             return
     old = value_of(x)
     x._write(
@@ -174,6 +177,7 @@ def add_at(x: ArrayLike, indices: Any, values: ArrayLike, /) -> Array:
     return Array(LayoutLike(optional=True)(convert(total, old.dtype), old))
 
 
+@fused
 def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
     """The slices at `indices` along an axis; with none, the elements in row-major order."""
     value = flat(value_of(x)) if axis is None else value_of(x)
@@ -183,6 +187,7 @@ def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
     return Array(Gather(axis)(value, positions(indices, value.shape[axis])))
 
 
+@fused
 def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
     """For each position on the other axes, the elements at `indices` along `axis`."""
     value = flat(value_of(x)) if axis is None else value_of(x)

@@ -8,6 +8,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_array, as_axis, cast, common_dtype, promoted, value_of
 from gradmesh.api.sharding.placement import on_host
 from gradmesh.api.standard import statistics
+from gradmesh.api.standard.fusing import fused
 from gradmesh.api.standard.indexing import take
 from gradmesh.api.standard.manipulation import flat
 from gradmesh.ir import BOOL, INDEX, Constant, NDArray, Value
@@ -55,11 +56,13 @@ def _first_extreme(extreme: Any, x: ArrayLike, axis: int | None, keepdims: bool)
     return Array(cast(statistics.min(Array(places), axis, keepdims=keepdims), INDEX))
 
 
+@fused
 def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The position of the first largest element."""
     return _first_extreme(statistics.max, x, axis, keepdims)
 
 
+@fused
 def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The position of the first smallest element."""
     return _first_extreme(statistics.min, x, axis, keepdims)

@@ -108,9 +108,10 @@ def _scalar_run(entry: Any, length: int) -> Run:
     return Run(entry % length, 1)
 
 
-def select(key: Any, shape: Shape) -> Selection:
+def select(key: Any, shape: Shape, scatters: bool = False) -> Selection:
+    """The steps for a key. With `scatters`, single positions count as index arrays too."""
     entries = entries_of(key, shape)
-    is_advanced = any(is_mask(x) or getattr(x, "ndim", 0) for x, _ in entries)
+    is_advanced = scatters or any(is_mask(x) or getattr(x, "ndim", 0) for x, _ in entries)
     source: list[int] = []
     runs: list[Run] = []
     arrays: dict[int, Value] = {}

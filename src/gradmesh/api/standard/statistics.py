@@ -11,6 +11,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype, floating
 from gradmesh.api.operands import as_axes, as_axis, cast, common_dtype, value_of
 from gradmesh.api.standard import elementary, elementwise
+from gradmesh.api.standard.fusing import fused
 from gradmesh.api.standard.manipulation import broadcast_to, concat, flat
 from gradmesh.ir import BOOL, INDEX, DType
 from gradmesh.ir.types import FLOAT64, is_inexact
@@ -80,16 +81,19 @@ def min(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
     return _reduce("minimum", x, common_dtype(x), axis, keepdims)
 
 
+@fused
 def any(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
     """Whether some element is true."""
     return _reduce("maximum", x, BOOL, axis, keepdims)
 
 
+@fused
 def all(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
     """Whether every element is true."""
     return _reduce("minimum", x, BOOL, axis, keepdims)
 
 
+@fused
 def count_nonzero(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
     """How many elements are not zero."""
     return sum(Array(cast(x, BOOL)), axis, keepdims=keepdims)
