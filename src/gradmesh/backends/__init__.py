@@ -11,6 +11,10 @@ set_executor(execute)
 def build(lowered: Lowered) -> Executable:
     """Compile a program with its mesh's backend."""
     with compiling():
+        if lowered.mesh.backend == "xla":
+            from gradmesh.backends.xla import XlaExecutable
+
+            return XlaExecutable(lowered)
         from gradmesh.backends.native import NativeExecutable
 
         return NativeExecutable(lowered)

@@ -100,5 +100,7 @@ def _on_whole_arrays(
 
 
 def _by_device(lowered: Lowered) -> Executable:
-    is_native = lowered.mesh.backend == "native"
-    return ReferenceExecutable(lowered) if is_native else backends.build(lowered)
+    types = (*lowered.program.input_types, *lowered.program.output_types)
+    # XLA's tapes last for one program, so one that outlives it is kept on the host.
+    by_numpy = lowered.mesh.backend == "native" or any(type.tape for type in types)
+    return ReferenceExecutable(lowered) if by_numpy else backends.build(lowered)

@@ -1,0 +1,60 @@
+"""XLA across the processes of a job. MPI introduces them, and checks that they stay in step."""
+
+# mypy: allow-untyped-calls
+
+import socket
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from gradmesh.backends.lowering import Lowered
+from gradmesh.errors import Error
+from gradmesh.ir import BOOL, ArrayType, Constant
+from gradmesh.layout.job import process_count, process_index
+from gradmesh.primitives.communication import Remote
+from gradmesh.runtime.post import gather
+
+_LOOPBACK = "127.0.0.1"
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((_LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def join() -> None:
+    """Start `jax.distributed`, unless the user has. Every process of the job must get here."""
+    if process_count() == 1 or jax.distributed.is_initialized():
+        return
+    found = gather("the start of XLA", [socket.gethostname(), _free_port()])
+    host, port = found[0]
+    # JAX's coordinator has no authentication, so a job on one machine keeps it off the network.
+    is_one_machine = all(other == host for other, _ in found)
+    address = f"{_LOOPBACK if is_one_machine else host}:{port}"
+    # That service would catch SIGTERM, and the launcher could no longer end the job.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            address,
+            process_count(),
+            process_index(),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address if is_one_machine else None,
+        )
+    except RuntimeError as error:
+        raise Error(
+            f'a mesh with backend="xla" needs jax.distributed in a job, which did not start '
+            f"({error}); compute on the mesh before any other use of JAX"
+        ) from None
+
+
+def meet(lowered: Lowered, inputs: Sequence[Constant]) -> None:
+    """Wait until all processes are about to make this call. XLA itself would wait for ever."""
+    devices, nothing = lowered.mesh.local_device_ids, ArrayType((0,), BOOL)
+    own, empty = devices[0], np.empty(nothing.shape, nothing.dtype)
+    peers = [first for first in range(0, lowered.mesh.size, len(devices)) if first != own]
+    op = Remote(tuple((own, p) for p in peers), tuple((p, own, nothing) for p in peers))
+    with lowered.post(inputs) as post:
+        post.trade(op, [empty] * len(peers), [empty] * len(peers))

@@ -1,0 +1,85 @@
+"""The scalar operations in XLA: `jax.numpy`'s function, unless that differs from NumPy's."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gradmesh.ir import DType
+from gradmesh.primitives.elementwise import Elementwise
+from gradmesh.primitives.random import UINT32, UINT64, threefry_words
+
+
+def scalar_rule(op: Elementwise) -> Callable[..., Array] | None:
+    if op.label in _OWN:
+        return _OWN[op.label]
+    name = getattr(op.function, "__name__", "")
+    return getattr(jnp, name, None) if getattr(np, name, None) is op.function else None
+
+
+def convert(x: Array, dtype: DType) -> Array:
+    if dtype.kind == "b":
+        return x.astype(dtype) if x.dtype.kind == "b" else x != 0
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        x = x.real
+    return lax.convert_element_type(x, dtype)
+
+
+def _divide(x: Array, y: Array) -> Array:
+    if y.size < x.size or not y.ndim:
+        # XLA would multiply by the reciprocal of a repeated divisor, and 49 / 49 would not be 1.
+        y = jnp.where(x == x, y, x)
+    return jnp.divide(x, y)
+
+
+def _floor_divide(x: Array, y: Array) -> Array:
+    if x.dtype.kind in "iu":
+        return jnp.where(y == 0, 0, jnp.floor_divide(x, y))
+    rest = jnp.fmod(x, y)
+    quotient = _divide(x - rest, y) - ((rest != 0) & ((y < 0) != (rest < 0)))
+    below = jnp.floor(quotient)
+    plain = _divide(x, y)
+    nearest = jnp.where(quotient == 0, jnp.copysign(0, plain), below + (quotient - below > 0.5))
+    return jnp.where(y == 0, plain, nearest)
+
+
+def _remainder(x: Array, y: Array) -> Array:
+    rest = jnp.remainder(x, y)
+    return rest if x.dtype.kind in "iu" else jnp.where(rest == 0, jnp.copysign(0, y), rest)
+
+
+def _power(x: Array, y: Array) -> Array:
+    if x.dtype.kind not in "iu":
+        return jnp.power(x, y)
+    # JAX looks at only six bits of an integer exponent.
+    x, y = jnp.broadcast_arrays(x, y)
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        result, square, bits = state
+        return jnp.where(bits & 1, result * square, result), square * square, bits >> 1
+
+    return lax.while_loop(lambda state: jnp.any(state[2] > 0), step, (jnp.ones_like(x), x, y))[0]
+
+
+def _sigmoid(x: Array) -> Array:
+    decay = jnp.exp(-jnp.abs(x))
+    return jnp.where(x < 0, decay, 1) / (1 + decay)
+
+
+def _threefry(key: Array, counter: Array) -> Array:
+    words = [half.astype(UINT32) for x in (key, counter) for half in (x >> 32, x)]
+    high, low = threefry_words(*words)
+    return jnp.asarray(high.astype(UINT64) << 32 | low)
+
+
+_OWN: dict[str, Callable[..., Array]] = {
+    "divide": _divide,
+    "erf": lax.erf,
+    "floor_divide": _floor_divide,
+    "pow": _power,
+    "remainder": _remainder,
+    "sigmoid": _sigmoid,
+    "sign": lambda x: jnp.where(x == 0, 0, jnp.sign(x)),
+    "threefry": _threefry,
+}
