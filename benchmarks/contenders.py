@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from programs import PROGRAMS
@@ -183,9 +184,13 @@ def serve(name):
                 times.append(time.perf_counter() - start)
             answer = float(np.median(times))
         elif call := make(PROGRAMS[request["workload"]][0], request["size"], option):
-            resident, start = _memory("VmRSS"), time.perf_counter()
-            results = call()
-            answer = {"first": time.perf_counter() - start, "bytes": _memory("VmHWM") - resident}
+            # This resets the peak.
+            Path("/proc/self/clear_refs").write_text("5")
+            resident = _memory("VmRSS")
+            for _ in range(3):
+                results = None
+                results = call()
+            answer = {"bytes": _memory("VmHWM") - resident}
             np.savez(request["results"], *map(np.asarray, _leaves(results)))
         print(json.dumps(answer), file=answers, flush=True)
 

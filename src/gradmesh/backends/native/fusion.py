@@ -48,7 +48,7 @@ def _suits(host: Kernel, kernel: Kernel, follows: bool) -> bool:
         return False
     if len(host.reads | (kernel.reads - host.writes)) > MOST_BUFFERS:
         return False
-    if any(store.dynamic for store in (*host.stores, *kernel.stores)):
+    if host.serial or kernel.serial or any(s.dynamic for s in (*host.stores, *kernel.stores)):
         return False
     if not follows:
         return not kernel.axes or not host.reads.isdisjoint(kernel.reads)

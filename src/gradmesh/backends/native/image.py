@@ -23,6 +23,7 @@ from gradmesh.primitives import scalar
 from gradmesh.primitives.communication import Share
 from gradmesh.primitives.tape import may_spill
 from gradmesh.transforms.multiplex import multiplex, teams
+from gradmesh.transforms.narrowing import narrowed
 from gradmesh.transforms.sharing import share_memory
 
 
@@ -77,7 +78,8 @@ class Source:
     @cached_property
     def programs(self) -> list[Program]:
         programs = share_memory(self.lowered.device_programs, self.lowered.mesh.local_device_ids)
-        return multiplex(programs, len(self.teams))
+        duties = [[x.duty(device) for x in self.outputs] for device in range(len(programs))]
+        return multiplex(list(map(narrowed, programs, duties)), len(self.teams))
 
     @cached_property
     def equations(self) -> list[list[Equation]]:
@@ -105,7 +107,7 @@ class Source:
 
     def _views(
         self, devices: Sequence[int], external: dict[Buffer, tuple[int, int]]
-    ) -> tuple[list[View], list[tuple[Box, View] | None]]:
+    ) -> tuple[list[View], list[View]]:
         in_place, first_block, count = self.lowered.in_place, {}, 0
         for storage in (
             *self.inputs,
@@ -120,17 +122,15 @@ class Source:
             return View(ArrayType(box_shape(part or storage.shard(device)), dtype), buffer, strides)
 
         inputs: list[View] = []
-        outputs: list[tuple[Box, View] | None] = []
+        outputs: list[View] = []
         for device in devices:
             own = [view(storage, device) for storage in self.inputs]
             inputs += own
             for position, storage in enumerate(self.outputs):
-                if (part := storage.duty(device)) is None:
-                    outputs.append(None)
-                elif position in in_place:
-                    outputs.append((part, own[in_place[position]]))
-                else:
-                    outputs.append((part, view(storage, device, part)))
+                if position in in_place:
+                    outputs.append(own[in_place[position]])
+                elif (part := storage.duty(device)) is not None:
+                    outputs.append(view(storage, device, part))
         return inputs, outputs
 
 

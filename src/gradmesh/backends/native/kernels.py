@@ -77,8 +77,9 @@ class _Emitter:
         self.stores = [store for store in kernel.stores if store.buffer not in kernel.unstored]
         # A sum stays in a register through the innermost loops that do not move its position.
         self.sums: dict[Store, tuple[int, Variable]] = {}
+        self.running = Variable(code, kernel.stores[0].value.dtype) if kernel.serial else None
         for store in self.stores:
-            if store.reduction and not store.dynamic:
+            if store.reduction and not store.dynamic and not kernel.serial:
                 self._prepare_reduction(store)
         with self._strips() if transposes(kernel, self.levels) else nullcontext():
             self._nest(0, CODE_BUDGET // (len(kernel.nodes) + 8))
@@ -156,6 +157,9 @@ class _Emitter:
         # Values that stay in registers are computed in order too, which bounds the recursion.
         values = {store: self._wide(store.value) for store in self.kernel.stores}
         for store in self.stores:
+            if self.kernel.serial:
+                self._write(store, self._run_on(store, values[store]), combines=False)
+                continue
             if store not in self.sums:
                 self._write(store, values[store], combines=bool(store.reduction))
                 continue
@@ -166,6 +170,31 @@ class _Emitter:
             )
             valid = self.scopes[-1].valid
             total.set(self.code.vector(valid, BOOL).select(after, before) if valid else after)
+
+    def _run_on(self, store: Store, value: Register) -> Register:
+        """The running reduction up to this element: in a register, or from the row before."""
+        axis = self.kernel.serial
+        assert axis is not None and self.running is not None
+        is_later = next(s.index for s in self.scopes if s.level and s.level.axis == axis) > 0
+        if axis == self.inner.axis:
+            before = self.running.get()
+        else:
+            position = store.position.shifted(-store.position.step(axis))
+            pointer, here = (
+                self._address(store.buffer, p, value.dtype) for p in (position, store.position)
+            )
+            step = store.position.step(self.inner.axis)
+            before = _load(
+                is_later.select(pointer, here),
+                value.dtype,
+                value.lanes,
+                step,
+                self.scopes[-1].valid,
+            )
+        total: Register = is_later.select(scalars.operate(store.reduction, before, value), value)
+        if axis == self.inner.axis:
+            self.running.set(total)
+        return total
 
     def _write(self, store: Store, value: Register, combines: bool) -> None:
         dtype, lanes = value.dtype, value.lanes

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from gradmesh.backends.native import barriers, fusion, products, rules, tensors  # noqa: F401
+from gradmesh.backends.native import barriers, fusion, products, rules, solving, tensors  # noqa: F401
 from gradmesh.backends.native.expressions import Buffer
 from gradmesh.backends.native.frame import Frame, copying, held_type
 from gradmesh.backends.native.laziness import count_reads, should_store
 from gradmesh.backends.native.statements import Block, Choice, Statement, While, kept_by, roots
 from gradmesh.backends.native.tensors import Formula, Tensor, View
 from gradmesh.ir import Equation, Program, Value, Var
-from gradmesh.layout import Box, box_shape
 from gradmesh.primitives.boxes import DynamicUpdate
 from gradmesh.primitives.communication import Share
 from gradmesh.primitives.control import Loop, Switch
@@ -17,29 +16,14 @@ from gradmesh.primitives.indexing import Scatter
 from gradmesh.primitives.tape import ReadTape
 
 
-def lower_device(
-    program: Program,
-    inputs: Sequence[View],
-    outputs: Sequence[tuple[Box, View] | None],
-) -> Block:
-    """Statements that write the given part of each output to its view.
-
-    An input that is itself an output's view may be updated in place.
-    """
+def lower_device(program: Program, inputs: Sequence[View], outputs: Sequence[View]) -> Block:
+    """Statements that write each output to its view, in place where that is also an input's."""
     frame = Frame()
-    wanted = [(value, *part) for value, part in zip(program.outputs, outputs, strict=True) if part]
-    targets = [view for _, _, view in wanted]
-    frame.writable.update((view.buffer, view) for view in targets if view in inputs)
+    frame.writable.update((view.buffer, view) for view in outputs if view in inputs)
     shared = set(frame.writable)
-    for value, _, view in wanted:
-        if view.shape == value.shape and view.buffer not in shared:
-            frame.homes[value] = view
-    results = dict(zip(program.outputs, _run(frame, program, inputs), strict=True))
-    parts = [
-        tensors.cropped(results[value], [start for start, _ in box], box_shape(box))
-        for value, box, _ in wanted
-    ]
-    return _deliver(frame, parts, targets, shared)
+    pairs = zip(program.outputs, outputs, strict=True)
+    frame.homes.update((value, view) for value, view in pairs if view.buffer not in shared)
+    return _deliver(frame, _run(frame, program, inputs), outputs, shared)
 
 
 def _deliver(

@@ -12,7 +12,15 @@ from typing import Any
 from gradmesh.backends.native import scalars, tensors
 from gradmesh.backends.native.expressions import Affine, Buffer, Index, Node
 from gradmesh.backends.native.frame import MOST_UNROLLED, Frame, loops_over
-from gradmesh.backends.native.statements import Kernel, Offset, OpenTape, Store, TapeEntry, roots
+from gradmesh.backends.native.statements import (
+    Kernel,
+    Offset,
+    OpenTape,
+    Store,
+    TapeEntry,
+    instructions,
+    roots,
+)
 from gradmesh.backends.native.tensors import Formula, Tensor, View
 from gradmesh.backends.storage import row_major
 from gradmesh.ir import BOOL, ArrayType, Primitive, Shape, Var
@@ -20,6 +28,7 @@ from gradmesh.primitives.boxes import DynamicSlice, DynamicUpdate
 from gradmesh.primitives.elementwise import SCALAR_OPS, Bitcast, CheckIndex, Convert, Elementwise
 from gradmesh.primitives.indexing import Gather, Scatter
 from gradmesh.primitives.movement import Broadcast, Flip, Iota, Reshape, Transpose
+from gradmesh.primitives.ordering import Cumulative
 from gradmesh.primitives.reduction import Reduce, identity
 from gradmesh.primitives.tape import NewTape, WriteTape
 from gradmesh.primitives.window import Concatenate, Stride, Window
@@ -40,7 +49,7 @@ def _elementwise(op: Elementwise, frame: Frame, result: Var, *operands: Tensor) 
         return None
     if op.name == "pow" and result.dtype.kind == "i":
         return _integer_power(op, frame, result, *operands)
-    cost = 20 if op.name in scalars.FUNCTIONS else 7 if op.name in ("divide", "sqrt") else 1
+    cost = instructions(op.name) * (6 if operands[-1].dtype.kind == "c" else 1)
     return tensors.mapped(op.name, result.type, operands, cost)
 
 
@@ -50,31 +59,30 @@ def _test(name: str, x: Tensor, number: int) -> Tensor:
     return tensors.mapped("less", ArrayType(x.shape, BOOL), operands)
 
 
-def _checked(
+def checked(
     frame: Frame, op: Primitive, operands: Sequence[Tensor], result: Tensor, bad: Tensor
 ) -> Tensor:
     """The result, unless any element is `bad`. Then NumPy runs the operation, and raises."""
     failed = frame.allocate(ArrayType((), BOOL))
     reduce_into(frame, "maximum", bad, range(len(bad.shape)), failed)
     # The call writes the result, so it stands between the check and every use.
-    checked = frame.copy(result)
-    frame.call_host(op, operands, [checked], condition=failed)
-    return checked
+    own = result if isinstance(result, View) else frame.copy(result)
+    frame.call_host(op, operands, [own], condition=failed)
+    return own
 
 
 def _integer_power(op: Elementwise, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor:
     if not y.shape and (exponent := y.at(())).op == "constant" and exponent.detail >= 0:
         return tensors.mapped("pow", result.type, [x, y], cost=7)
     x, y = frame.view(x), frame.view(y)
-    return _checked(
+    return checked(
         frame, op, [x, y], tensors.mapped("pow", result.type, [x, y]), _test("less", y, 0)
     )
 
 
 @lower.register
 def _convert(op: Convert, frame: Frame, result: Var, x: Tensor) -> Tensor | None:
-    is_complex = "c" in (x.dtype.kind, op.dtype.kind)
-    return None if is_complex else tensors.mapped("convert", result.type, [x])
+    return tensors.mapped("convert", result.type, [x])
 
 
 @lower.register
@@ -88,7 +96,7 @@ def _check_index(op: CheckIndex, frame: Frame, result: Var, x: Tensor) -> Tensor
     wrapped = tensors.mapped("add", x.type, [x, tensors.filled(ArrayType((), x.dtype), op.length)])
     wrapped = tensors.mapped("where", x.type, [_test("less", x, 0), wrapped, x])
     outside = [_test("less", wrapped, 0), _test("greater", wrapped, op.length - op.size)]
-    return _checked(frame, op, [x], wrapped, tensors.mapped("bitwise_or", outside[0].type, outside))
+    return checked(frame, op, [x], wrapped, tensors.mapped("bitwise_or", outside[0].type, outside))
 
 
 @lower.register
@@ -168,7 +176,7 @@ def reduce_into(
         )
         for position, own in terms.items()
     ]
-    frame.add(Kernel(axes, stores, fixed_order and x.dtype.kind == "f"))
+    frame.add(Kernel(axes, stores, fixed_order and x.dtype.kind in "fc"))
     return target
 
 
@@ -192,6 +200,21 @@ def reduction(op: Reduce, frame: Frame, result: Var, x: Tensor) -> Tensor | None
         return tensors.combined(op.op, terms)
 
     return Formula(result.shape, x.dtype, element, [x], count * (x.cost + 1))
+
+
+@lower.register
+def _cumulative(op: Cumulative, frame: Frame, result: Var, x: Tensor) -> Tensor | None:
+    if x.shape[op.axis] == 1 or not scalars.is_supported(op.op, x.dtype):
+        return x if x.shape[op.axis] == 1 else None
+    whole = frame.homes.pop(result, None) or frame.allocate(result.type, row_major(x.shape))
+    start, step = (x.shape[op.axis] - 1, -1) if op.reverse else (0, 1)
+    x, target = (tensors.stepped(own, op.axis, start, step, x.shape) for own in (x, whole))
+    assert isinstance(target, View)
+    axes, (index,) = loops_over(x.shape, unroll=False)
+    ((serial, _),) = index[op.axis].terms
+    store = Store(target.buffer, target.position(index), x.at(index), op.op)
+    frame.add(Kernel(axes, [store], fixed_order=True, serial=serial))
+    return whole
 
 
 @lower.register

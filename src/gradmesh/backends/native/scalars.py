@@ -7,10 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.backends.native import division, elementary, floats, jit, powers, trigonometry
+from gradmesh.backends.native import (
+    complexes,
+    division,
+    elementary,
+    floats,
+    jit,
+    powers,
+    trigonometry,
+)
 from gradmesh.backends.native.code import Register, type_name
 from gradmesh.ir import BOOL, INDEX, DType
 from gradmesh.ir.types import BFLOAT16, FLOAT32, FLOAT64, HALVES
+from gradmesh.primitives.precision import real_dtype
 from gradmesh.primitives.random import threefry_words
 
 UINT32: DType = np.dtype(np.uint32)
@@ -114,19 +123,27 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def is_supported(name: str, dtype: DType) -> bool:
-    is_known = name in OPERATIONS or name in FUNCTIONS
-    return name == "where" or (is_known and dtype.kind != "c" and dtype not in HALVES)
+    known = complexes.OPERATIONS if dtype.kind == "c" else OPERATIONS | FUNCTIONS
+    return name == "where" or (name in known and dtype not in HALVES)
 
 
 def operate(name: str, *operands: Register) -> Register:
+    if operands[-1].dtype.kind == "c":
+        return complexes.operate(name, *operands)
     result: Register = (OPERATIONS.get(name) or FUNCTIONS[name])(*operands)
     return result
 
 
 def convert(x: Register, dtype: DType) -> Register:
-    """NumPy's `astype` between real dtypes."""
+    """NumPy's `astype`."""
     if x.dtype == dtype:
         return x
+    if "c" in (x.dtype.kind, dtype.kind):
+        real, imaginary = complexes.parts(x) if x.dtype.kind == "c" else (x, x.like(0))
+        if dtype.kind == "c":
+            part = real_dtype(dtype)
+            return complexes.joined(convert(real, part), convert(imaginary, part), dtype)
+        return real.differs(0) | imaginary.differs(0) if dtype == BOOL else convert(real, dtype)
     if x.dtype in HALVES:
         return convert(_widen_half(x), dtype)
     if dtype in HALVES:

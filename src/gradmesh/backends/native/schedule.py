@@ -9,6 +9,7 @@ from gradmesh.backends.native.expressions import Affine, Axis, Guard
 from gradmesh.backends.native.jit import host
 from gradmesh.backends.native.statements import Kernel
 from gradmesh.layout import Interval
+from gradmesh.primitives.precision import real_dtype
 
 # A kernel's body is repeated for each run of each loop, within about this many nodes in all.
 CODE_BUDGET = 1500
@@ -33,8 +34,10 @@ def plan_loops(kernel: Kernel) -> list[Level]:
     lanes = _lanes(kernel)
     if kernel.fixed_order:
         free = [level for level in levels if not level.mask & indexed_axes(kernel)]
+        if kernel.serial:
+            free = [level for level in free if level.axis.number > kernel.serial.number]
         vector = max(free[::-1], key=lambda level: min(level.length, 4), default=None)
-        lanes = host().vector_bytes // 4
+        lanes = lanes if kernel.serial else host().vector_bytes // 4
     else:
         levels.sort(key=lambda level: -sum(abs(x.step(level.axis)) for x in accesses))
         levels = _merged(levels, kernel)
@@ -60,7 +63,7 @@ def plan_loops(kernel: Kernel) -> list[Level]:
 
 def indexed_axes(kernel: Kernel) -> int:
     """The axes along which writes at run-time positions could collide, so that order matters."""
-    indexed = 0
+    indexed = 1 << kernel.serial.number if kernel.serial else 0
     for store in kernel.stores:
         for node in store.dynamic:
             indexed |= node.axes | ~sum(1 << axis.number for axis, _ in store.position.terms)
@@ -79,7 +82,7 @@ def transposes(kernel: Kernel, levels: Sequence[Level]) -> bool:
 
 
 def _lanes(kernel: Kernel) -> int:
-    sizes = [node.dtype.itemsize for node in kernel.nodes if node.axes and node.dtype.kind == "f"]
+    sizes = [real_dtype(x.dtype).itemsize for x in kernel.nodes if x.axes and x.dtype.kind in "fc"]
     sizes = sizes or [store.value.dtype.itemsize for store in kernel.stores]
     return max(2, min(32, host().vector_bytes // min(sizes)))
 

@@ -87,12 +87,14 @@ class Kernel(Statement):
     Attributes:
         fixed_order: Whether sums must be taken in an order that depends on the axes alone.
         unstored: Buffers that no other statement reads, whose values stay in registers.
+        serial: An axis along which the one store writes its running reduction.
     """
 
     axes: Sequence[Axis]
     stores: list[Store]
     fixed_order: bool = False
     unstored: set[Buffer] = field(default_factory=set)
+    serial: Axis | None = None
 
     def __post_init__(self) -> None:
         self.nodes = list(reachable(x for s in self.stores for x in (s.value, *s.dynamic)))

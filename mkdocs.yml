@@ -1,0 +1,34 @@
+site_name: gradmesh
+strict: true
+nav:
+  - Tour: index.md
+  - Arrays: arrays.md
+  - Layouts: layouts.md
+  - Gradients: gradients.md
+  - Compiling: compiling.md
+  - Collectives: collectives.md
+  - Input and checkpoints: input.md
+  - Clusters: clusters.md
+  - XLA: xla.md
+  - Examples: examples.md
+  - Other libraries' names: names.md
+  - Limits: limits.md
+  - Performance: performance.md
+  - Architecture: architecture.md
+  - API reference: reference.md
+theme: readthedocs
+not_in_nav: figures/*
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            show_source: false
+            show_root_toc_entry: false
+            members_order: alphabetical
+            filters: public
+            docstring_options:
+              warn_missing_types: false
