@@ -7,6 +7,7 @@ layout, and writes it straight into the one result.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,22 @@ from gradmesh.ir import ArrayType, NDArray, Primitive
 from gradmesh.ir.primitive import Labels
 from gradmesh.layout import Interval, Mesh, cut, cuts
 from gradmesh.layout.job import core_count
+from gradmesh.primitives import scalar
 from gradmesh.primitives.elementwise import Convert, Elementwise
 from gradmesh.primitives.indexing import Gather
+from gradmesh.primitives.library import Library
 from gradmesh.primitives.ordering import Cumulative, Sort
 from gradmesh.primitives.reduction import Reduce
 from gradmesh.runtime import memory
+from gradmesh.runtime.blas import single_threaded_blas
 from gradmesh.runtime.threads import pinned, run_together
 
 # What NumPy cannot write in place is computed in parts that stay in the cache.
 CACHED_BYTES = 1 << 18
 # Their meaning does not depend on the lengths of axes. Movement makes views, and BLAS has threads.
-DIVISIBLE = (Elementwise, Convert, Reduce, Gather, Sort, Cumulative)
+DIVISIBLE = (Elementwise, Convert, Reduce, Gather, Sort, Cumulative, Library)
+# An FFT or a factorisation does at least this many times the work of an addition on each byte.
+LIBRARY_WORK = 8
 
 
 def evaluator(
@@ -35,21 +41,26 @@ def evaluator(
     """`op.evaluate`, or the same on several threads where that is faster."""
     if not isinstance(op, DIVISIBLE):
         return op.evaluate
-    (result,) = op.infer(*types)
-    work = result.nbytes if isinstance(op, Gather) else max(t.nbytes for t in (*types, result))
-    if work < THREADED_BYTES or not result.size:
+    results = op.infer(*types)
+    work = max(t.nbytes for t in (results if isinstance(op, Gather) else (*types, *results)))
+    work *= LIBRARY_WORK if isinstance(op, Library) else 1
+    if work < THREADED_BYTES or not results[0].size or _is_view(op, types[0], results[0]):
         return op.evaluate
     threads = min(mesh.size if mesh.dims else work, core_count(), 2 * work // THREADED_BYTES)
     if threads == 1 and not isinstance(op, Elementwise):
         return op.evaluate
-    return _Banded(op, types, result, threads, mesh)
+    return _Banded(op, types, threads, mesh)
+
+
+def _is_view(op: Primitive, x: ArrayType, result: ArrayType) -> bool:
+    """NumPy gives the real or imaginary part without a copy."""
+    is_part = x.dtype.kind == "c" and result.dtype == np.finfo(x.dtype).dtype
+    return is_part and (op is scalar.imag or isinstance(op, Convert))
 
 
 class _Banded:
-    def __init__(
-        self, op: Primitive, types: Sequence[ArrayType], result: ArrayType, threads: int, mesh: Mesh
-    ) -> None:
-        self._op, self._result, self._threads = op, result, threads
+    def __init__(self, op: Primitive, types: Sequence[ArrayType], threads: int, mesh: Mesh) -> None:
+        self._op, self._results, self._threads = op, op.infer(*types), threads
         self._cores = mesh.local_cores and mesh.local_cores[:threads]
         self._factors = factors = op.factors(*types)
         function = op.function if isinstance(op, Elementwise) else None
@@ -72,9 +83,10 @@ class _Banded:
             terms = self._together(lambda n: self._op.evaluate(*self._cut(arrays, label, bands[n])))
             combine = getattr(np, self._factors.reduction)
             return [functools.reduce(combine, [term for (term,) in terms])]
-        result = self._allocate(arrays)
-        self._together(lambda thread: self._fill(result, arrays, label, bands[thread]))
-        return [result]
+        results = [_allocate(type, arrays) for type in self._results]
+        with single_threaded_blas() if isinstance(self._op, Library) else nullcontext():
+            self._together(lambda thread: self._fill(results, arrays, label, bands[thread]))
+        return results
 
     def _together(self, job: Callable[[int], Any]) -> list[Any]:
         def run(thread: int) -> Any:
@@ -99,22 +111,14 @@ class _Banded:
         ]
         return max(even, key=strides.__getitem__, default=None)
 
-    def _allocate(self, arrays: Sequence[NDArray]) -> NDArray:
-        """Memory in the order of a full operand, so that a transposed one is not read across."""
-        shape, dtype, _ = self._result
-        for array in arrays:
-            if array.shape == shape and all(array.strides):
-                order = np.argsort([-abs(stride) for stride in array.strides], stable=True)
-                ordered = memory.empty(tuple(shape[axis] for axis in order), dtype)
-                return ordered.transpose(np.argsort(order))
-        return memory.empty(shape, dtype)
-
     def _cut(self, arrays: Sequence[NDArray], label: int, band: Interval) -> list[NDArray]:
         pairs = zip(arrays, self._factors.operands, strict=True)
         return [_band(array, labels, label, band) for array, labels in pairs]
 
-    def _fill(self, result: NDArray, arrays: Sequence[NDArray], label: int, band: Interval) -> None:
-        labels, (first, last) = self._factors.results[0], band
+    def _fill(
+        self, results: Sequence[NDArray], arrays: Sequence[NDArray], label: int, band: Interval
+    ) -> None:
+        result, labels, (first, last) = results[0], self._factors.results[0], band
         if self._ufunc:
             self._ufunc(*self._cut(arrays, label, band), out=_band(result, labels, label, band))
             return
@@ -125,8 +129,19 @@ class _Banded:
         for number in range(count):
             start, stop = cut(last - first, count, number)
             part = first + start, first + stop
-            (values,) = self._op.evaluate(*self._cut(arrays, label, part))
-            _band(result, labels, label, part)[...] = values
+            found = self._op.evaluate(*self._cut(arrays, label, part))
+            for target, own, values in zip(results, self._factors.results, found, strict=True):
+                _band(target, own, label, part)[...] = values
+
+
+def _allocate(type: ArrayType, arrays: Sequence[NDArray]) -> NDArray:
+    """Memory in the order of a full operand, so that a transposed one is not read across."""
+    for array in arrays:
+        if array.shape == type.shape and all(array.strides):
+            order = np.argsort([-abs(stride) for stride in array.strides], stable=True)
+            ordered = memory.empty(tuple(type.shape[axis] for axis in order), type.dtype)
+            return ordered.transpose(np.argsort(order))
+    return memory.empty(type.shape, type.dtype)
 
 
 def _band(array: NDArray, labels: Labels, label: int, band: Interval) -> NDArray:

@@ -6,6 +6,7 @@ compiled code agree. One backward sweep then splits work whose readers all take 
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from gradmesh.ir import ArrayType, Equation, Factors, Program, Value
 from gradmesh.ir.primitive import Labels
 from gradmesh.layout import NO_MESH, Axes, Layout, Mesh
 from gradmesh.primitives.control import Loop, Switch
+from gradmesh.primitives.indexing import Gather, Scatter
 from gradmesh.primitives.placement import LayoutLike
 from gradmesh.transforms.placement import Placement, refines
 
@@ -88,13 +90,14 @@ class _Planner:
             return placement if stays_pending or not placement.pending else placement.settled
 
         for equation in program.equations:
-            step = self._step(equation, [read(value) for value in equation.operands])
+            operands = [read(value) for value in equation.operands]
+            step = self._step(equation, operands)
             for position, result in enumerate(equation.results):
                 if family := result.type.tape:
                     found = step.results[position].settled
                     step.results[position] = self.tapes.get(family, found).joined(found)
                     self.tapes[family] = step.results[position]
-            placements.update(zip(equation.results, step.results, strict=True))
+            placements.update(zip(equation.results, _handed_on(step, operands), strict=True))
             plan.steps.append(step)
         plan.outputs = [read(value) for value in program.outputs]
         return plan
@@ -115,22 +118,44 @@ class _Planner:
             return Step(equation, [target, model], [target])
         types = [value.type for value in equation.operands]
         factors = op.factors(*types)
-        candidates = [
-            _apply(equation, factors, assignment, operands)
-            for assignment in _assignments(factors, types, operands)
-        ]
+        assignments = _assignments(factors, types, operands)
+        if isinstance(op, Scatter):
+            # Gathering a few updates may cost less than summing a whole table from each device.
+            kept = factors.results[0]
+            assignments += [{f: own[f] for f in own if f in kept} for own in assignments]
+        elif operands and None in factors.operands[0]:
+            assignments += self._turned(assignments, factors, types[0], operands[0])
+        candidates = [_apply(equation, factors, own, operands) for own in assignments]
         if len(candidates) == 1:
             return candidates[0]
         return min(candidates, key=lambda step: self._bytes_moved(step, operands))
+
+    def _turned(
+        self, assignments: Sequence[Assignment], factors: Factors, type: ArrayType, x: Placement
+    ) -> list[Assignment]:
+        """Where a split axis must be whole, another can take its devices, as in a 2-D FFT."""
+        axes = list(zip(factors.operands[0], type.shape, x.axes, strict=True))
+        spare = [name for label, n, dims in axes if label is None and n > 1 for name in dims]
+        turned = []
+        for own in assignments:
+            free = tuple(name for name in spare if all(name not in dims for dims in own.values()))
+            for label, length, _ in axes if free else ():
+                dims = own.get(label, ()) + free
+                is_kept = label is not None and all(label in kept for kept in factors.results)
+                if is_kept and length >= math.prod(self.mesh.sizes(dims)):
+                    turned.append(own | {label: dims})
+        return turned
 
     def _bytes_moved(self, step: Step, operands: Sequence[Placement]) -> float:
         total = 0.0
         for value, have, want in zip(step.equation.operands, operands, step.operands, strict=True):
             if not refines(want.axes, have.axes):
                 total += want.shard_bytes(value.type, self.mesh)
-        for result, placement in zip(step.equation.results, step.results, strict=True):
-            # A reduction sends each element and gets it back.
-            total += 2 * placement.shard_bytes(result.type, self.mesh) * bool(placement.pending)
+        results = zip(step.equation.results, step.results, _handed_on(step, operands), strict=True)
+        for result, made, read in results:
+            # A reduction sends each element and, unless it scatters them, gets it back.
+            trips = bool(made.pending) + bool(read.pending)
+            total += trips * made.shard_bytes(result.type, self.mesh)
         return total
 
     def _loop(self, equation: Equation, op: Loop, operands: list[Placement]) -> Step:
@@ -168,6 +193,21 @@ class _Planner:
         for branch in branches:
             branch.outputs = results
         return Step(equation, [operands[0].settled, *operands[1:]], list(results), branches)
+
+
+def _handed_on(step: Step, operands: Sequence[Placement]) -> list[Placement]:
+    """The results as their readers find them.
+
+    With both split over one dimension, `table[ids]` is a sum over the table's shards. It is
+    scattered back into the split of `ids`, so that the work after it stays divided.
+    """
+    if not (isinstance(step.equation.op, Gather) and step.factors and step.results[0].pending):
+        return step.results
+    own = dict(zip(step.factors.operands[1], operands[1].axes, strict=True))
+    scattered = step.results[0].settled.joined(Placement(_axes(step.factors.results[0], own)))
+    return (
+        [scattered] if set(step.results[0].pending) <= set(scattered.split_dims) else step.results
+    )
 
 
 def _only_accumulates(plan: Plan, position: int) -> bool:

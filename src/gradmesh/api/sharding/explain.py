@@ -6,8 +6,12 @@ from dataclasses import dataclass
 
 from gradmesh.backends.lowering import Lowered
 from gradmesh.ir import ArrayType, Program, Value
-from gradmesh.layout import Layout
+from gradmesh.layout import Layout, Mesh
 from gradmesh.primitives.communication import Collective
+from gradmesh.transforms.partition import partition
+
+# On a larger mesh, a few devices stand for all.
+MOST_EXAMINED = 16
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Communication:
     Attributes:
         kind: `all_reduce`, `reduce_scatter`, `all_gather` or `exchange`.
         dims: The mesh dimensions along which devices take part.
-        nbytes: The most that one local device puts in or gets out, each time it runs.
+        nbytes: The most that one device puts in or gets out, each time it runs.
         source: The user's `file:line`.
         depth: The number of loops and branches around it.
     """
@@ -52,6 +56,14 @@ def _peak_bytes(program: Program) -> int:
     return peak
 
 
+def _examined(mesh: Mesh) -> list[int]:
+    """Along each dimension the first has the longest shard, and the second has two neighbours."""
+    if mesh.size <= MOST_EXAMINED:
+        return list(range(mesh.size))
+    places = (0, 1, mesh.size)
+    return [mesh.device_id([min(p, size - 1) for size in mesh.dims.values()]) for p in places]
+
+
 class Report:
     """Print it, or read its attributes.
 
@@ -63,7 +75,7 @@ class Report:
 
     def __init__(self, lowered: Lowered) -> None:
         self._lowered = lowered
-        programs = lowered.device_programs
+        programs = [partition(lowered.plan, lowered.mesh, d) for d in _examined(lowered.mesh)]
         self.collectives = [
             max(versions, key=lambda collective: collective.nbytes)
             for versions in zip(*map(_collectives, programs), strict=True)
