@@ -38,6 +38,14 @@ class Unrolled:
     def checkpoint(fn):
         return fn
 
+    @staticmethod
+    def vmap(fn):
+        def mapped(*columns):
+            rows = [fn(*row) for row in zip(*columns, strict=True)]
+            return gm.tree.map(lambda *leaves: gm.stack(leaves), *rows)
+
+        return mapped
+
 
 # A statement maps (flow, weights, (matrix, scalar, integer, buffer)) to the next such state.
 
@@ -119,8 +127,16 @@ def statement(rng, depth):
     def recomputed(flow, w, state):
         return flow.checkpoint(lambda t: body(flow, w, t))(state)
 
-    kinds = [counted, data_dependent, scanned, branched, switched, differentiated, recomputed]
-    return kinds[rng.choice(len(kinds), p=[0.2, 0.15, 0.2, 0.15, 0.15, 0.08, 0.07])]
+    def mapped(flow, w, state):
+        def lane(s, n):
+            return body(flow, w, (state[0], s, n if reverse else state[2], state[3]))
+
+        x, s, n, buffer = flow.vmap(lane)(state[1] * state[3][:2], state[2] + gm.arange(2))
+        return x[0] * x[1], s[0] - s[1], gm.sum(n), gm.mean(buffer, axis=0)
+
+    kinds = [counted, data_dependent, scanned, branched, switched]
+    kinds = [*kinds, *kinds, differentiated, recomputed, mapped, mapped]
+    return kinds[rng.integers(len(kinds))]
 
 
 def total(state):
@@ -147,14 +163,22 @@ def derivatives(program, flow, seed):
     return run
 
 
-def check(seed, depth):
+def check(seed, depth, mapped=False):
+    """With `mapped`, the derivatives themselves are taken under `vmap`."""
     rng = np.random.default_rng(seed)
     program = block(rng, depth)
     w, dw = rng.normal(size=(2, COLUMNS, COLUMNS))
     x, dx = rng.normal(size=(2, ROWS, COLUMNS))
-    expected = derivatives(program, Unrolled, seed)(w, x, dw, dx)
+
+    def by(flow):
+        run = derivatives(program, flow, seed)
+        if not mapped:
+            return run
+        return lambda w, x, *d: flow.vmap(lambda x: run(w, x, *d))(gm.stack([x, -x / 3]))
+
+    expected = by(Unrolled)(w, x, dw, dx)
     assert all(np.isfinite(leaf).all() for leaf in gm.tree.leaves(expected))
-    run = derivatives(program, gm, seed)
+    run = by(gm)
     assert_same(gm.compile(run)(w, x, dw, dx), expected, 1e-9)
     assert_same(gm.compile(run)(w, split(x, 3), dw, split(dx, 3)), expected, 1e-9)
     assert_same(run(w, split(x, 3 if seed % 2 else 1), dw, dx), expected, 1e-9)
@@ -162,4 +186,4 @@ def check(seed, depth):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_agrees_with_the_unrolled_program(seed):
-    check(seed, depth=2)
+    check(seed, depth=2, mapped=seed % 4 == 3)

@@ -11,6 +11,7 @@ from gradmesh.backends.lowering import Lowered
 from gradmesh.errors import LayoutError
 from gradmesh.ir import Constant
 from gradmesh.layout.job import process_index
+from gradmesh.transforms.effects import has_callbacks
 
 
 class Row(NamedTuple):
@@ -36,7 +37,12 @@ class Profile:
         if lowered.mesh.backend != "native":
             raise LayoutError("profile needs the native backend; on XLA, use jax.profiler")
         executable = NativeExecutable(lowered, timed=True)
-        executable(inputs)
+        if not has_callbacks(lowered.program):
+            # A first run spends much of its time on touching new pages.
+            executable(lowered.with_copies(inputs))
+            for words in executable.workspaces[0].timings:
+                words[:] = 0
+        executable(lowered.with_copies(inputs))
         timings, threads = executable.workspaces[0].timings, executable.image.threads
         nanoseconds, runs = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
         self._events: list[Any] = []

@@ -36,7 +36,7 @@ class Callback(Primitive):
         return self.function(*[array.copy() for array in arrays]) if self.function else ()
 
     def localize(self, site: Site, *shards: Value) -> Sequence[Value]:
-        calls = site.device_id == site.mesh.local_device_ids[0]
+        calls = site.device_id % len(site.mesh.local_device_ids) == 0
         results = bind(self, *shards) if calls else bind(Callback(None))
         if site.mesh.size == 1:
             return results

@@ -20,37 +20,38 @@ Call = Future[Sequence[Constant]]
 class _Pending(Constant):
     """An output of a call. If that fails, an array that it was to write keeps its `old` value."""
 
-    __slots__ = ("_call", "_old", "_position", "_scope")
+    __slots__ = ("_position", "_scope", "_state")
 
     def __init__(
-        self, type: ArrayType, layout: Layout, scope: _Scope, call: Call, position: int
+        self,
+        type: ArrayType,
+        layout: Layout,
+        scope: _Scope,
+        call: Call,
+        position: int,
+        old: Constant | None,
     ) -> None:
         super().__init__(type, layout)
         self._scope, self._position = scope, position
-        self._call: Call | None = call
-        self._old: Constant | None = None
+        # One field, because the worker and the user may settle it at once.
+        self._state: Constant | tuple[Call, Constant | None] = call, old
 
-    def _settle(self) -> None:
-        if (call := self._call) is None:
-            return
-        error = self._scope.outcome(call)
-        is_new = error is not None and self._scope.take(error)
-        if error is not None and (is_new or self._old is None):
+    def settled(self) -> Constant:
+        if isinstance(state := self._state, Constant):
+            return state
+        call, found = state
+        if (error := self._scope.outcome(call)) is None:
+            found = call.result()[self._position]
+        elif self._scope.take(error) or found is None:
             raise error
-        found = call.result()[self._position] if error is None else self._old
-        assert found is not None
-        if isinstance(found, _Pending):
-            found._settle()
-        self._shards, self._whole = found._shards, found._whole
-        self._call = self._old = None
+        self._state = found = found.settled()
+        return found
 
     def whole(self) -> NDArray:
-        self._settle()
-        return super().whole()
+        return self.settled().whole()
 
     def shards(self) -> Sequence[NDArray]:
-        self._settle()
-        return super().shards()
+        return self.settled().shards()
 
 
 class _Scope:
@@ -80,7 +81,7 @@ class _Scope:
             self._workers.add(threading.get_ident())
             cancellation.set(self._interrupts)
             try:
-                return executable(lowered.with_copies(inputs))
+                return executable(lowered.with_copies([x.settled() for x in inputs]))
             except BaseException as error:
                 if error not in self._unreported:
                     self._unreported.append(error)
@@ -88,10 +89,10 @@ class _Scope:
 
         calls.append(worker.submit(run))
         pairs = enumerate(zip(lowered.program.output_types, lowered.output_layouts, strict=True))
-        outputs = [_Pending(type, layout, self, calls[-1], n) for n, (type, layout) in pairs]
-        for position, old in replaced.items():
-            outputs[position]._old = old
-        return list(outputs)
+        return [
+            _Pending(type, layout, self, calls[-1], n, replaced.get(n))
+            for n, (type, layout) in pairs
+        ]
 
     def outcome(self, call: Call) -> BaseException | None:
         try:

@@ -86,10 +86,9 @@ class Compiled:
         return Report(self._specialize(*self._flatten(args, kwargs))[0].lowered)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
-        """Run such a call once with timers. Its results and writes are dropped."""
+        """Run such a call with timers. Its results and writes are dropped."""
         specialization, inputs = self._specialize(*self._flatten(args, kwargs))
-        lowered = specialization.lowered
-        return Profile(lowered, lowered.with_copies(specialization.inputs(inputs)))
+        return Profile(specialization.lowered, specialization.inputs(inputs))
 
     def _flatten(
         self, args: Sequence[Any], kwargs: dict[str, Any]

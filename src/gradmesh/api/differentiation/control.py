@@ -1,11 +1,13 @@
 """Loops and branches. Outside `compile` they are Python's own."""
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.differentiation.guard import MemoryGuard
 from gradmesh.api.differentiation.state import State
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import Scope, is_eager
@@ -66,7 +68,13 @@ def _compiled_under_grad(run: Callable[[], Any]) -> State | None:
     try:
         with building(builder):
             result = State.of(run())
-    except TraceError:
+    except TraceError as error:
+        warnings.warn(
+            "this loop cannot be compiled, so its derivative keeps every step in memory, whatever "
+            f"checkpoints= and swap_memory= say: {error}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
         return None
     program, captured = builder.finish(result.values)
     call = compiled_call(program)
@@ -148,9 +156,10 @@ def while_loop(
 
     limit = None if maximum_iterations is None else _limit(maximum_iterations)
     if is_eager():
-        state, count = State.of(init), 0
+        state, count, guard = State.of(init), 0, MemoryGuard()
         while Array(goes_on(state, literal(count, INDEX))):
             state, count = State.of(body(state.tree())).placed_like(state), count + 1
+            guard.check()
         return state.tree()
 
     step = LoopBody("while_loop", lambda state: (body(state), None), init, [])
@@ -222,11 +231,12 @@ def scan(
         return result[0], result[1]
 
     if is_eager() and count:
-        state, ys = State.of(init), []
+        state, ys, guard = State.of(init), [], MemoryGuard()
         for position in reversed(range(count)) if reverse else range(count):
             carry, y = call(state.tree(), *rows_at(literal(position, INDEX)))
             state = State.of(carry).placed_like(state)
             ys.append(State.of(y).tree())
+            guard.check()
         return state.tree(), tree.map(lambda *y: stack(y), *(ys[::-1] if reverse else ys))
 
     step = LoopBody("scan", call, init, [x.type.with_shape(x.shape[1:]) for x in rows.values])

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.differentiation.state import State
-from gradmesh.api.operands import as_axis, is_weak, value_of
+from gradmesh.api.operands import as_array, as_axis, is_weak, value_of
 from gradmesh.api.scope import Scope, is_eager
 from gradmesh.ir import Builder, Primitive, Value
 from gradmesh.ir.builder import PartialBuilder, building
@@ -56,7 +58,9 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
             for position, x in values.items():
                 example = builder.input(x.type.with_shape(x.shape[1:]))
                 leaves[position] = Array(example, is_weak(leaves[position]))
-            own_args, own_kwargs = structure.unflatten(leaves)
+            # As under compile, so that a mapped value can index them.
+            own = [as_array(x) if isinstance(x, np.ndarray) else x for x in leaves]
+            own_args, own_kwargs = structure.unflatten(own)
             result = State.of(fn(*own_args, **own_kwargs))
         program, captured = builder.finish(result.values)
         inputs = [*(Lane(x, True) for x in values.values()), *(Lane(x, False) for x in captured)]
