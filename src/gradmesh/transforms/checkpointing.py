@@ -121,7 +121,7 @@ class _Reversal:
     ) -> tuple[_Stack, Sequence[Value]]:
         """Go from the top checkpoint's state to the state before step `target`, and checkpoint on
         the way. The first run takes the `whole` state along; later ones only what is kept."""
-        count = len(stack.changing)
+        count = len(state)
 
         def step(remaining: Value, *state: Value) -> list[Value]:
             if whole:
@@ -131,16 +131,17 @@ class _Reversal:
             return [subtract(remaining, 1), *after]
 
         def stride(at: Value, *values: Value) -> list[Value]:
-            now = stack.holding(values)
+            now = stack.holding(values[count:])
             length = binomial_advance(add(subtract(target, at), 1), subtract(self.slots, now.depth))
-            _, *state = repeat_while(lambda n, *_: less(0, n), step, [length, *values[count:]])
+            _, *state = repeat_while(lambda n, *_: less(0, n), step, [length, *values[:count]])
             at, kept = add(at, length), self._kept(state) if whole else state
             pushed = when(less(at, target), lambda: now.pushed(at, kept).changing, now.changing)
-            return [at, *pushed, *state]
+            return [at, *state, *pushed]
 
-        start = [row(stack.steps, stack.depth), *stack.changing, *state]
+        # The state goes first: it is then copied out of its buffer, and the buffer is not copied.
+        start = [row(stack.steps, stack.depth), *state, *stack.changing]
         _, *values = repeat_while(lambda at, *_: less(at, target), stride, start)
-        return stack.holding(values), values[count:]
+        return stack.holding(values[count:]), values[:count]
 
     def _unwind(self, stack: _Stack, end: Value, cotangents: Sequence[Value]) -> Sequence[Value]:
         """Reverse the steps before `end`."""

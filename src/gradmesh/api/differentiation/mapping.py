@@ -60,7 +60,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
                 leaves[position] = Array(example, is_weak(leaves[position]))
             # As under compile, so that a mapped value can index them.
             own = [as_array(x) if isinstance(x, np.ndarray) else x for x in leaves]
-            own_args, own_kwargs = structure.unflatten(own)
+            own_args, own_kwargs = tree.unflatten(structure, own)
             result = State.of(fn(*own_args, **own_kwargs))
         program, captured = builder.finish(result.values)
         inputs = [*(Lane(x, True) for x in values.values()), *(Lane(x, False) for x in captured)]
