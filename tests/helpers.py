@@ -51,7 +51,7 @@ def assert_same(actual, expected, tolerance=None):
 def launch(script, *arguments, processes=2, options=(), **popen):
     """Start a script as a job. Tests may import their neighbours there too."""
     command = [sys.executable, "-m", "gradmesh", "run", "-n", str(processes), *options]
-    paths = os.pathsep.join(map(str, [TESTS, TESTS.parent / "examples"]))
+    paths = os.pathsep.join(map(str, [TESTS, TESTS.parent / "examples", TESTS.parent / "src"]))
     return subprocess.Popen(
         [*command, script, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": paths},

@@ -1,6 +1,6 @@
 """From one device's program to statements."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gradmesh.backends.native import barriers, fusion, products, rules, solving, tensors  # noqa: F401
 from gradmesh.backends.native.expressions import Buffer
@@ -104,6 +104,17 @@ def _captured(frame: Frame, x: Tensor) -> Tensor:
     return frame.view(x) if x.cost else x
 
 
+def _apart_from(frame: Frame, operands: Sequence[Tensor], updated: Iterable[int]) -> list[Tensor]:
+    """Copy the small operands that read a larger one, which can then be updated in place."""
+    large = [
+        x for p in updated if isinstance(x := operands[p], View) and x.buffer in frame.writable
+    ]
+    return [
+        frame.copy(y) if any(y.size < x.size and x.sources & y.sources for x in large) else y
+        for y in operands
+    ]
+
+
 def _add_nested(frame: Frame, statement: Statement) -> None:
     for block in statement.blocks:
         for inner in block.statements:
@@ -114,7 +125,9 @@ def _add_nested(frame: Frame, statement: Statement) -> None:
 
 def _loop(frame: Frame, op: Loop, operands: Sequence[Tensor]) -> Sequence[Tensor]:
     """State lives behind pointers. A trip updates it in place, or swaps spares in."""
-    constants = [_captured(frame, x) for x in operands[op.carried :]]
+    operands = [*operands[: op.carried], *(_captured(frame, x) for x in operands[op.carried :])]
+    operands = _apart_from(frame, operands, range(op.carried))
+    constants = operands[op.carried :]
     first: list[View] = []
     for position, x in enumerate(operands[: op.carried]):
         others = [*first, *operands[position + 1 : op.carried], *constants]
@@ -193,10 +206,11 @@ def _tied_operand(op: Switch, result: int) -> int | None:
 def _switch(frame: Frame, op: Switch, given: Sequence[Tensor]) -> Sequence[Tensor]:
     """A result that some branch makes by updating an operand takes that operand's memory."""
     operands = [frame.view(given[0]), *(_captured(frame, x) for x in given[1:])]
+    ties = [_tied_operand(op, number) for number in range(len(op.branches[0].outputs))]
+    operands = _apart_from(frame, operands, filter(None, ties))
     results: list[View] = []
     tied: dict[int, View] = {}
-    for number, type in enumerate(op.branches[0].output_types):
-        position = _tied_operand(op, number)
+    for position, type in zip(ties, op.branches[0].output_types, strict=True):
         if position is None or position in tied:
             results.append(frame.allocate(held_type(type)))
         else:
