@@ -61,7 +61,7 @@ def load(model, mesh):
         "blocks": [block(f"h.{layer}") for layer in range(config["n_layer"])],
         "norm": norm("ln_f"),
     }
-    return weights, config, Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return weights, config, Tokenizer.from_file(folder / "tokenizer.json").compile()
 
 
 def normalized(x, scale, shift):

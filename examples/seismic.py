@@ -81,14 +81,16 @@ def invert(truth, layout, shots, iterations, checkpoints):
     @gm.compile
     def improve(speed, velocity, rate):
         misfit, slope = misfit_and_gradient(speed, sources, receivers, observed, checkpoints)
-        velocity = 0.8 * velocity - rate * slope / gm.max(abs(slope))
+        # Beside the sources the slope is steep, and would set the step for all the rest.
+        direction = gm.tanh(slope / (3 * gm.std(slope)))
+        velocity = 0.8 * velocity - rate * direction
         # The scheme is stable up to a speed of 1 / sqrt(2).
         return gm.clip(speed + velocity, 0, FASTEST), velocity, misfit
 
     speed = gm.full(truth.shape, BACKGROUND, truth.dtype, device=layout)
     velocity, misfits = gm.zeros_like(speed), []
     for done in (bar := tqdm(range(iterations), disable=gm.process_index() > 0)):
-        speed, velocity, misfit = improve(speed, velocity, 0.005 * (1 - done / iterations))
+        speed, velocity, misfit = improve(speed, velocity, 0.002 * (1 - done / iterations) ** 2)
         misfits.append(float(misfit))
         bar.set_postfix(misfit=f"{misfits[-1]:.3g}")
     return np.asarray(gm.relayout(speed, gm.Layout([], layout.mesh))), misfits

@@ -119,3 +119,10 @@ def test_large_eager_arrays_are_compiled_to_the_same_values():
         assert np.array_equal(got, wanted)
     with pytest.raises(IndexError):
         gm.take(split(x, 3), side, axis=0)
+
+
+def test_long_sums_across_rows_stay_accurate():
+    x = np.full((1_100_003, 2), [0.1, 0.7], np.float32)
+    exact = x.sum(axis=0, dtype=np.float64).astype(np.float32)
+    x = gm.asarray(x)
+    assert_same([gm.sum(x, axis=0), gm.sum(x.T, axis=1), gm.sum(x[:, 0])], [exact, exact, exact[0]])

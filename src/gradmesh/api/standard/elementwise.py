@@ -1,10 +1,11 @@
 """Elementwise arithmetic, comparisons and rounding."""
 
 import math
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
+import gradmesh.api as api
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import floating
 from gradmesh.api.operands import as_array, cast, common_dtype, is_weak, value_of
@@ -304,8 +305,14 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return apply(scalar.power, dtype, x1, x2)
 
 
-def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """`x1` where the condition holds, and `x2` elsewhere."""
+@overload
+def where(condition: ArrayLike, /) -> tuple[Array, ...]: ...
+@overload
+def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array: ...
+def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -> Any:
+    """`x1` where the condition holds, and `x2` elsewhere. With neither, `nonzero`, as in NumPy."""
+    if x1 is None and x2 is None:
+        return api.standard.searching.nonzero(condition)
     dtype = common_dtype(x1, x2)
     chosen = scalar.where(convert(value_of(condition), BOOL), cast(x1, dtype), cast(x2, dtype))
     return Array(chosen, all(map(is_weak, (condition, x1, x2))))

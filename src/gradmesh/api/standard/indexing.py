@@ -138,9 +138,8 @@ def write(x: Array, key: Any, update: ArrayLike) -> None:
     new = _assigned(update, x.dtype)
     if current_builder() is None and current_scope() is None and _is_plain(key) and is_private(x):
         layout, source = x.layout, concrete(new)
-        if layout.mesh.is_local and (
-            not source.layout.mesh.dims or source.layout.mesh == layout.mesh
-        ):
+        is_here = layout.mesh.is_local and layout.mesh.backend == "native"
+        if is_here and (not source.layout.mesh.dims or source.layout.mesh == layout.mesh):
             # Nothing else can see this memory, so the write costs only what it changes.
             concrete(x._value).whole()[key] = source.whole()
             concrete(x._value).device_copy = None
