@@ -127,10 +127,9 @@ class Source:
             own = [view(storage, device) for storage in self.inputs]
             inputs += own
             for position, storage in enumerate(self.outputs):
-                if position in in_place:
-                    outputs.append(own[in_place[position]])
-                elif (part := storage.duty(device)) is not None:
-                    outputs.append(view(storage, device, part))
+                if (part := storage.duty(device)) is not None:
+                    is_new = position not in in_place
+                    outputs.append(view(storage, device, part) if is_new else own[in_place[position]])
         return inputs, outputs
 
 
