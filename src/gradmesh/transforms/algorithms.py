@@ -133,7 +133,8 @@ def _spans(group: Sequence[int], share: int) -> bool:
 def crosses_twice(op: Collective, types: Sequence[ArrayType], share: int) -> bool:
     if not isinstance(op, AllReduce) or not _spans(op.group, share):
         return False
-    return divides(types[0].nbytes, op.algorithm, 1 << 18)
+    # Two devices move the same bytes either way.
+    return divides(types[0].nbytes, op.algorithm, 1 << 18 if len(op.group) > 2 else math.inf)
 
 
 def _all_reduce(x: Value, own: _Member, op: AllReduce, is_divided: bool) -> Steps[Value]:

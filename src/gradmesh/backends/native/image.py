@@ -129,7 +129,9 @@ class Source:
             for position, storage in enumerate(self.outputs):
                 if (part := storage.duty(device)) is not None:
                     is_new = position not in in_place
-                    outputs.append(view(storage, device, part) if is_new else own[in_place[position]])
+                    outputs.append(
+                        view(storage, device, part) if is_new else own[in_place[position]]
+                    )
         return inputs, outputs
 
 
