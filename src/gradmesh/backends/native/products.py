@@ -60,7 +60,9 @@ def _dot(op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor | N
         packs = (b is None or b.strides[-1] != 1) and _loop_outside(frame, right.tensor) is None
         # A reader of a transposed result pays for each element.
         transposes = c is None or c.strides[-1] != 1
-        return m * k * -(-n // lanes) + packs * k * n * 6 / lanes + transposes * m * n * 2
+        # Packing what is not in the cache waits for memory, with no arithmetic to hide that.
+        packing = k * n * (16 if k * n * x.dtype.itemsize > 1 << 22 else 6) / lanes
+        return m * k * -(-n // lanes) + packs * packing + transposes * m * n * 2
 
     if cost(left, columns, rows, n, m) < cost(right, rows, columns, m, n):
         left, right, rows, columns = right, left, columns, rows
