@@ -14,7 +14,7 @@ import sys
 import time
 
 import numpy as np
-from compiling import show
+from latency import show
 
 # For each program: its step from the state and a weight, their shapes, and the number of steps.
 PROGRAMS = {

@@ -1,10 +1,12 @@
 """Gradients of long loops in bounded memory."""
 
+import gc
 import math
 import os
 import subprocess
 import sys
 import tempfile
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +15,7 @@ from helpers import assert_same, modes, split
 
 import gradmesh as gm
 from gradmesh.api.operands import value_of
+from gradmesh.api.scope import known
 from gradmesh.backends.native import chunks
 from gradmesh.ir import Factors, Primitive
 from gradmesh.runtime import memory
@@ -191,3 +194,36 @@ def test_a_loop_that_only_python_can_run_says_that_it_has_no_checkpoints():
     with pytest.warns(RuntimeWarning, match=r"keeps every step.*float\(\)") as caught:
         assert float(gm.grad(grown)(2.0)) == 32
     assert caught[0].filename == __file__
+
+
+def test_an_eager_derivative_frees_its_values_without_a_collection():
+    held = []
+
+    def loss(x):
+        y = gm.sin(x)
+        held.append(weakref.ref(known(value_of(y)).whole()))
+        return gm.sum(gm.checkpoint(gm.sin)(y) * y)
+
+    x = gm.ones(5)
+    gc.disable()
+    try:
+        gm.grad(loss)(x), gm.jvp(gm.grad(loss), (x,), (x,)), gm.jacobian(loss)(x)
+        _, pull = gm.vjp(loss, x)
+        assert [ref() is None for ref in held] == [True, True, True, False]
+        del pull
+        assert held[-1]() is None
+    finally:
+        gc.enable()
+
+
+def test_an_eager_loop_with_checkpoints_is_compiled_once():
+    def slope(x, scale):
+        def loss(x):
+            return gm.scan(lambda h, _: (h * x * scale, None), 1.0, length=3, checkpoints=2)[0]
+
+        return float(gm.grad(loss)(x))
+
+    assert slope(1.0, 1) == 3
+    misses = gm.stats()["miss"]
+    assert (slope(2.0, 1), gm.stats()["miss"]) == (12, misses)
+    assert slope(2.0, 2) == 96

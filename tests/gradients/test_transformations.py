@@ -82,6 +82,10 @@ def test_vmap_takes_trees_nests_and_checks_its_axes():
         assert_same(mapped({"a": a, "b": b}, 2), {"y": a * b * 2, "z": np.ones(3)})
     assert_same(gm.vmap(lambda x: gm.vmap(lambda y: x * y)(b))(b[:2]), np.outer(b[:2], b))
     assert gm.vmap(gm.sum)(np.zeros((0, 3))).shape == (0,)
+    for mapped in modes(gm.vmap(lambda x, w: (x + w, w * 2), (0, None), (0, None))):
+        assert_same(mapped(a, b), (a + b, b * 2))
+    with pytest.raises(ValueError, match=r"None in out_axes for result\[1\]"):
+        gm.vmap(lambda x: (1.0, -x), out_axes=None)(a)
     with pytest.raises(ValueError, match=r"one length, got \[2, 3\]"):
         gm.vmap(gm.add)(a, b)
 

@@ -118,4 +118,8 @@ def switch_of(
         Program(builder.capture_all(operands), builder.equations, results)
         for builder, results in zip(builders, lifted, strict=True)
     )
+    for builder in builders:
+        # A builder is part of a cycle, which must not keep eager code's arrays alive.
+        builder.captured.clear()
+        builder._seen.clear()
     return Switch(programs), operands

@@ -38,6 +38,7 @@ from gradmesh.transforms.forward import push_tangents, spread
 from gradmesh.transforms.pullbacks import Pullback, Reversed, Use, dense, loop_pullback
 from gradmesh.transforms.residuals import choose_residuals
 from gradmesh.transforms.simplify import prune, without_unused
+from gradmesh.transforms.staging import Lease
 from gradmesh.transforms.transpose import LinearBuilder, Totals, Transposed, transpose
 
 CURSOR = ArrayType((), INDEX)
@@ -94,6 +95,7 @@ def linearize(
     The pullback maps cotangents of the `wanted` outputs to those of the `active` inputs.
     """
     linear = LinearBuilder()
+    lease = Lease(linear)
     variables = [linear.input(inputs[position].type) for position in active]
     with building(linear):
         rule = partial(_linearize_nested, history or History(), linear.parent)
@@ -107,7 +109,7 @@ def linearize(
         for derivative, cotangent in zip(derivatives, cotangents, strict=True):
             if derivative and linear.owns(derivative):
                 totals.contribute(derivative, cotangent)
-        transpose(linear, totals)
+        transpose(lease.builder, totals)
         return [totals.take(var) for var in variables]
 
     return outputs, pullback

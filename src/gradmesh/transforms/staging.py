@@ -8,6 +8,23 @@ from gradmesh.primitives.callback import Callback
 from gradmesh.primitives.control import Body
 
 
+class Lease:
+    """When this goes, so does what a builder recorded.
+
+    Variables, equations and their builder refer to each other. Python would free them, and the
+    arrays that they hold in eager code, only at a full collection, many derivatives later.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+
+    def __del__(self) -> None:
+        builder = self.builder
+        for equation in builder.equations:
+            equation.operands = equation.results = ()
+        builder.inputs, builder.equations, builder.captured, builder._seen = [], [], {}, {}
+
+
 def record(function: Body, values: Sequence[Value]) -> tuple[Program, list[Value]]:
     """`function(*values)` as a program, and all of that program's inputs."""
     eager = is_eager()
@@ -50,6 +67,7 @@ def run_aside(function: Body, values: Sequence[Value]) -> tuple[Program, list[Va
     program, captured = builder.finish(outputs)
     for var in (*builder.inputs, *(x for e in program.equations for x in e.results)):
         var.known = None
+    builder.captured.clear()
     return program, captured, results
 
 

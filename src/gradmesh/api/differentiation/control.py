@@ -2,8 +2,8 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
@@ -12,12 +12,14 @@ from gradmesh.api.differentiation.state import State
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import Scope, is_eager
 from gradmesh.api.standard.manipulation import stack
+from gradmesh.backends.cache import Cache
 from gradmesh.errors import TraceError
 from gradmesh.ir import (
     BOOL,
     INDEX,
     ArrayType,
     Builder,
+    Equation,
     Value,
     bind,
     current_builder,
@@ -26,13 +28,25 @@ from gradmesh.ir import (
     trace,
 )
 from gradmesh.ir.builder import building
+from gradmesh.ir.printing import format_program
 from gradmesh.primitives import control, scalar
 from gradmesh.primitives.boxes import row, with_row
 from gradmesh.primitives.elementwise import CheckIndex
 from gradmesh.primitives.movement import full, reshape
 from gradmesh.transforms.calls import compiled_call
+from gradmesh.transforms.simplify import is_open
 
 _COUNTER = ArrayType((), INDEX)
+
+
+class _CompiledLoop(NamedTuple):
+    call: Callable[[Sequence[Value]], Sequence[Value]] | None
+    # The call serves any mesh.
+    mesh: None = None
+
+
+# Eager code traces a loop at every call. Each entry keeps the memory of its checkpoints.
+_loops: Cache[Hashable, _CompiledLoop] = Cache(limit=8)
 
 
 def _scalar(x: ArrayLike, what: str) -> Array:
@@ -77,8 +91,14 @@ def _compiled_under_grad(run: Callable[[], Any]) -> State | None:
         )
         return None
     program, captured = builder.finish(result.values)
-    call = compiled_call(program)
+    key = (format_program(program), *map(_identity, program.walk()))
+    call = (_loops.get(key) or _loops.put(key, _CompiledLoop(compiled_call(program)))).call
     return call and result.holding(call(captured))
+
+
+def _identity(equation: Equation) -> Hashable:
+    """What a program's text leaves out, such as the functions that an operation holds."""
+    return equation.source, None if is_open(equation.op) else equation.op
 
 
 class LoopBody:

@@ -19,6 +19,7 @@ from gradmesh.primitives.placement import LayoutLike
 from gradmesh.transforms import forward
 from gradmesh.transforms.reverse import linearize
 from gradmesh.transforms.simplify import simplify
+from gradmesh.transforms.staging import Lease
 
 
 class Traced:
@@ -30,6 +31,7 @@ class Traced:
         self.primals = State.of(tuple(primals))
         eager = is_eager()
         builder = RunningBuilder() if eager else Builder()
+        self._lease = Lease(builder) if eager else None
         with building(builder), Scope(f"a function under {what}").entered():
             inputs = [builder.input(x.type, x if eager else None) for x in self.primals.values]
             result = function(*self.primals.holding(inputs).tree())

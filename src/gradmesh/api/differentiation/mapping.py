@@ -16,7 +16,9 @@ from gradmesh.ir.builder import PartialBuilder, building
 from gradmesh.primitives.movement import move_axis
 from gradmesh.transforms.batch_rules import Lane
 from gradmesh.transforms.batching import batch
+from gradmesh.transforms.dependence import output_sources
 from gradmesh.transforms.simplify import prune
+from gradmesh.transforms.staging import Lease
 
 
 class _MappedOnly(PartialBuilder):
@@ -28,6 +30,10 @@ class _MappedOnly(PartialBuilder):
         return super().apply(op, operands)
 
 
+def _placed(x: Value, axis: int | None) -> Array:
+    return Array(x)[0, ...] if axis is None else Array(move_axis(x, 0, as_axis(axis, x.ndim)))
+
+
 def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """A function that applies `fn` to each slice along an axis, all at once.
 
@@ -37,6 +43,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         fn: A function of trees of arrays. Keyword arguments are mapped along their first axis.
         in_axes: The axis to map, or `None` for none; one for all arguments, or a tree of them.
         out_axes: Where the mapped axis goes in the results; one for all, or a tree of them.
+            `None` suits a result that depends on no mapped argument.
     """
 
     @functools.wraps(fn, updated=())
@@ -53,7 +60,8 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         sizes = {value.shape[0] for value in values.values()}
         if len(sizes) != 1:
             raise ValueError(f"vmap needs mapped axes of one length, got {sorted(sizes) or 'none'}")
-        builder = _MappedOnly() if is_eager() else Builder()
+        lease = Lease(_MappedOnly() if is_eager() else Builder())
+        builder = lease.builder
         with building(builder), Scope("a function under vmap").entered():
             for position, x in values.items():
                 example = builder.input(x.type.with_shape(x.shape[1:]))
@@ -65,9 +73,11 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         program, captured = builder.finish(result.values)
         inputs = [*(Lane(x, True) for x in values.values()), *(Lane(x, False) for x in captured)]
         outputs = batch(prune(program), inputs, sizes.pop())
-        pairs = zip(outputs, tree.spread(out_axes, result.structure, "out_axes"), strict=True)
-        return result.structure.unflatten(
-            [Array(move_axis(x, 0, as_axis(a, x.ndim))) for x, a in pairs]
-        )
+        places = tree.spread(out_axes, result.structure, "out_axes")
+        for position in (p for p, axis in enumerate(places) if axis is None):
+            if output_sources(program, derivative=False)[position] % (1 << len(values)):
+                name = tree.paths(result.structure, "result")[position]
+                raise ValueError(f"vmap has None in out_axes for {name}, which is mapped")
+        return result.structure.unflatten(map(_placed, outputs, places))
 
     return mapped

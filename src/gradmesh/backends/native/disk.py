@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import llvmlite
+import ml_dtypes
 import numpy as np
 import platformdirs
 
@@ -48,7 +49,8 @@ def _toolchain() -> str:
         for name in names
         if name.endswith(".py")
     ]
-    return f"{sorted(sources)} {jit.host()} {llvmlite.__version__} {np.__version__} {sys.version}"
+    versions = [module.__version__ for module in (llvmlite, ml_dtypes, np)]
+    return f"{sorted(sources)} {jit.host()} {versions} {sys.version}"
 
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:

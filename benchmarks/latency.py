@@ -1,6 +1,6 @@
 """What compiling costs, against JAX: first calls, long programs, the import and a trivial call.
 
-    python benchmarks/compiling.py --jax JAX_ENV/bin/python
+    python benchmarks/latency.py --jax JAX_ENV/bin/python
 
 Every sample is a fresh process. The contenders take turns, and each keeps its best.
 """
@@ -22,15 +22,18 @@ def _maker(library):
     return contenders.gradmesh_call if library == "gradmesh" else contenders.jax_call
 
 
-def first_calls(library, devices, *names):
-    """Each workload's first call. A trivial function has already started the compiler."""
+def _once(call):
+    return timeit.timeit(call, "gc.enable()", number=1)
+
+
+def first_call(library, devices, name):
+    """This includes whatever a library starts only when it first compiles."""
     from workloads import WORKLOADS
 
-    _maker(library)(trivial, 4, devices)()
-    if library == "jax":
+    if library == "jax" and name == "solver":
         import equinox.internal  # noqa: F401
-    calls = [_maker(library)(WORKLOADS[n][0], WORKLOADS[n][1][0], devices) for n in names]
-    return [timeit.timeit(call, "gc.enable()", number=1) for call in calls]
+    workload, sizes = WORKLOADS[name]
+    return _once(_maker(library)(workload, sizes[0], devices))
 
 
 def trivial(xp, size):
@@ -53,19 +56,19 @@ def chain(xp, size):
 
 def long_program(library, layers):
     _maker(library)(trivial, 4, 2)()
-    return [timeit.timeit(_maker(library)(chain, layers, 2), "gc.enable()", number=1)]
+    return _once(_maker(library)(chain, layers, 2))
 
 
 def trivial_call(library):
     call = _maker(library)(trivial, 32, 2)
     call()
-    return [min(timeit.repeat(call, number=500, repeat=8)) / 500]
+    return min(timeit.repeat(call, number=500, repeat=8)) / 500
 
 
 def importing(library):
     start = time.perf_counter()
     __import__(library)
-    return [time.perf_counter() - start]
+    return time.perf_counter() - start
 
 
 def sample(python, cache, function, *arguments):
@@ -77,9 +80,9 @@ def sample(python, cache, function, *arguments):
 
 
 def best(rounds, *requests):
-    """For each request, the lowest of each of its figures."""
+    """Each request's lowest time."""
     samples = [[sample(*request) for request in requests] for _ in range(rounds)]
-    return [list(map(min, zip(*own, strict=True))) for own in zip(*samples, strict=True)]
+    return list(map(min, zip(*samples, strict=True)))
 
 
 def show(*cells):
@@ -89,30 +92,29 @@ def show(*cells):
 def report_first_calls(options):
     from workloads import WORKLOADS
 
-    ours = first_calls, "gradmesh", 2, *WORKLOADS
-    with tempfile.TemporaryDirectory() as cache:
-        sample(sys.executable, cache, *ours)
-        peers = [(options.jax, "", first_calls, "jax", devices, *WORKLOADS) for devices in (1, 2)]
-        columns = best(
-            options.rounds, (sys.executable, "", *ours), (sys.executable, cache, *ours), *peers
-        )
-    show("First call, seconds", "Cold", "From disk", "JAX", "JAX on 2")
-    show("---", *["---:"] * 4)
-    for row in zip(WORKLOADS, *columns, strict=True):
-        show(*row)
-    show("Geometric mean", *map(statistics.geometric_mean, columns))
+    show("First call, seconds", "Cold", "From disk", "JAX")
+    show("---", *["---:"] * 3)
+    rows = []
+    for name in WORKLOADS:
+        ours, theirs = (first_call, "gradmesh", 2, name), (first_call, "jax", 1, name)
+        with tempfile.TemporaryDirectory() as cache:
+            sample(sys.executable, cache, *ours)
+            requests = [(sys.executable, folder, *ours) for folder in ("", cache)]
+            rows.append(best(options.rounds, *requests, (options.jax, "", *theirs)))
+        show(name, *rows[-1])
+    show("Geometric mean", *map(statistics.geometric_mean, zip(*rows, strict=True)))
 
 
 def report_scaling(options):
     requests = [(sys.executable, "", long_program, "gradmesh", layers) for layers in (40, 400)]
-    (short,), (long,) = best(options.rounds, *requests)
+    short, long = best(options.rounds, *requests)
     print(f"First call of 40 layers {short:.2f} s, of 400 {long:.2f} s: {long / short:.1f}x")
 
 
 def report_small_costs(options):
     for function, title, scale in ((importing, "Import, ms", 1e3), (trivial_call, "Call, us", 1e6)):
         requests = (sys.executable, "", function, "gradmesh"), (options.jax, "", function, "jax")
-        (ours,), (theirs,) = best(options.rounds, *requests)
+        ours, theirs = best(options.rounds, *requests)
         print(f"{title}: {ours * scale:.1f}, JAX {theirs * scale:.1f}: {ours / theirs:.2f}x")
 
 
