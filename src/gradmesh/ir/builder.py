@@ -13,6 +13,7 @@ from gradmesh.errors import TraceError
 from gradmesh.ir.program import Environment, Equation, Literal, Program, Value, Var
 from gradmesh.ir.source import current_source
 from gradmesh.ir.types import ArrayType
+from gradmesh.layout import Layout
 
 if TYPE_CHECKING:
     from gradmesh.ir.primitive import Primitive
@@ -76,10 +77,16 @@ class Builder:
         self.inputs: list[Var] = []
         self.equations: list[Equation] = []
         self.captured: dict[Value, Var] = {}
+        self.models: dict[Var, Value | Layout] = {}
         self._seen: dict[tuple[object, ...], Sequence[Value]] = {}
 
-    def input(self, type: ArrayType, known: Value | None = None) -> Var:
+    def input(
+        self, type: ArrayType, known: Value | None = None, like: Value | Layout | None = None
+    ) -> Var:
+        """A new input, which will have the layout of `like` if that is known."""
         self.inputs.append(Var(type, self, known))
+        if like is not None:
+            self.models[self.inputs[-1]] = like
         return self.inputs[-1]
 
     def owns(self, value: Value) -> bool:
