@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,6 +29,18 @@ from gradmesh.transforms.effects import has_callbacks
 from gradmesh.transforms.simplify import simplify
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Nearly all that compiling makes lives until it ends, so collections would only rescan it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class _Slot(NamedTuple):
     """The place of an array among the results."""
 
@@ -45,7 +59,7 @@ class Specialization:
         structure: tree.Structure,
         inputs: Sequence[Constant],
     ) -> None:
-        with compiling(), untraced():
+        with compiling(), untraced(), _uncollected():
             self._trace(function, leaves, structure, inputs)
             self._captured_layouts = self._layouts()
             layouts = [*(x.layout for x in inputs), *self._captured_layouts]
@@ -90,7 +104,7 @@ class Specialization:
 
     @cached_property
     def _executable(self) -> Executable:
-        with untraced():
+        with untraced(), _uncollected():
             return backends.build(self.lowered)
 
     @cached_property
