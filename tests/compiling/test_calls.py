@@ -45,6 +45,11 @@ def test_equal_static_values_of_other_types_differ():
     assert repr([same(value) for value in values]) == repr(values)
 
 
+def test_a_dict_keeps_its_order():
+    joined = gm.compile(lambda parts: gm.stack(list(parts.values())))
+    assert [joined(x).tolist() for x in ({"a": 1, "b": 2}, {"b": 2, "a": 1})] == [[1, 2], [2, 1]]
+
+
 def test_numbers_are_weak_inputs_of_one_program():
     traces = []
 

@@ -11,6 +11,8 @@ from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Constant, Value, Var
 from gradmesh.ir.builder import building, escaped_error
 from gradmesh.ir.builder import is_eager as is_eager
+from gradmesh.ir.source import current_source
+from gradmesh.ir.types import is_inexact
 
 if TYPE_CHECKING:
     from gradmesh.api.array import Array
@@ -25,6 +27,8 @@ class Scope:
     def __init__(self, what: str) -> None:
         self.what = what
         self.parent = current_scope()
+        # The line at which a differentiated value last became a Python number.
+        self.floated = ""
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -58,9 +62,9 @@ class CompileScope(Scope):
 
     def read(self, array: Array) -> Value:
         if id(array) not in self.latest:
-            concrete(array._value)
+            value = concrete(array._value)
             self.captured.append(array)
-            self.latest[id(array)] = self._builder.input(array._value.type)
+            self.latest[id(array)] = self._builder.input(value.type, like=value.layout)
         return self.latest[id(array)]
 
     def write(self, array: Array, value: Value) -> None:
@@ -77,6 +81,12 @@ def untraced() -> Iterator[None]:
             yield
     finally:
         _current.reset(token)
+
+
+def note_float(value: Value) -> None:
+    """Python is about to take this value as a number, which has no derivative."""
+    if isinstance(value, Var) and is_inexact(value.dtype) and (scope := current_scope()):
+        scope.floated = current_source()
 
 
 def known(value: Value) -> Constant | None:

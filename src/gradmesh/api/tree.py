@@ -62,6 +62,19 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     return flatten(tree)
 
 
+def key_orders(tree: Any) -> tuple[tuple[Any, ...], ...]:
+    """Each dict's keys in its own order, which a structure keeps but does not compare."""
+    orders = []
+
+    def visit(node: Any) -> bool:
+        if isinstance(node, dict) and len(node) > 1:
+            orders.append(tuple(node))
+        return False
+
+    optree.tree_leaves(tree, visit, namespace=_NAMESPACE)
+    return tuple(orders)
+
+
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     """The tree of this structure with these leaves."""
     return structure.unflatten(leaves)

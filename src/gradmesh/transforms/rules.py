@@ -98,7 +98,7 @@ def _traced_call(
     traced_pull = functools.cache(_tracing_rule()(lambda: TracedPull.of(pull, types)))  # type: ignore[arg-type]
     builder = Builder()
     with building(builder):
-        outputs = function(*map(builder.input, types))
+        outputs = function(*[builder.input(x.type, like=x) for x in arguments])
     if not _in_rule.get():
         # A rule that cannot be traced is an error only once a derivative needs it.
         with contextlib.suppress(TraceError):

@@ -22,7 +22,8 @@ class Lease:
         builder = self.builder
         for equation in builder.equations:
             equation.operands = equation.results = ()
-        builder.inputs, builder.equations, builder.captured, builder._seen = [], [], {}, {}
+        builder.inputs, builder.equations = [], []
+        builder.captured, builder.models, builder._seen = {}, {}, {}
 
 
 def record(function: Body, values: Sequence[Value]) -> tuple[Program, list[Value]]:

@@ -66,11 +66,12 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            leaves, structure = self._flatten(args, kwargs)
+            leaves, structure, orders = self._flatten(args, kwargs)
             if current_builder() is None:
-                specialization, inputs = self._specialize(leaves, structure)
+                specialization, inputs = self._specialize(leaves, structure, orders)
                 return specialization(leaves, inputs)
-            if is_eager() and (found := self._specialize(leaves, structure)[0]).differentiable:
+            found = self._specialize(leaves, structure, orders)[0] if is_eager() else None
+            if found and found.differentiable:
                 return found.under_derivative(leaves)
             own = [
                 unwrapped(x) if isinstance(x, Array) or is_static(x) else as_array(x)
@@ -92,17 +93,17 @@ class Compiled:
 
     def _flatten(
         self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[list[Any], tree.Structure]:
+    ) -> tuple[list[Any], tree.Structure, Hashable]:
         if self._static:
             args = [Static(x) if p in self._static_positions else x for p, x in enumerate(args)]
             kwargs = {name: Static(x) if name in self._static else x for name, x in kwargs.items()}
-        return tree.flatten((args, kwargs))
+        return *tree.flatten((args, kwargs)), tree.key_orders((args, kwargs))
 
     def _specialize(
-        self, leaves: Sequence[Any], structure: tree.Structure
+        self, leaves: Sequence[Any], structure: tree.Structure, orders: Hashable
     ) -> tuple[Specialization, list[Constant]]:
         inputs: list[Constant] = []
-        signature: list[object] = [structure, current_default()]
+        signature: list[object] = [structure, orders, current_default()]
         for leaf in leaves:
             if type(leaf) is Array:
                 value, weak = concrete(leaf._value), leaf.weak

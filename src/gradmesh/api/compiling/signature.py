@@ -25,7 +25,7 @@ class Static:
         keys = [
             (type(x), repr(x) if isinstance(x, float | complex | np.number) else x) for x in leaves
         ]
-        self._key = (structure, *keys)
+        self._key = (structure, tree.key_orders(value), *keys)
         try:
             self._hash = hash(self._key)
         except TypeError as error:
@@ -71,7 +71,7 @@ def static_positions(function: Callable[..., Any], names: frozenset[str]) -> fro
 
 def _described(function: Callable[..., Any], signature: Sequence[Any]) -> dict[str, str]:
     """What each leaf of the arguments was, by a name in the user's terms."""
-    structure, _, *entries = signature
+    structure, _, _, *entries = signature
     args, kwargs = structure.unflatten(range(len(entries)))
     found = {}
     for name, argument in inspect.signature(function).bind(*args, **kwargs).arguments.items():
@@ -94,4 +94,6 @@ def difference(function: Callable[..., Any], old: Sequence[Any], new: Sequence[A
             return (
                 f"{name} changed from {before.get(name, 'absent')} to {after.get(name, 'absent')}"
             )
+    if old[1] != new[1]:
+        return "the order of a dict's keys changed"
     return "a captured array's layout, the default layout or a static object's identity changed"

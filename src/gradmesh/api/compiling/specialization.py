@@ -80,9 +80,9 @@ class Specialization:
         builder = Builder()
         scope = CompileScope(builder)
         with building(builder), scope.entered():
-            given = iter(inputs)
+            given = (builder.input(x.type, like=x.layout) for x in inputs)
             boxes = {
-                position: Array(builder.input(next(given).type), is_weak(leaf))
+                position: Array(next(given), is_weak(leaf))
                 for position, leaf in enumerate(leaves)
                 if not is_static(leaf)
             }

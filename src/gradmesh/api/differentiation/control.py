@@ -118,7 +118,8 @@ class LoopBody:
         while True:
             builder = Builder()
             with building(builder), Scope(f"the body of {what}").entered():
-                before = self.init.holding([builder.input(x.type) for x in self.init.values])
+                inputs = [builder.input(x.type, like=x) for x in self.init.values]
+                before = self.init.holding(inputs)
                 state, outputs = body(before.tree(), *[builder.input(type) for type in extras])
                 after = State.of(state).joined(before, what, "state").placed_like(before)
                 self.outputs = State.of(outputs)

@@ -15,7 +15,8 @@ from gradmesh.api.differentiation.state import Arguments, State
 from gradmesh.api.operands import cast
 from gradmesh.api.scope import Scope, is_eager
 from gradmesh.errors import TraceError
-from gradmesh.ir import Value, bind, current_builder, trace
+from gradmesh.ir import Builder, Value, bind, current_builder
+from gradmesh.ir.builder import building
 from gradmesh.primitives.calls import ONLY_BRANCH, Checkpoint
 from gradmesh.primitives.control import Body
 from gradmesh.primitives.movement import filled
@@ -44,7 +45,10 @@ def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
             operands = [ONLY_BRANCH, *given.values, *captured]
             outputs = bind_known(Checkpoint((program,)), operands, known)
         else:
-            program, captured = trace(run, [value.type for value in given.values])
+            builder = Builder()
+            with building(builder):
+                inputs = [builder.input(x.type, like=x) for x in given.values]
+                program, captured = builder.finish(run(*inputs))
             outputs = bind(Checkpoint((program,)), ONLY_BRANCH, *given.values, *captured)
         return results[0].holding(outputs).tree()
 

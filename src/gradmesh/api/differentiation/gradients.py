@@ -4,11 +4,14 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.differentiation.state import State
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import Scope, is_eager
+from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Equation, Program, Tangent, Value
 from gradmesh.ir.builder import RunningBuilder, building
 from gradmesh.ir.types import is_inexact, kind
@@ -32,12 +35,20 @@ class Traced:
         eager = is_eager()
         builder = RunningBuilder() if eager else Builder()
         self._lease = Lease(builder) if eager else None
-        with building(builder), Scope(f"a function under {what}").entered():
-            inputs = [builder.input(x.type, x if eager else None) for x in self.primals.values]
+        scope = Scope(f"a function under {what}")
+        with building(builder), scope.entered():
+            inputs = [builder.input(x.type, x if eager else None, x) for x in self.primals.values]
             result = function(*self.primals.holding(inputs).tree())
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"{what} with has_aux=True needs a function that returns a pair")
-            self.outputs = State.of(result[0] if has_aux else result)
+            output = result[0] if has_aux else result
+            if scope.floated and isinstance(output, float | np.floating):
+                raise TraceError(
+                    f"{what} got a plain number from a function that calls float() or math at "
+                    f"{scope.floated}, which drops the derivative; use gradmesh's functions, or "
+                    "return gm.asarray(number) if it is a constant"
+                )
+            self.outputs = State.of(output)
             self._aux, self._aux_structure = tree.flatten(result[1] if has_aux else None)
             extras = [value_of(leaf) for leaf in self._aux if isinstance(leaf, Array)]
             program, captured = builder.finish([*self.outputs.values, *extras])
