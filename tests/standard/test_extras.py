@@ -126,3 +126,17 @@ def test_long_sums_across_rows_stay_accurate():
     exact = x.sum(axis=0, dtype=np.float64).astype(np.float32)
     x = gm.asarray(x)
     assert_same([gm.sum(x, axis=0), gm.sum(x.T, axis=1), gm.sum(x[:, 0])], [exact, exact, exact[0]])
+
+
+@pytest.mark.parametrize("length", [70_001, FUSED_SIZE + 5])
+def test_the_first_extreme_of_a_long_vector(length):
+    for places, peak in ([0, 9], 2), ([4096, 60_000], 2), ([-2, -1], 2), ([5000, -1], np.nan):
+        x = np.ones(length, np.float32)
+        x[places] = peak
+        for given in (gm.asarray(x), split(x, 3)):
+            assert_same([gm.argmax(given), gm.argmin(-given, axis=0)], [np.argmax(x)] * 2)
+    assert gm.argmax(gm.asarray(x[None]), keepdims=True).shape == (1, 1)
+
+
+def test_a_diagonal_far_outside():
+    assert_same([gm.eye(2, k=2**70), gm.tril(np.ones((2, 2)), k=-(2**70))], [np.zeros((2, 2))] * 2)

@@ -242,6 +242,11 @@ def linspace(
     return made_on(device, make, count)
 
 
+def _diagonal(k: ArrayLike) -> Value:
+    """Any Python integer names a diagonal, if only one outside the matrix."""
+    return cast(max(-(2**62), min(k, 2**62)) if type(k) is int else k, INDEX)
+
+
 def eye(
     n_rows: int,
     n_cols: int | None = None,
@@ -253,9 +258,11 @@ def eye(
 ) -> Array:
     """Ones on diagonal `k`, and zeros elsewhere."""
     shape = as_lengths("eye", (n_rows, n_rows if n_cols is None else n_cols))
-    result = FLOAT64 if dtype is None else as_dtype(dtype)
+    result, height = FLOAT64 if dtype is None else as_dtype(dtype), _diagonal(k)
     return made_on(
-        device, lambda: convert(scalar.equal(above_diagonal(shape), k), result), math.prod(shape)
+        device,
+        lambda: convert(scalar.equal(above_diagonal(shape), height), result),
+        math.prod(shape),
     )
 
 
@@ -269,13 +276,13 @@ def _triangle(what: str, x: ArrayLike, inside: Callable[[Value], Value]) -> Arra
 @fused
 def tril(x: ArrayLike, /, k: int = 0) -> Array:
     """The matrices with zeros above diagonal `k`."""
-    return _triangle("tril", x, lambda height: scalar.less_equal(height, cast(k, INDEX)))
+    return _triangle("tril", x, lambda height: scalar.less_equal(height, _diagonal(k)))
 
 
 @fused
 def triu(x: ArrayLike, /, k: int = 0) -> Array:
     """The matrices with zeros below diagonal `k`."""
-    return _triangle("triu", x, lambda height: scalar.less_equal(cast(k, INDEX), height))
+    return _triangle("triu", x, lambda height: scalar.less_equal(_diagonal(k), height))
 
 
 def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Array, ...]:

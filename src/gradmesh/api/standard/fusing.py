@@ -13,7 +13,7 @@ P = ParamSpec("P")
 
 
 def fused(function: Callable[P, Array]) -> Callable[P, Array]:
-    """For a function that can be traced, and whose result does not depend on summation order."""
+    """For a function that can be traced. A sum in it may change its order."""
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Array:

@@ -11,6 +11,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_array, as_axes, cast, common_dtype, value_of
 from gradmesh.api.standard import elementary, elementwise, statistics
 from gradmesh.api.standard.creation import eye
+from gradmesh.api.standard.fusing import fused
 from gradmesh.api.standard.manipulation import broadcast_arrays, broadcast_to, moveaxis, stack
 from gradmesh.api.standard.products import matmul, matrix_transpose, tensordot, vecdot
 from gradmesh.ir import DType, Primitive, bind
@@ -228,6 +229,7 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
     )
 
 
+@fused
 def vector_norm(
     x: ArrayLike,
     /,

@@ -6,11 +6,13 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_array, as_axis, cast, common_dtype, promoted, value_of
+from gradmesh.api.scope import known
 from gradmesh.api.sharding.placement import on_host
 from gradmesh.api.standard import statistics
+from gradmesh.api.standard.elementwise import minimum
 from gradmesh.api.standard.fusing import fused
-from gradmesh.api.standard.indexing import take
-from gradmesh.api.standard.manipulation import flat
+from gradmesh.api.standard.indexing import dynamic_slice, take
+from gradmesh.api.standard.manipulation import concat, flat
 from gradmesh.ir import BOOL, INDEX, Constant, NDArray, Value
 from gradmesh.layout import Layout
 from gradmesh.primitives import scalar
@@ -35,13 +37,20 @@ __all__ = [
     "unique_values",
 ]
 
+_BLOCK = 4096
+
 
 def _wide(x: ArrayLike) -> Value:
     return cast(x, working(common_dtype(x)))
 
 
 def _first_extreme(extreme: Any, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
-    value = StopGradient()(_wide(x))
+    value, constant = StopGradient()(_wide(x)), known(value_of(x))
+    # Cutting a split axis into blocks would move its shards.
+    is_whole = constant is not None and constant.layout.is_replicated
+    is_flat = axis is None or (value.ndim == 1 and axis in (0, -1))
+    if is_whole and is_flat and value.type.size >= 16 * _BLOCK:
+        return _by_blocks(extreme, Array(flat(value))).reshape((1,) * value.ndim * keepdims)
     if axis is None:
         position = _first_extreme(extreme, Array(flat(value)), 0, False)
         return position.reshape((1,) * value.ndim * keepdims)
@@ -54,6 +63,15 @@ def _first_extreme(extreme: Any, x: ArrayLike, axis: int | None, keepdims: bool)
     narrow = np.dtype(np.int32) if value.shape[axis] < 2**31 else INDEX
     places = scalar.where(hits, convert(iota(value.shape, axis), narrow), value.shape[axis])
     return Array(cast(statistics.min(Array(places), axis, keepdims=keepdims), INDEX))
+
+
+def _by_blocks(extreme: Any, x: Array) -> Array:
+    """One pass finds the first block that holds the extreme, and only that is read again."""
+    last = len(x) - _BLOCK
+    blocks = x[: len(x) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
+    peaks = concat([extreme(blocks, 1), extreme(x[last:], keepdims=True)])
+    start = minimum(_first_extreme(extreme, peaks, 0, False) * _BLOCK, last)
+    return start + _first_extreme(extreme, dynamic_slice(x, start, _BLOCK), 0, False)
 
 
 @fused
