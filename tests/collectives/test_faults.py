@@ -242,6 +242,17 @@ def test_ctrl_c_ends_a_run():
         gm.run(wait_for_ever, gm.Mesh({"d": 2}))
 
 
+def check_shared_memory():
+    with open("/proc/self/maps") as maps:
+        assert all("(deleted)" in line for line in maps if "/dev/shm/mpich" in line)
+
+
+def test_a_running_job_has_no_file_in_shared_memory_that_a_crash_could_leave():
+    if not os.path.exists("/proc/self/maps"):
+        pytest.skip("needs Linux")
+    passes_in_job(check_shared_memory)
+
+
 def test_a_job_without_mpi_says_what_to_install(tmp_path):
     script = tmp_path / "script.py"
     script.write_text("import sys\nsys.modules['mpi4py'] = None\nimport gradmesh")

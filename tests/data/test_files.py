@@ -53,6 +53,11 @@ def test_other_forms_name_the_argument_that_reads_them(tmp_path, text, encoding,
     assert read(path, **options) == COLUMNS
 
 
+def test_dates_with_dots_are_text_not_grouped_numbers(tmp_path):
+    days = ["13.01.2024", "1.2.24"]
+    assert read(written(tmp_path, "\n".join(["day", *days]))) == {"day": days}
+
+
 def test_a_late_fraction_decides_the_dtype_of_every_batch(tmp_path):
     dataset = Dataset.from_files(written(tmp_path, "x\n" + "1\n" * 200_000 + "0.5\n")).batch(10)
     assert next(iter(dataset))["x"].dtype == np.float64

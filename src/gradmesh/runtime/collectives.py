@@ -217,8 +217,9 @@ class Turn:
 
     def _all_reduce(self, x: NDArray) -> NDArray:
         total, size = self._result(x), len(self._group)
-        # A step in Python costs as much as moving many kilobytes.
-        if not divides(x.nbytes, self._call.algorithm, 1 << 19):
+        # A step in Python costs as much as moving many kilobytes. For two ranks, a second step
+        # moves no less and only halves the additions.
+        if not divides(x.nbytes, self._call.algorithm, 1 << (19 if size > 2 else 25)):
             self._reduce([x] * size, total)
             return total
         places = self._cut(total.reshape(-1), 0)

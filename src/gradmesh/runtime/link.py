@@ -71,8 +71,7 @@ class Link:
         self._lock = threading.Lock()
         self._status = mpi.Status()
         self._envelope = memoryview(bytearray(_ENVELOPE_BYTES))
-        self._arrival = self.world.Recv_init(self._envelope, mpi.ANY_SOURCE, 0)
-        self._arrival.Start()
+        self._arrival: Any = None
 
     def send(self, process: int, address: str, header: str, data: NDArray | None) -> list[Any]:
         """Start sending. `data` must stay unchanged until the returned requests complete."""
@@ -114,10 +113,17 @@ class Link:
         try:
             while self._sending and self._sending[0].Test():
                 self._sending.popleft()
-            if not self._arrival.Test(self._status):
+            if self._arrival is None:
+                # Between hosts, MPICH 5.0 never completes a receive from any source whose message
+                # has already come. A matched probe has no such fault.
+                found = self.world.Improbe(self._mpi.ANY_SOURCE, 0, self._status)
+                if found is None:
+                    return False
+                self._arrival = found.Irecv(self._envelope)
+            if not self._arrival.Test():
                 return False
+            self._arrival = None
             self._sort()
-            self._arrival.Start()
             return True
         finally:
             self._lock.release()
@@ -160,13 +166,10 @@ class Link:
         """Finish every transfer, as MPI needs before it ends. Returns whether that was in time."""
         for parcel in list(self.unclaimed):
             self.keep(self.claim(parcel, np.empty(parcel.nbytes, np.uint8)))
-        if not self.wait(lambda: bool(self._sending), seconds, eagerly=True):
+        if not self.wait(lambda: bool(self._sending or self._arrival), seconds, eagerly=True):
             return False
         # No thread may poll from here on.
         self._lock.acquire()
-        self._arrival.Cancel()
-        self._arrival.Wait()
-        self._arrival.Free()
         return True
 
 

@@ -3,8 +3,11 @@
 import atexit
 import math
 import os
+import re
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -51,9 +54,10 @@ def join() -> None:
         raise Error("gradmesh needs an MPI library with MPI_THREAD_MULTIPLE")
     link = Link(MPI)
     job.current = job.Job(link.rank, link.size, _neighbours(MPI))
+    _unlink_shared_memory()
     blas.limit(job.core_count())
     _report_uncaught(link)
-    atexit.register(_leave)
+    atexit.register(leave)
     os.register_at_fork(after_in_child=_forget)
 
 
@@ -63,6 +67,15 @@ def _neighbours(mpi: Any) -> int:
     host.Allgather(memoryview(own.to_bytes(8, sys.byteorder)).cast("q"), firsts)
     host.Free()
     return firsts.tolist().count(own)
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH removes its file only at a normal end. By now, all on this host have mapped it."""
+    with suppress(OSError):
+        for name in re.findall(
+            r"/dev/shm/mpich_shm_\w+$", Path("/proc/self/maps").read_text(), re.M
+        ):
+            os.unlink(name)
 
 
 def _forget() -> None:
@@ -124,7 +137,7 @@ def _report_uncaught(own: Link) -> None:
     sys.excepthook = hook
 
 
-def _leave() -> None:
+def leave() -> None:
     if link is None or sys.modules["mpi4py.MPI"].Is_finalized():
         return
     sys.stdout.flush()

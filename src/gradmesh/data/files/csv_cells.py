@@ -20,6 +20,7 @@ _FORMATTED = (
     r"(\d+([.,'’\pZ]\d{2,3})*([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?"  # noqa: RUF001
     r"\pZ*(\p{Sc}|%|\pZ[A-Z]{3})?[-)\"]*$"
 )
+_DATE = r"^\d{1,4}\.\d\d?\.\d{1,4}$"
 _PLAIN = r"^(?i)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
 
 
@@ -83,9 +84,8 @@ class Column:
             return
         is_number = pc.match_substring_regex(spelled, _PLAIN)
         self._numbers += _count(is_number)
-        self._formatted += _count(
-            pc.and_not(pc.match_substring_regex(cells, _FORMATTED), is_number)
-        )
+        is_other = pc.or_(is_number, pc.match_substring_regex(cells, _DATE))
+        self._formatted += _count(pc.and_not(pc.match_substring_regex(cells, _FORMATTED), is_other))
         self._truths += _count(pc.is_in(pc.ascii_lower(cells), pa.array(_TRUTHS)))
         if self._oddity is None:
             row = max(0, pc.index(is_number, False).as_py())
@@ -127,7 +127,10 @@ class Column:
             return f"pass thousands={mark!r}, or "
         if any(map(str.isdigit, cell)):
             return "save it as plain numbers, or pass "
-        return f"pass missing=[{cell!r}] if it means no value, skip_rows= if it is the header, or "
+        return (
+            f"remove the row if it is a total, or pass missing=[{cell!r}] if it means no value, "
+            "skip_rows= if it is the header, or "
+        )
 
     def convert(self, raw: Any, cells: Any, path: str) -> NDArray:
         """The values, from the cells as they are and as trimmed."""
