@@ -110,12 +110,14 @@ def test_run_time_errors_are_exceptions(devices):
         ((1733, 1731), None),
     ],
 )
-def test_long_float32_sums_are_accurate(shape, axis):
+def test_long_float32_sums_are_as_accurate_as_numpys(shape, axis):
     x = np.random.default_rng(0).random(shape, np.float32) / 100 + np.float32(0.1)
     exact = x.sum(axis, np.float64)
-    for total in modes(lambda x: gm.sum(x, axis=axis))[1:]:
+    # NumPy sums in pairs only along the last axis.
+    bound = max(4e-7, 1.5 * np.abs(x.sum(axis) / exact - 1).max())
+    for total in modes(lambda x: gm.sum(x, axis=axis)):
         for given in (x, split(x, 3)):
-            np.testing.assert_allclose(np.asarray(total(given)), exact, rtol=4e-7)
+            np.testing.assert_allclose(np.asarray(total(given)), exact, rtol=bound)
 
 
 escaped = []
