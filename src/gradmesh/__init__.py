@@ -1,8 +1,9 @@
 """NumPy-style programs on a mesh of devices, compiled, with gradients through any loop."""
 
+import importlib as _importlib
 import sys as _sys
+import typing as _typing
 
-from gradmesh import data as data
 from gradmesh.api import testing as testing
 from gradmesh.api import tree as tree
 from gradmesh.api.array import Array as Array
@@ -25,8 +26,24 @@ from gradmesh.errors import TraceError as TraceError
 from gradmesh.layout import Layout as Layout
 from gradmesh.layout import Mesh as Mesh
 from gradmesh.runtime import processes as _processes
-from gradmesh.storage import load as load
-from gradmesh.storage import save as save
+
+if _typing.TYPE_CHECKING:
+    from gradmesh import data as data
+    from gradmesh.storage import load as load
+    from gradmesh.storage import save as save
+else:
+    # Files and datasets would add a sixth to the time of the import.
+    _ON_FIRST_USE = {"data": "data", "load": "storage", "save": "storage"}
+
+    def __getattr__(name):
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'gradmesh' has no attribute {name!r}")
+        module = _importlib.import_module(f"gradmesh.{_ON_FIRST_USE[name]}")
+        return module if name == "data" else getattr(module, name)
+
+    def __dir__():
+        return sorted({*globals(), *_ON_FIRST_USE})
+
 
 __version__ = "0.1.0"
 
