@@ -7,7 +7,7 @@ import json
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from queue import Empty, SimpleQueue
 from types import TracebackType
 from typing import Any
@@ -101,23 +101,18 @@ class Post:
         self._boxes.setdefault(address, SimpleQueue()).put(Message(header, data))
         return []
 
-    def receive(self, routes: Sequence[tuple[int, int, object]], wait: Wait) -> list[Message]:
-        """One message for each (source, target, label)."""
+    def receive(self, routes: Sequence[tuple[int, int, object]], wait: Wait) -> Iterator[Message]:
+        """One message for each (source, target, label), each as soon as it has come."""
         addresses = [f"{self._prefix} {source} {target} {n}" for source, target, n in routes]
         boxes = [self._boxes.setdefault(address, SimpleQueue()) for address in addresses]
-        messages: list[Message] = []
         watch = None
-        while (position := len(messages)) < len(boxes):
-            if (
-                message := self._take(boxes[position], routes[position][0], watch is None)
-            ) is not None:
-                messages.append(message)
-                del self._boxes[addresses[position]]
-                continue
-            watch = watch or Watch(self, wait)
-            pending = list(zip(routes, boxes, strict=True))[position:]
-            watch.check(lambda: [route[0] for route, box in pending if box.empty()])  # noqa: B023
-        return messages
+        for position, box in enumerate(boxes):
+            while (message := self._take(box, routes[position][0], watch is None)) is None:
+                watch = watch or Watch(self, wait)
+                pending = list(zip(routes, boxes, strict=True))[position:]
+                watch.check(lambda: [route[0] for route, own in pending if own.empty()])  # noqa: B023
+            del self._boxes[addresses[position]]
+            yield message
 
     def _take(self, box: SimpleQueue[Message], source: int, eagerly: bool) -> Message | None:
         """The box's message, if it comes within a slice."""
@@ -162,6 +157,8 @@ class Post:
         wait = Wait(f"a collective in {self.what}", op.timeout or self.mesh.timeout)
         staged = []
         try:
+            # A peer may have cut these collectives into two trades, and then sends for its second
+            # only after its first is delivered. So no message waits for a later one.
             for message, route, target in zip(
                 self.receive(routes, wait), routes, targets, strict=True
             ):
