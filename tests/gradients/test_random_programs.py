@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, split
+from helpers import assert_same, passes_in_job, split
 
 import gradmesh as gm
 
@@ -187,3 +187,17 @@ def check(seed, depth, mapped=False):
 @pytest.mark.parametrize("seed", range(12))
 def test_agrees_with_the_unrolled_program(seed):
     check(seed, depth=2, mapped=seed % 4 == 3)
+
+
+def across_processes():
+    for seed in (3, 8, 14, 18):
+        rng = np.random.default_rng(seed)
+        program = block(rng, 2)
+        w, x = rng.normal(size=(COLUMNS, COLUMNS)), rng.normal(size=(ROWS, COLUMNS))
+        with gm.asynchronous():
+            found = gm.compile(derivatives(program, gm, seed))(w, split(x, 6), w.T, x[::-1])
+        assert_same(found, derivatives(program, Unrolled, seed)(w, x, w.T, x[::-1]), 1e-9)
+
+
+def test_across_processes():
+    passes_in_job(across_processes)
