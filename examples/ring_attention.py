@@ -85,7 +85,7 @@ def main(arguments=None):
         if is_first:
             tqdm.write(
                 f"{shape[1]} positions: value and gradients within {errors[-1]:.0e}; "
-                f"{ours:.1f} MB a device, against {plain:.1f} MB"
+                f"an estimated {ours:.0f} MB a device, against {plain:.0f} MB"
             )
     return errors
 

@@ -12,13 +12,14 @@ import numpy as np
 
 import gradmesh.api as api
 from gradmesh.api import ownership
-from gradmesh.api.scope import current_scope, is_eager, known
+from gradmesh.api.scope import current_scope, is_eager, known, note_float
 from gradmesh.api.sharding import display
 from gradmesh.errors import TraceError
 from gradmesh.ir import Constant, DType, NDArray, Shape, Value, Var
 from gradmesh.ir.builder import escaped_error
 from gradmesh.ir.types import is_inexact
 from gradmesh.layout import Layout, Mesh
+from gradmesh.transforms.foresight import layout_of
 
 # An Array, a NumPy array, a Python number, or nested sequences of numbers.
 ArrayLike = Any
@@ -96,6 +97,8 @@ class Array:
         if self.size != 1:
             error = ValueError if use.startswith("a Python") else TypeError
             raise error(f"{use} needs an array of one element, got shape {self.shape}")
+        if use in ("float()", "item()"):
+            note_float(self._read())
         return self._concrete(use, way_out).whole().item()
 
     @property
@@ -116,14 +119,15 @@ class Array:
 
     @property
     def layout(self) -> Layout:
-        """How the array is split over its mesh."""
-        return self._concrete("layout", "see compiled.explain(*args)").layout
+        """How the array is split over its mesh, or while it is traced, how it will be."""
+        found = layout_of(self._read())
+        return found or self._concrete("layout", "see compiled.explain(*args)").layout
 
     @property
     def device(self) -> Mesh | None:
-        """The array's mesh, or `None` while it is traced."""
-        constant = known(self._value)
-        return constant.layout.mesh if constant else None
+        """The array's mesh, or `None` where tracing cannot tell."""
+        layout = layout_of(self._value)
+        return layout.mesh if layout else None
 
     @property
     def nbytes(self) -> int:
@@ -211,6 +215,13 @@ class Array:
     def __format__(self, spec: str) -> str:
         return format(self._number("formatting"), spec) if spec else str(self)
 
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self._number("round()", "use gm.round"), ndigits)
+
+    def __str__(self) -> str:
+        constant = known(self._value)
+        return display.as_values(constant) if constant else repr(self)
+
     def __repr__(self) -> str:
         constant = known(self._value)
         if constant is None:
@@ -228,6 +239,9 @@ class Array:
 
     def __iter__(self) -> Iterator[Array]:
         return (self[row] for row in range(len(self)))
+
+    def __contains__(self, value: ArrayLike) -> bool:
+        return bool(api.standard.elementwise.equal(self, value).any())
 
     def __getitem__(self, key: Any) -> Array:
         return api.standard.indexing.read(self, key)
@@ -256,6 +270,12 @@ class Array:
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __hash__ = None  # type: ignore[assignment]
+
+    def __divmod__(self, other: ArrayLike) -> tuple[Array, Array]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: ArrayLike) -> tuple[Array, Array]:
+        return other // self, other % self
 
     def __neg__(self) -> Array:
         return api.standard.elementwise.negative(self)

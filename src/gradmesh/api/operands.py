@@ -9,8 +9,10 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import NUMBER_DTYPES, as_dtype, promote
-from gradmesh.ir import Constant, DType, Shape, Value, literal
+from gradmesh.ir import INDEX, Constant, DType, Shape, Value, literal
 from gradmesh.ir.program import Literal
+from gradmesh.primitives import scalar
+from gradmesh.primitives.calls import require
 from gradmesh.primitives.elementwise import convert
 from gradmesh.runtime import memory
 
@@ -58,7 +60,19 @@ def cast(x: ArrayLike, dtype: DType) -> Value:
     if type(x) in NUMBER_DTYPES:
         # Zeros are equal whatever their signs, so they cannot share an entry.
         return _number(x, dtype) if x else literal(x, dtype)
-    return convert(value_of(x), dtype)
+    value = value_of(x)
+    if dtype.kind in "iu" and value.dtype == INDEX != dtype and is_weak(x):
+        value = _fitting(value, dtype)
+    return convert(value, dtype)
+
+
+def _fitting(number: Value, dtype: DType) -> Value:
+    """A traced Python integer, once it is known not to wrap."""
+    limits = np.iinfo(dtype)
+    fits = scalar.equal(
+        number, scalar.minimum(scalar.maximum(number, limits.min), min(limits.max, 2**63 - 1))
+    )
+    return require(fits, number, f"a Python integer is out of bounds for {dtype}")
 
 
 @lru_cache(maxsize=1024, typed=True)

@@ -1,5 +1,7 @@
 """What the records share."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, TypeVar
 

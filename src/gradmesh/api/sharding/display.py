@@ -1,6 +1,5 @@
 """Drawing an array's values, and who holds what, as text and as HTML."""
 
-import html
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -84,6 +83,14 @@ def _summary(x: Constant) -> str:
     return f"Array({values}{shape}, dtype={x.dtype}{layout})"
 
 
+def as_values(x: Constant) -> str:
+    """The values as NumPy prints them, if they are all in this process."""
+    try:
+        return str(x.whole())
+    except LayoutError:
+        return as_text(x)
+
+
 def as_text(x: Constant) -> str:
     """The values and, for a split array, a table of its shards. It talks to no other process."""
     if x.layout.is_replicated:
@@ -100,6 +107,8 @@ def as_text(x: Constant) -> str:
 
 def as_html(x: Constant) -> str:
     """What `as_text` shows, with a colour for each shard."""
+    import html
+
     summary = f"<pre>{html.escape(_summary(x))}</pre>"
     if x.layout.is_replicated:
         return summary

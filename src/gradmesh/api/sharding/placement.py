@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import value_of
 from gradmesh.api.scope import concrete, is_eager, known, untraced
@@ -21,6 +22,11 @@ def relayout(x: ArrayLike, layout: Layout) -> Any:
     require_layout("relayout", layout)
     if sparse.is_sparse(x):
         return sparse.placed(x, layout)
+    if isinstance(x, dict | list | tuple) and any(getattr(y, "ndim", 0) for y in tree.leaves(x)):
+        raise TypeError(
+            f"relayout needs one array, got a {type(x).__name__} of them; use gm.tree.map, or "
+            "gm.stack"
+        )
     value = value_of(x)
     layout.axes(value.ndim)
     source = known(value) if is_eager() else None

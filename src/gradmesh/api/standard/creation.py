@@ -1,6 +1,7 @@
 """Making arrays. `device` is a mesh, over which the array is replicated, or a layout."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -177,7 +178,8 @@ def empty_like(x: ArrayLike, /, dtype: Any = None, *, device: Device = None) -> 
 def _plain(number: Any) -> Any:
     if not isinstance(number, Array | np.ndarray | np.generic):
         return number
-    return int(number) if number.dtype.kind in "iu" else float(number)
+    plain: Any = operator.index if number.dtype.kind in "iu" else float
+    return plain(number)
 
 
 def arange(

@@ -318,6 +318,10 @@ def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -
     return Array(chosen, all(map(is_weak, (condition, x1, x2))))
 
 
+def _is_traced_integer(x: ArrayLike) -> bool:
+    return isinstance(x, Array) and x.weak and x.dtype == INDEX
+
+
 @fused
 def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Array:
     """Limit each element to an interval. A bound of `None` is open."""
@@ -326,6 +330,11 @@ def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Array
         limits = np.iinfo(dtype)
         min = None if type(min) is int and min <= limits.min else min
         max = None if type(max) is int and max >= limits.max else max
+        # Traced Python integers may lie beyond the dtype too.
+        if _is_traced_integer(min):
+            min = maximum(min, limits.min)
+        if _is_traced_integer(max) and dtype.itemsize < INDEX.itemsize:
+            max = minimum(max, limits.max)
     raised = as_array(x) if min is None else maximum(x, min)
     clipped = raised if max is None else minimum(raised, max)
     # The standard keeps the dtype. With bounds of another kind it is silent, and NumPy promotes.
