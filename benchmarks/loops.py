@@ -18,7 +18,7 @@ from latency import show
 
 # For each program: its step from the state and a weight, their shapes, and the number of steps.
 PROGRAMS = {
-    "128 B, elementwise": (lambda xp, h, w: h + 1e-3 * xp.sin(w * h), (4, 8), (4, 8), 10_000),
+    "128 B, elementwise": (lambda xp, h, w: h + 1e-3 * xp.sin(w * h), (4, 8), (4, 8), 100_000),
     "8 kB, recurrent": (
         lambda xp, h, w: 0.99 * h + 0.01 * xp.tanh(h @ w),
         (32, 64),
