@@ -72,7 +72,8 @@ def test_an_asynchronous_error_is_raised_at_a_read_at_wait_or_at_the_end():
             gm.wait()
         assert float(take(x, 0)) == 1
     with pytest.raises(IndexError), gm.asynchronous():
-        take(x, 9)
+        for index in [9, *[0] * 1500]:
+            take(x, index)
     assert_same(x, np.arange(4.0) + 1)
 
 

@@ -37,6 +37,14 @@ class _Pending(Constant):
         self._state: Constant | tuple[Call, Constant | None] = call, old
 
     def settled(self) -> Constant:
+        # After a failure, every later call that writes the array adds a link to this chain.
+        value: Constant = self
+        while isinstance(value, _Pending):
+            value = value._outcome()
+        self._state = value
+        return value
+
+    def _outcome(self) -> Constant:
         if isinstance(state := self._state, Constant):
             return state
         call, found = state
@@ -44,7 +52,6 @@ class _Pending(Constant):
             found = call.result()[self._position]
         elif self._scope.take(error) or found is None:
             raise error
-        self._state = found = found.settled()
         return found
 
     def whole(self) -> NDArray:
