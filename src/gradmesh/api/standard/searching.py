@@ -7,13 +7,13 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_array, as_axis, cast, common_dtype, promoted, value_of
 from gradmesh.api.scope import known
-from gradmesh.api.sharding.placement import on_host
+from gradmesh.api.sharding.placement import on_host, relayout
 from gradmesh.api.standard import statistics
 from gradmesh.api.standard.elementwise import minimum
 from gradmesh.api.standard.fusing import fused
 from gradmesh.api.standard.indexing import dynamic_slice, take
 from gradmesh.api.standard.manipulation import concat, flat
-from gradmesh.ir import BOOL, INDEX, Constant, NDArray, Value
+from gradmesh.ir import BOOL, INDEX, Constant, NDArray, Value, current_builder
 from gradmesh.layout import Layout
 from gradmesh.primitives import scalar
 from gradmesh.primitives.elementwise import StopGradient, convert
@@ -74,16 +74,22 @@ def _by_blocks(extreme: Any, x: Array) -> Array:
     return start + _first_extreme(extreme, dynamic_slice(x, start, _BLOCK), 0, False)
 
 
-@fused
+def _search(extreme: Any, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
+    if isinstance(x, Array) and current_builder() is None and (axis is None or x.ndim == 1):
+        mesh = x.layout.mesh
+        # The threads of one process share the whole array, so this moves nothing.
+        x = relayout(x, Layout([], mesh)) if mesh.is_local and mesh.backend == "native" else x
+    return fused(lambda x: _first_extreme(extreme, x, axis, keepdims))(x)
+
+
 def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The position of the first largest element."""
-    return _first_extreme(statistics.max, x, axis, keepdims)
+    return _search(statistics.max, x, axis, keepdims)
 
 
-@fused
 def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The position of the first smallest element."""
-    return _first_extreme(statistics.min, x, axis, keepdims)
+    return _search(statistics.min, x, axis, keepdims)
 
 
 def _sorted(x: ArrayLike, axis: int | None, descending: bool, positions: bool) -> Value:
