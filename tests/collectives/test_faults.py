@@ -12,6 +12,7 @@ import pytest
 from helpers import TESTS, in_job, launch, passes_in_job
 
 import gradmesh as gm
+from gradmesh.runtime import post, processes
 
 ONES = np.ones(4, np.float32)
 # What ranks 0 and 1 call, and words of the message.
@@ -104,19 +105,31 @@ CHECKS = [
     (check_circle_of_groups,),
     (check_late_rank_and_compiling,),
 ]
-each_check = pytest.mark.parametrize(
-    "check", CHECKS, ids=lambda c: "-".join([c[0].__name__, *c[1:]])
-)
 
 
-@each_check
+@pytest.mark.parametrize("check", CHECKS, ids=lambda c: "-".join([c[0].__name__, *c[1:]]))
 def test_on_threads(check):
     check[0](*check[1:])
 
 
-@each_check
-def test_on_processes(check):
-    passes_in_job(*check)
+def check_in_turn():
+    """A failure stays for good in a job, so all processes wipe it together between the checks."""
+    link = processes.link
+    for check, *arguments in CHECKS:
+        check(*arguments)
+        link.world.Barrier()
+        # A notice never overtakes an earlier one, so this is the last from each process.
+        link.publish(f"checked {link.rank}", [check.__name__, arguments])
+        topics = [f"checked {process}" for process in range(link.size)]
+        assert link.wait(lambda: not all(topic in link.board for topic in topics), 60, False)
+        link.board.clear()
+        post._operations.clear()
+        link.boxes.clear()
+        link.world.Barrier()
+
+
+def test_on_processes():
+    passes_in_job(check_in_turn)
 
 
 def test_the_first_real_exception_is_raised_and_a_stuck_device_is_left_behind():

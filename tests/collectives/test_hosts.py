@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import digits
 import numpy as np
 import pytest
+from helpers import TESTS
 
 from gradmesh.cli.launch import find_mpiexec
 
@@ -33,25 +35,40 @@ def hosts():
             ip("-n", name, "address", "add", f"192.0.2.{number}/24", "dev", "eth0")
             ip("-n", name, "link", "set", "eth0", "up")
             ip("-n", name, "link", "set", "lo", "up")
+        while not all("state UP" in ip("-n", name, "link", "show", "eth0") for name in names):
+            time.sleep(0.05)
         yield names
     finally:
         for name in made:
             ip("netns", "delete", name)
 
 
-def test_digits_over_tcp_gives_the_losses_of_one_process(hosts, tmp_path):
-    digits.main(["--devices", "1", *OPTIONS, str(tmp_path / "one")])
-    program = [sys.executable, digits.__file__, "--devices", "4", *OPTIONS, tmp_path / "two"]
-    first, second = (["-n", "1", "ip", "netns", "exec", host, *program] for host in hosts)
+def on_hosts(hosts, *words):
+    first, second = (["-n", "1", "ip", "netns", "exec", h, sys.executable, *words] for h in hosts)
+    # Without both of these, MPICH would find the shared memory.
+    network = {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self"}
+    paths = os.pathsep.join(map(str, [TESTS, TESTS.parent / "src"]))
     job = subprocess.run(
         [find_mpiexec(), *first, ":", *second],
-        # Without both of these, MPICH would find the shared memory.
-        env=os.environ | {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self"},
+        env=os.environ | network | {"PYTHONPATH": paths},
         capture_output=True,
         text=True,
         timeout=60,
     )
-    assert job.returncode == 0, job.stdout + job.stderr
+    return job.returncode, job.stdout + job.stderr
+
+
+def test_a_stalled_host_does_not_keep_a_failed_job_alive(hosts):
+    faults = TESTS / "collectives" / "test_faults.py"
+    status, output = on_hosts(hosts, TESTS / "call.py", faults, "misbehave", "'stalls'", "False")
+    assert status != 0
+    assert "CollectiveTimeout" in output
+
+
+def test_digits_over_tcp_gives_the_losses_of_one_process(hosts, tmp_path):
+    digits.main(["--devices", "1", *OPTIONS, str(tmp_path / "one")])
+    status, output = on_hosts(hosts, digits.__file__, "--devices", "4", *OPTIONS, tmp_path / "two")
+    assert status == 0, output
     one, two = (json.loads((tmp_path / name).read_text()) for name in ("one", "two"))
     np.testing.assert_allclose(two, one, rtol=0, atol=1e-8)
     (cable,) = json.loads(ip("-n", hosts[0], "-json", "-stats", "link", "show", "eth0"))

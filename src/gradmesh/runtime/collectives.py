@@ -134,7 +134,7 @@ class Turn:
         for peer, label, part in zip(self._peers, self._labels, others, strict=True):
             self._requests += post.send(device, peer, step + label, self._header, part)
             routes.append((peer, device, step + label))
-        messages = list(post.receive(routes, self._wait))
+        messages = post.receive(routes, self._wait)
         messages.insert(self._rank, own)
         if not step:
             self._agree([message.header for message in messages])

@@ -162,6 +162,10 @@ class Link:
     def in_flight(self, requests: list[Any]) -> bool:
         return not self._mpi.Request.Testall(requests)
 
+    def abort(self, status: int) -> None:
+        # On any other communicator MPICH first tells its members, and waits for a stalled one.
+        self._mpi.COMM_WORLD.Abort(status)
+
     def close(self, seconds: float) -> bool:
         """Finish every transfer, as MPI needs before it ends. Returns whether that was in time."""
         for parcel in list(self.unclaimed):

@@ -24,6 +24,9 @@ from gradmesh.runtime import processes
 from gradmesh.runtime.link import Board, Message, Parcel
 from gradmesh.runtime.watch import SLICE_SECONDS, Wait, Watch
 
+# The source and target device of a message, and its label.
+Route = tuple[int, int, object]
+
 # Processes pair up their operations by the name of the calling thread, and then in order.
 _operations: dict[str, itertools.count[int]] = defaultdict(itertools.count)
 
@@ -101,25 +104,34 @@ class Post:
         self._boxes.setdefault(address, SimpleQueue()).put(Message(header, data))
         return []
 
-    def receive(self, routes: Sequence[tuple[int, int, object]], wait: Wait) -> Iterator[Message]:
-        """One message for each (source, target, label), each as soon as it has come."""
-        addresses = [f"{self._prefix} {source} {target} {n}" for source, target, n in routes]
-        boxes = [self._boxes.setdefault(address, SimpleQueue()) for address in addresses]
-        watch = None
-        for position, box in enumerate(boxes):
-            while (message := self._take(box, routes[position][0], watch is None)) is None:
-                watch = watch or Watch(self, wait)
-                pending = list(zip(routes, boxes, strict=True))[position:]
-                watch.check(lambda: [route[0] for route, own in pending if own.empty()])  # noqa: B023
-            del self._boxes[addresses[position]]
-            yield message
+    def receive(self, routes: Sequence[Route], wait: Wait) -> list[Message]:
+        """One message for each route."""
+        return [message for _, message in sorted(self._arrivals(routes, wait))]
 
-    def _take(self, box: SimpleQueue[Message], source: int, eagerly: bool) -> Message | None:
-        """The box's message, if it comes within a slice."""
-        if self.link and source // self.share != self.link.rank:
-            return box.get() if self.link.wait(box.empty, SLICE_SECONDS, eagerly) else None
+    def _arrivals(self, routes: Sequence[Route], wait: Wait) -> Iterator[tuple[int, Message]]:
+        """The position of each route and its message, as they come."""
+        addresses = [f"{self._prefix} {source} {target} {n}" for source, target, n in routes]
+        boxes = {p: self._boxes.setdefault(a, SimpleQueue()) for p, a in enumerate(addresses)}
+        watch = None
+        while boxes:
+            if found := self._take(boxes, routes, watch is None):
+                del boxes[found[0]], self._boxes[addresses[found[0]]]
+                yield found
+            else:
+                watch = watch or Watch(self, wait)
+                watch.check(lambda: [routes[p][0] for p, box in boxes.items() if box.empty()])
+
+    def _take(
+        self, boxes: dict[int, SimpleQueue[Message]], routes: Sequence[Route], eagerly: bool
+    ) -> tuple[int, Message] | None:
+        """A message from one of the boxes, if it comes within a slice."""
+        first = next(iter(boxes))
+        if self.link and routes[first][0] // self.share != self.link.rank:
+            own = boxes.values()
+            self.link.wait(lambda: all(map(SimpleQueue.empty, own)), SLICE_SECONDS, eagerly)
+            return next(((p, box.get()) for p, box in boxes.items() if not box.empty()), None)
         try:
-            return box.get(timeout=SLICE_SECONDS)
+            return first, boxes[first].get(timeout=SLICE_SECONDS)
         except Empty:
             return None
 
@@ -158,10 +170,9 @@ class Post:
         staged = []
         try:
             # A peer may have cut these collectives into two trades, and then sends for its second
-            # only after its first is delivered. So no message waits for a later one.
-            for message, route, target in zip(
-                self.receive(routes, wait), routes, targets, strict=True
-            ):
+            # only after its first is delivered. So no message waits for another.
+            for position, message in self._arrivals(routes, wait):
+                route, target = routes[position], targets[position]
                 if not message.header.startswith(self.identity):
                     raise self.mismatch(route[0] // self.share, message.header.split(" ", 1)[1])
                 if not target.flags.c_contiguous:

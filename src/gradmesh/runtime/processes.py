@@ -100,7 +100,7 @@ def _abort(link: Link, status: int) -> NoReturn:
     sys.stderr.flush()
     # The launcher drops output that it has not yet passed on.
     time.sleep(0.1)
-    link.world.Abort(status)
+    link.abort(status)
     os._exit(status)
 
 
