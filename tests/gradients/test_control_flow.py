@@ -1,5 +1,7 @@
 """Derivatives of loops and branches whose right values are known."""
 
+import math
+
 import numpy as np
 import pytest
 from helpers import assert_same, modes, split
@@ -161,3 +163,9 @@ def test_an_eager_gradient_of_a_compiled_function():
     assert_same(after, gm.compile(gm.grad(lambda x: gm.sum(shrunk(x) * x)))(x))
     assert float(after[0]) != float(before[0])
     assert after.layout == x.layout
+
+
+def test_a_derivative_lost_to_math_raises_but_a_constant_does_not():
+    with pytest.raises(gm.TraceError, match=r"float\(\) or math at .*test_control_flow.py"):
+        gm.grad(lambda x: math.sin(x))(1.0)
+    assert float(gm.grad(lambda x: x if x > 0 else 0.0)(-1.0)) == 0

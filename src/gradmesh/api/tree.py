@@ -3,7 +3,7 @@
 import builtins
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import optree
@@ -62,17 +62,16 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     return flatten(tree)
 
 
-def key_orders(tree: Any) -> tuple[tuple[Any, ...], ...]:
-    """Each dict's keys in its own order, which a structure keeps but does not compare."""
-    orders = []
-
-    def visit(node: Any) -> bool:
-        if isinstance(node, dict) and len(node) > 1:
-            orders.append(tuple(node))
-        return False
-
-    optree.tree_leaves(tree, visit, namespace=_NAMESPACE)
-    return tuple(orders)
+def flatten_ordered(tree: Any) -> tuple[list[Any], Structure, Hashable]:
+    """Also the order of each dict's keys, which a structure keeps but does not compare."""
+    nodes: list[Any] = []
+    # optree shows every node to its test for leaves, and None means no.
+    visit: Any = nodes.append
+    found, structure = optree.tree_flatten(tree, visit, namespace=_NAMESPACE)
+    if not _leaf_types.issuperset(builtins.map(type, found)):
+        flatten(tree)
+        return flatten_ordered(tree)
+    return found, structure, tuple([tuple(x) for x in nodes if isinstance(x, dict) and x])
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

@@ -37,6 +37,13 @@ MANY_TRACES = 8
 _NUMBER_TYPES = {
     cls: ArrayType((), dtype) for cls, dtype in NUMBER_DTYPES.items() if cls is not bool
 }
+_USUAL_LEAVES = frozenset([Array, np.ndarray, int, float])
+
+
+@functools.cache
+def _flat_structure(count: int) -> tree.Structure:
+    """The structure of a call with only leaves as arguments, which then needs no flattening."""
+    return tree.flatten(((0,) * count, {}))[1]
 
 
 class Compiled:
@@ -93,11 +100,13 @@ class Compiled:
 
     def _flatten(
         self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[list[Any], tree.Structure, Hashable]:
+    ) -> tuple[Sequence[Any], tree.Structure, Hashable]:
         if self._static:
             args = [Static(x) if p in self._static_positions else x for p, x in enumerate(args)]
             kwargs = {name: Static(x) if name in self._static else x for name, x in kwargs.items()}
-        return *tree.flatten((args, kwargs)), tree.key_orders((args, kwargs))
+        if not kwargs and _USUAL_LEAVES.issuperset(map(type, args)):
+            return args, _flat_structure(len(args)), ()
+        return tree.flatten_ordered((args, kwargs))
 
     def _specialize(
         self, leaves: Sequence[Any], structure: tree.Structure, orders: Hashable
@@ -106,7 +115,9 @@ class Compiled:
         signature: list[object] = [structure, orders, current_default()]
         for leaf in leaves:
             if type(leaf) is Array:
-                value, weak = concrete(leaf._value), leaf.weak
+                value, weak = leaf._value, leaf.weak
+                if type(value) is not Constant:
+                    value = concrete(value)
             elif number := _NUMBER_TYPES.get(type(leaf)):
                 value, weak = Constant(number, UNPLACED, np.array(leaf, number.dtype)), True
             elif is_static(leaf):

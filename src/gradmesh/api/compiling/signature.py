@@ -21,11 +21,11 @@ class Static:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        leaves, structure = tree.flatten(value)
+        leaves, structure, orders = tree.flatten_ordered(value)
         keys = [
             (type(x), repr(x) if isinstance(x, float | complex | np.number) else x) for x in leaves
         ]
-        self._key = (structure, tree.key_orders(value), *keys)
+        self._key = (structure, orders, *keys)
         try:
             self._hash = hash(self._key)
         except TypeError as error:

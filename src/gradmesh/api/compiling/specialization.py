@@ -91,6 +91,8 @@ class Specialization:
             results = [as_array(x) if isinstance(x, np.ndarray) else x for x in results]
             outputs = [value_of(x) for x in results if isinstance(x, Array)]
         self._results = [_Slot(x.weak) if isinstance(x, Array) else x for x in results]
+        is_lone = self._structure.is_leaf() and outputs
+        self._lone: _Slot | None = self._results[0] if is_lone else None
         self._captured = scope.captured
         final = [*(box._value for box in boxes.values()), *scope.latest.values()]
         changed = [p for p, value in enumerate(final) if value is not builder.inputs[p]]
@@ -121,7 +123,8 @@ class Specialization:
         return bool(self._captured) and self._captured_layouts != self._layouts()
 
     def inputs(self, arguments: Sequence[Constant]) -> list[Constant]:
-        return [*arguments, *[concrete(array._value) for array in self._captured], *self._fixed]
+        captured = [concrete(array._value) for array in self._captured] if self._captured else ()
+        return [*arguments, *captured, *self._fixed]
 
     def __call__(self, leaves: Sequence[Any], arguments: Sequence[Constant]) -> Any:
         targets = self._targets(leaves) if self._written else ()
@@ -155,6 +158,8 @@ class Specialization:
         return self._finish(outputs, self._targets(leaves))
 
     def _finish(self, values: Sequence[Value], targets: Sequence[Any]) -> Any:
+        if self._lone and not targets:
+            return Array(values[0], self._lone.weak)
         outputs = iter(values)
         results = [Array(next(outputs), x.weak) if type(x) is _Slot else x for x in self._results]
         for target in targets:

@@ -40,10 +40,16 @@ class NativeExecutable:
 
     def __call__(self, inputs: Sequence[Constant]) -> list[Constant]:
         arrays: list[NDArray] = []
-        for storage, x in zip(self.source.inputs, inputs, strict=True):
-            arrays += storage.blocks(x)
+        for position, storage in enumerate(self.source.inputs):
+            arrays += storage.blocks(inputs[position])
         outputs = []
         for storage, replaced, empty in self._outputs:
+            if replaced is None and storage.is_whole:
+                # The usual case skips the lists of blocks.
+                type = storage.type
+                arrays.append(empty(type.shape, type.dtype))
+                outputs.append(Constant(type, storage.layout, arrays[-1]))
+                continue
             if replaced is None:
                 blocks = [empty(shape, storage.type.dtype) for shape in storage.shapes]
                 arrays += blocks
