@@ -14,10 +14,11 @@ from gradmesh.backends.native.statements import Product
 from gradmesh.backends.native.tensors import View
 from gradmesh.ir import BOOL, INDEX, DType
 
-DEPTH = 384
-LEFT_BLOCK_BYTES = 400_000
-# A right operand of one panel is used whole if it fits in this, so the left streams row by row.
-PANEL_BYTES = 300_000
+MOST_DEPTH = 384
+# A panel of the right operand stays in the first cache, and a block of the left in the second.
+PANEL_BYTES, LEFT_BLOCK_BYTES = 41_000, 500_000
+# An only panel may be this large, so that the left operand streams row by row.
+ONLY_PANEL_BYTES = 300_000
 # Rows this far apart crowd into a few cache sets, so reading them many times repays a copy.
 FAR_BYTES = 1024
 
@@ -40,8 +41,9 @@ class Blocking:
         vectors = _even(-(-n // width), 4 if registers > 16 else 2)
         self.columns = vectors * width
         self.rows = _even(m, min(8 if vectors > 1 else 12, (registers - 2) // vectors - 1))
+        deepest = min(MOST_DEPTH, PANEL_BYTES // (self.columns * size))
         self.depth = _even(
-            k, max(DEPTH, PANEL_BYTES // (self.columns * size)) if n <= self.columns else DEPTH
+            k, ONLY_PANEL_BYTES // (self.columns * size) if n <= self.columns else deepest
         )
         tiles = _even(
             -(-m // self.rows), max(1, LEFT_BLOCK_BYTES // (size * self.depth * self.rows))
