@@ -142,10 +142,10 @@ def test_a_lookup_keeps_the_batch_split():
     assert table[ids].layout == ids.layout
 
 
-def test_an_fft_moves_nothing_along_a_whole_axis_and_one_shard_along_a_split_one():
+def test_an_fft_moves_nothing_along_a_whole_axis_and_a_shard_each_way_along_a_split_one():
     x = placed((64, 32), "d", dtype=np.complex64)
     assert moved(gm.fft.fft, x) == {}
-    assert moved(lambda x: gm.fft.fft(x, axis=0), x) == {"exchange": 8 * x.size * 3 // 16}
+    assert moved(lambda x: gm.fft.fft(x, axis=0), x) == {"exchange": 2 * 8 * x.size * 3 // 16}
 
 
 def test_a_reshard_needs_at_most_twice_the_larger_shard_beside_its_input():
@@ -158,6 +158,20 @@ def test_a_reshard_needs_at_most_twice_the_larger_shard_beside_its_input():
         report = gm.compile(gm.positive, outputs=second).explain(x)
         assert report.peak_bytes - source <= 2 * max(source, target)
         assert sum(c.nbytes for c in report.collectives) <= 2 * max(source, target)
+
+
+def test_a_buffer_that_nested_loops_update_in_place_counts_once():
+    def write(buffer, i):
+        buffer[i] = 1
+        return buffer, None
+
+    def fill(indices):
+        def outer(buffer, row):
+            return gm.scan(write, buffer, row)[0], None
+
+        return gm.scan(outer, gm.zeros(1000), indices)[0]
+
+    assert 8000 < gm.compile(fill).explain(np.zeros((2, 2), int)).peak_bytes < 9000
 
 
 def test_the_report_names_the_users_line():

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from gradmesh.backends.lowering import Lowered
 from gradmesh.ir import ArrayType, Program, Value
 from gradmesh.layout import Layout, Mesh
+from gradmesh.primitives.boxes import DynamicUpdate
 from gradmesh.primitives.communication import Collective
+from gradmesh.primitives.control import Loop, Switch
+from gradmesh.primitives.indexing import Scatter
 from gradmesh.transforms.partition import partition
 
 # On a larger mesh, a few devices stand for all.
@@ -43,15 +46,23 @@ def _collectives(program: Program, depth: int = 0) -> Iterator[Communication]:
             yield from _collectives(body, depth + 1)
 
 
-def _peak_bytes(program: Program) -> int:
-    """The most bytes of values alive at once, beyond the inputs."""
-    alive: dict[Value, int] = {}
+def _peak_bytes(program: Program, writable: Sequence[Value] = ()) -> int:
+    """The most bytes of values alive at once, beyond the inputs, of which some may be updated."""
+    alive: dict[Value, int] = dict.fromkeys(writable, 0)
     total = peak = 0
     for equation, dying in zip(program.equations, program.last_uses, strict=True):
-        made: dict[Value, int] = {result: result.type.nbytes for result in equation.results}
-        alive.update(made)
-        total += sum(made.values())
-        peak = max(peak, total + max(map(_peak_bytes, equation.op.bodies), default=0))
+        op, updates = equation.op, isinstance(equation.op, DynamicUpdate | Scatter | Loop | Switch)
+        spent = [x for x in alive if x in dying and x in equation.operands] if updates else []
+        for result in equation.results:
+            if old := next((x for x in spent if x.type == result.type), None):
+                spent.remove(old)
+                alive[result] = alive.pop(old)
+            else:
+                alive[result] = result.type.nbytes
+                total += result.type.nbytes
+        state = slice(op.carried if isinstance(op, Loop) else None)
+        inner = max((_peak_bytes(body, body.inputs[state]) for body in op.bodies), default=0)
+        peak = max(peak, total + inner)
         total -= sum(alive.pop(value, 0) for value in dying)
     return peak
 
