@@ -1,6 +1,7 @@
 """From batches on the host to sharded arrays."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from gradmesh.api.dtypes import SUPPORTED
 from gradmesh.data.blocks import objects
 from gradmesh.data.spec import Spec
 from gradmesh.errors import LayoutError
-from gradmesh.ir import ArrayType, Constant, DType, NDArray
-from gradmesh.layout import Interval, Layout, box_slices
+from gradmesh.ir import ArrayType, Constant, DType, NDArray, Shape
+from gradmesh.layout import Box, Interval, Layout, box_slices
 from gradmesh.transforms.propagate import common_mesh
 
 
@@ -40,6 +41,7 @@ class Placer:
         self.mesh = common_mesh(self.all, what)
         self.mesh.require_own()
         self._known: dict[tree.Structure, Sequence[Layout | None]] = {}
+        self._by_row = {Layout(own.specs[:1], self.mesh) for own in self.all}
 
     def layouts(self, structure: tree.Structure) -> Sequence[Layout | None]:
         if structure not in self._known:
@@ -48,10 +50,7 @@ class Placer:
 
     def own_rows(self, length: int) -> Interval:
         """The span of a batch's rows that holds all that this process needs."""
-        layouts = {Layout(layout.specs[:1], self.mesh) for layout in self.all}
-        spans = [
-            x.box([length], device)[0] for x in layouts for device in self.mesh.local_device_ids
-        ]
+        spans = [box[0] for layout in self._by_row for box in _local_boxes(layout, (length,))]
         return min(start for start, _ in spans), max(stop for _, stop in spans)
 
     def place(self, batch: Any, length: int | None = None, first: int = 0) -> Any:
@@ -83,13 +82,17 @@ class Placer:
         )
 
 
+@lru_cache(maxsize=256)
+def _local_boxes(layout: Layout, shape: Shape) -> list[Box]:
+    return [layout.box(shape, device) for device in layout.mesh.local_device_ids]
+
+
 def _sharded(host: NDArray, layout: Layout, length: int | None, first: int) -> Constant:
     if layout.mesh.is_local:
         return Constant(ArrayType(host.shape, host.dtype), layout, host)
     shape = host.shape if length is None else (length, *host.shape[1:])
     shards = []
-    for device in layout.mesh.local_device_ids:
-        box = list(layout.box(shape, device))
+    for box in map(list, _local_boxes(layout, shape)):
         box[:1] = [(start - first, stop - first) for start, stop in box[:1]]
         shards.append(np.asarray(host[box_slices(tuple(box))]))
     return Constant(ArrayType(shape, host.dtype), layout, shards=shards)
