@@ -14,7 +14,10 @@ from gradmesh.backends.xla.rules import lower
 from gradmesh.backends.xla.shapes import fit
 from gradmesh.backends.xla.status import Explanation, Status
 from gradmesh.backends.xla.tapes import Capacities
-from gradmesh.ir import INDEX, ArrayType, Equation, Shape
+from gradmesh.ir import INDEX, ArrayType, Equation, Shape, Value
+from gradmesh.ir.program import Literal
+from gradmesh.primitives.scalar import add, multiply, power, subtract
+from gradmesh.ir.types import is_inexact
 from gradmesh.primitives.callback import Callback
 from gradmesh.primitives.calls import Insist
 from gradmesh.primitives.elementwise import CheckIndex, out_of_bounds
@@ -73,6 +76,14 @@ class Emitter:
         if isinstance(op, Insist):
             self._raise_if(~operands[0].all(), lambda _: ValueError(op.message))
             return operands[1:]
+        if op is power and operands[1].dtype.kind == "i":
+            self._check_exponent(equation.operands[1], operands[1])
+        if op in (add, subtract, multiply) and is_inexact(types[0].dtype):
+            # XLA would merge constants that it can see, and turn `(x + c) - c` into `x`.
+            operands = [
+                lax.optimization_barrier(x) if isinstance(value, Literal) else x
+                for x, value in zip(operands, equation.operands, strict=True)
+            ]
         results = lower(op, *operands)
         if results is None:
             return self._on_host(equation, operands)
@@ -126,6 +137,11 @@ class Emitter:
         culprit = jnp.max(jnp.where(bad, index, np.iinfo(INDEX).min))
         self._raise_if(bad.any(), partial(out_of_bounds, length=op.length), culprit)
         return jnp.where(bad, 0, wrapped)
+
+    def _check_exponent(self, value: Value, exponent: Array) -> None:
+        if not isinstance(value, Literal) or value.whole() < 0:
+            message = "Integers to negative integer powers are not allowed."
+            self._raise_if((exponent < 0).any(), lambda _: ValueError(message))
 
     def _or_on_host(
         self, equation: Equation, operands: Sequence[Array], results: Sequence[Array]

@@ -73,6 +73,7 @@ class XlaExecutable:
             Storage(grid, *x)
             for x in zip(program.output_types, lowered.output_layouts, strict=True)
         ]
+        self._has_wide_inputs = any(type.dtype.itemsize >= 8 for type in program.input_types)
         self._replicated = Layout([], mesh)
         # Every process compiles the work of all devices, so that they agree on the padding.
         self._programs = [partition(lowered.plan, mesh, device) for device in range(mesh.size)]
@@ -142,22 +143,20 @@ class XlaExecutable:
                 f"{self._lowered.what} cannot run on an XLA mesh from within gm.callback, while "
                 "its devices wait; compute with the NumPy arrays that the callback gets"
             )
-        # Waiting for an asynchronous call must not keep that call from its turn.
-        inputs = [x.settled() for x in inputs]
-        with jax.enable_x64(True):
-            arrays = list(map(Storage.upload, self._inputs, inputs))
+        arrays = list(map(Storage.on_devices, self._inputs, inputs))
         with _turn:
             if self._lowered.talks:
                 job.meet(self._lowered, inputs)
-            outputs = (
-                self._checked(arrays) if self._code.emitter.checks else self._launch(arrays)[0]
-            )
+            can_fail = self._code.emitter.checks
+            outputs = self._checked(arrays) if can_fail else self._launch(arrays)[0]
         return list(map(DeviceConstant, self._outputs, outputs))
 
-    def _launch(self, arrays: Sequence[Array]) -> tuple[list[Array], Array]:
+    def _launch(self, arrays: Sequence[Array]) -> Any:
+        """Start the program. Returns its outputs and its status, which may not be ready yet."""
+        if not self._has_wide_inputs:
+            return self._code.function(*arrays)
         with jax.enable_x64(True):
-            results: tuple[list[Array], Array] = self._code.function(*arrays)
-        return results
+            return self._code.function(*arrays)
 
     def _finish(self, arrays: Sequence[Array]) -> tuple[list[Array], list[int]]:
         outputs, status = self._launch(arrays)

@@ -28,7 +28,7 @@ def lower(op: Primitive, *operands: Array) -> Array | Sequence[Array] | None:
 
 @lower.register
 def _elementwise(op: Elementwise, *operands: Array) -> Array | None:
-    rule = scalar_rule(op)
+    rule = scalar_rule(op, operands[-1].dtype)
     return rule(*operands) if rule else None
 
 

@@ -1,5 +1,6 @@
 """The scalar operations in XLA: `jax.numpy`'s function, unless that differs from NumPy's."""
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -11,7 +12,9 @@ from gradmesh.primitives.elementwise import Elementwise
 from gradmesh.primitives.random import UINT32, UINT64, threefry_words
 
 
-def scalar_rule(op: Elementwise) -> Callable[..., Array] | None:
+def scalar_rule(op: Elementwise, dtype: DType) -> Callable[..., Array] | None:
+    if dtype.kind == "f" and op.label in _REAL:
+        return _REAL[op.label]
     if op.label in _OWN:
         return _OWN[op.label]
     name = getattr(op.function, "__name__", "")
@@ -67,12 +70,47 @@ def _sigmoid(x: Array) -> Array:
     return jnp.where(x < 0, decay, 1) / (1 + decay)
 
 
+def _log1p(x: Array) -> Array:
+    # XLA's float64 approximation loses seven bits at the lower end of its interval.
+    return jnp.where(x < -0.25, jnp.log(1 + x), jnp.log1p(x))
+
+
+def _atanh(x: Array) -> Array:
+    size = jnp.abs(x)
+    return jnp.copysign(jnp.log1p(2 * size / (1 - size)) / 2, x)
+
+
+def _half_exp(size: Array) -> Array:
+    """`exp(size) / 2`, which overflows no sooner than it must. XLA's way loses up to nine bits."""
+    root = jnp.exp(size / 2)
+    return jnp.where(size < 80, jnp.exp(size) / 2, root * lax.optimization_barrier(root / 2))
+
+
+def _cosh(x: Array) -> Array:
+    half = _half_exp(jnp.abs(x))
+    return half + 0.25 / half
+
+
+def _sinh(x: Array) -> Array:
+    half = _half_exp(jnp.abs(x))
+    series = jnp.zeros_like(x)
+    for n in range(19, 1, -2):
+        series = (series + 1 / math.factorial(n)) * (x * x)
+    return jnp.where(jnp.abs(x) < 1, x + x * series, jnp.copysign(half - 0.25 / half, x))
+
+
+def _asin(x: Array) -> Array:
+    # XLA halves the argument, which the least normal numbers do not survive.
+    return jnp.where(jnp.abs(x) < 1e-10, x, jnp.arcsin(x))
+
+
 def _threefry(key: Array, counter: Array) -> Array:
     words = [half.astype(UINT32) for x in (key, counter) for half in (x >> 32, x)]
     high, low = threefry_words(*words)
     return jnp.asarray(high.astype(UINT64) << 32 | low)
 
 
+_REAL = {"asin": _asin, "atanh": _atanh, "cosh": _cosh, "log1p": _log1p, "sinh": _sinh}
 _OWN: dict[str, Callable[..., Array]] = {
     "divide": _divide,
     "erf": lax.erf,

@@ -36,23 +36,27 @@ class Storage:
             ]
             self.shape = tuple(int(n * p) for n, p in zip(self.shard_shape, pieces, strict=True))
 
-    def upload(self, x: Constant) -> Any:
+    def on_devices(self, x: Constant) -> Any:
         """The array on the devices. It is copied there once."""
-        if x.device_copy is not None and x.device_copy[0] == self.layout:
-            return x.device_copy[1]
+        if (copy := x.device_copy) is None:
+            copy = (x := x.settled()).device_copy
+        if copy is not None and copy[0] == self.layout.key:
+            return copy[1]
         if not self.type.shape and x.layout != self.layout:
             # A Python number is new at each call, and JAX passes it fastest as it is.
             return np.array(x.whole())
+        with jax.enable_x64(True):
+            x.device_copy = copy = self.layout.key, self._upload(x)
+        return copy[1]
+
+    def _upload(self, x: Constant) -> Any:
         # XLA may read the host's memory after the call has returned, so it gets a private copy.
         if not self._grid.is_spread:
-            array = jax.device_put(np.array(x.whole(), order="C"), self.sharding)
-        else:
-            placed = x if x.layout == self.layout else Constant(x.type, self.layout, x.whole())
-            devices = [self._grid.devices[d] for d in self.layout.mesh.local_device_ids]
-            shards = jax.device_put(list(map(self._padded, placed.shards())), devices)
-            array = jax.make_array_from_single_device_arrays(self.shape, self.sharding, shards)
-        x.device_copy = self.layout, array
-        return array
+            return jax.device_put(np.array(x.whole(), order="C"), self.sharding)
+        placed = x if x.layout == self.layout else Constant(x.type, self.layout, x.whole())
+        devices = [self._grid.devices[d] for d in self.layout.mesh.local_device_ids]
+        shards = jax.device_put(list(map(self._padded, placed.shards())), devices)
+        return jax.make_array_from_single_device_arrays(self.shape, self.sharding, shards)
 
     def _padded(self, shard: NDArray) -> NDArray:
         padded = np.zeros(self.shard_shape, self.type.dtype)
@@ -67,7 +71,7 @@ class DeviceConstant(Constant):
 
     def __init__(self, storage: Storage, array: jax.Array) -> None:
         super().__init__(storage.type, storage.layout)
-        self.device_copy = storage.layout, array
+        self.device_copy = storage.layout.key, array
         self._fetched: Constant | None = None
 
     def whole(self) -> NDArray:
