@@ -1,5 +1,6 @@
 """Arrays on XLA's devices, and their ways in and out."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,9 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_same, layouts, modes
-from xla.meshes import mesh, split
 
 import gradmesh as gm
+from xla.meshes import mesh, split
 
 X = np.random.default_rng(0).normal(size=(7, 5))
 
@@ -118,6 +119,14 @@ def test_devices_are_checked():
     last = [jax.local_device_count() - 1, 0]
     backwards = gm.Layout(["d"], gm.Mesh({"d": 2}, backend="xla", devices=last))
     assert_same(gm.cumulative_sum(gm.relayout(X, backwards), axis=0), X.cumsum(0))
+
+
+def test_a_forked_child_is_refused(monkeypatch):
+    x = split(X, 2) + 1
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    for use in (np.asarray, lambda x: x + 1):
+        with pytest.raises(gm.Error, match="fork"):
+            use(x)
 
 
 def test_without_jax_the_error_names_the_extra():

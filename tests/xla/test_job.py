@@ -1,15 +1,17 @@
 """An XLA mesh that spans two processes."""
 
+import time
+
 import jax
 import numpy as np
 import pytest
 from helpers import assert_same, in_job, passes_in_job
+
+import gradmesh as gm
 from xla.meshes import split
 from xla.test_arrays import check_input_and_checkpoints
 from xla.test_collectives import check_per_device
 from xla.test_control_flow import X, decay
-
-import gradmesh as gm
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +20,17 @@ def _enough_devices(monkeypatch):
     gm.sum(split(X, 1))
     if jax.local_device_count() < 6:
         monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+
+
+def check_a_late_callback():
+    @gm.compile
+    def late(x, seconds):
+        gm.callback(lambda seconds: time.sleep(float(seconds) * gm.process_index()), seconds)
+        return gm.sum(x)
+
+    x = gm.relayout(X, gm.Layout(["d"], gm.Mesh({"d": 2}, backend="xla", timeout=2)))
+    with pytest.raises(gm.CollectiveTimeout if gm.process_index() else gm.PeerFailure):
+        late(x, 2.5)
 
 
 def work_together(folder):
@@ -41,6 +54,7 @@ def work_together(folder):
     if gm.process_index() == 1:
         assert float(sums[gm.asarray(1)]) == pytest.approx(X[:, 1].sum())
     assert_same(gm.run(lambda comm: comm.all_reduce(comm.rank), x.layout.mesh), [6, 6])
+    check_a_late_callback()
     check_per_device("all_to_all")
     check_input_and_checkpoints(folder)
 

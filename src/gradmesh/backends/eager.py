@@ -41,10 +41,16 @@ def execute(op: Primitive, operands: Sequence[Any]) -> Sequence[Value]:
     except AttributeError:
         raise escaped_error(next(x for x in operands if isinstance(x, Var))) from None
     plan = plans.get(key)
-    if plan is None:
+    if plan is None and isinstance(op, CompiledCall):
+        # The call keeps its own plans, so that their code and memory go when it does.
+        if "plans" not in op.cache:
+            op.cache["plans"] = Cache(limit=256)
+        own: Cache[Hashable, Plan] = op.cache["plans"]
+        plan = own.get(key[1:]) or own.put(key[1:], _plan(op, operands))
+    elif plan is None:
         plan = _plan(op, operands)
         # Loops and callbacks are new at each call, and would only crowd out other plans.
-        if isinstance(op, CompiledCall) or not (op.bodies or op.has_effects):
+        if not (op.bodies or op.has_effects):
             plans.put(key, plan)
     return plan.run(operands)
 

@@ -16,11 +16,11 @@ from gradmesh.backends.xla.status import Explanation, Status
 from gradmesh.backends.xla.tapes import Capacities
 from gradmesh.ir import INDEX, ArrayType, Equation, Shape, Value
 from gradmesh.ir.program import Literal
-from gradmesh.primitives.scalar import add, multiply, power, subtract
 from gradmesh.ir.types import is_inexact
 from gradmesh.primitives.callback import Callback
 from gradmesh.primitives.calls import Insist
 from gradmesh.primitives.elementwise import CheckIndex, out_of_bounds
+from gradmesh.primitives.scalar import add, multiply, power, subtract
 from gradmesh.primitives.tape import NewTape, ReadTape, WriteTape
 
 HOST_FAILURE = 1

@@ -3,6 +3,7 @@
 # mypy: allow-untyped-calls
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -80,7 +81,7 @@ class XlaExecutable:
         self._capacities = Capacities(program)
         if not grid.is_spread:
             self._programs = share_memory(self._programs, range(mesh.size))
-        self._host = Host(self._capacities.may_grow)
+        self._host = Host(self._capacities.may_grow, mesh.timeout if lowered.talks else math.inf)
         self._code = self._compile()
 
     def _compile(self) -> _Code:

@@ -3,6 +3,7 @@
 # mypy: allow-untyped-calls
 
 import contextvars
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
@@ -19,7 +20,7 @@ from jax.experimental import io_callback
 
 from gradmesh.errors import PeerFailure
 from gradmesh.ir import ArrayType, Equation, NDArray
-from gradmesh.runtime.threads import check_cancelled, in_background
+from gradmesh.runtime.threads import check_cancelled, in_background, stall_error
 from gradmesh.runtime.watch import SLICE_SECONDS
 
 T = TypeVar("T")
@@ -31,10 +32,14 @@ _WORD = np.dtype(np.uint32)
 
 
 class Host:
-    """The host's side of one call at a time, which may take several runs as its tapes grow."""
+    """The host's side of one call at a time, which may take several runs as its tapes grow.
 
-    def __init__(self, may_repeat: bool) -> None:
-        self._may_repeat = may_repeat
+    Args:
+        timeout: The seconds for which a callback may keep other processes waiting.
+    """
+
+    def __init__(self, may_repeat: bool, timeout: float) -> None:
+        self._may_repeat, self._timeout = may_repeat, timeout
         self._is_interrupted = False
         self._running: list[Future[Any]] = []
         self._errors: list[BaseException] = []
@@ -89,7 +94,9 @@ class Host:
 
     def error(self, _: int) -> BaseException:
         """Why a call to the host failed."""
-        elsewhere = PeerFailure("another process failed or was interrupted during this call")
+        elsewhere = PeerFailure(
+            "another process failed, timed out in a callback or was interrupted during this call"
+        )
         return self._errors[0] if self._errors else elsewhere
 
     def poll(self) -> Array:
@@ -122,7 +129,7 @@ class Host:
                 ]
                 evaluate = partial(equation.op.evaluate, *operands)
                 if equation.op.has_effects:
-                    results = self._once((equation, int(device)), evaluate)
+                    results = self._once(equation, int(device), evaluate)
                 else:
                     results = np.errstate(all="ignore")(evaluate)()
                 return [np.asarray(False), *map(_host_wire, results, types)]
@@ -130,13 +137,16 @@ class Host:
             self._errors.append(error)
         return [np.asarray(True), *(_host_wire(np.zeros(t.shape), t) for t in types)]
 
-    def _once(self, key: Hashable, evaluate: Evaluation) -> Sequence[Any]:
+    def _once(self, equation: Equation, device: int, evaluate: Evaluation) -> Sequence[Any]:
+        key, deadline = (equation, device), time.monotonic() + self._timeout
         if (results := next(self._replayed.get(key, iter(())), None)) is None:
             answer: Future[Sequence[Any]] = Future()
             self._requests.put((evaluate, answer))
             while not wait([answer], SLICE_SECONDS).done:
                 if self._is_interrupted:
                     raise CancelledError
+                if time.monotonic() > deadline:
+                    raise stall_error([device], self._timeout)
             results = answer.result()
             if self._may_repeat:
                 self._journal[key].append(results)

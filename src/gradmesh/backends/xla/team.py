@@ -25,10 +25,10 @@ from gradmesh.primitives.tape import ReadTape, WriteTape
 Rows = Sequence[Sequence[Array]]
 
 # A loop looks for failures and Ctrl-C after about this many elements of work.
-WORK_BETWEEN_POLLS = 1 << 28
+WORK_BETWEEN_POLLS = 1 << 27
 # What an operation costs at least, and a collective, in elements.
 OPERATION_WORK = 64
-COLLECTIVE_WORK = 1 << 13
+COLLECTIVE_WORK = 1 << 16
 
 
 class Arrays(dict[Value, Array]):
