@@ -94,6 +94,13 @@ def test_calls_from_several_threads_and_asynchronous_ones():
             np.asarray(failed)
 
 
+def test_a_long_queue_of_calls_on_all_devices_does_not_deadlock():
+    step, x = gm.compile(lambda x: x.T - gm.mean(x) + 1), split(np.ones((64, 64)), 8)
+    for _ in range(1000):
+        x = step(x) * 1
+    assert float(gm.sum(x)) == 64 * 64
+
+
 def check_input_and_checkpoints(folder):
     grid = mesh(d=2 * gm.process_count())
     rows, totals = gm.Layout(["d"], grid), gm.relayout(np.zeros(5), gm.Layout(["d"], grid))

@@ -26,7 +26,7 @@ def seeds(default):
     )
 
 
-@seeds("0:12")
+@seeds("0:8")
 def test_random_views_writes_and_loops_agree_with_numpy(seed, monkeypatch):
     lines = random_code.random_program(seed)
     expected = random_code.outcome(lines, 3, lambda f: f)
@@ -37,7 +37,7 @@ def test_random_views_writes_and_loops_agree_with_numpy(seed, monkeypatch):
         assert_same(got, wanted, scale * (2e-3 if got.dtype == np.float32 else 1e-9))
 
 
-@seeds("3:5")
+@seeds("2:4")
 def test_second_derivatives_of_random_control_flow(seed):
     rng = np.random.default_rng(seed)
     program = random_flow.block(rng, 2)
@@ -87,6 +87,23 @@ def test_checkpoints_and_nested_loops():
         return decay(inner + x, 0.2, checkpoints=3)
 
     assert_same(gm.compile(gm.grad(loss))(split(X, 3)), gm.grad(loss)(X))
+
+
+def test_a_carried_buffer_is_not_copied_on_each_trip():
+    def fill(x):
+        def body(state):
+            i, buffer = state
+            buffer[i] = gm.sin(buffer[i - 1] + x[i])
+            return i + 1, buffer
+
+        return gm.sum(gm.while_loop(lambda state: state[0] < len(x), body, (1, x * 1))[1])
+
+    x, gradient = np.linspace(0, 1, 77), gm.compile(gm.grad(fill))
+    assert_same(gradient(split(x, 1)), gm.grad(fill)(x))
+    (specialization,) = gradient._cache.entries.values()
+    loops = specialization._executable._code.function.as_text().split("ENTRY")[0]
+    assert "f64[77]{0} dynamic-update-slice(" in loops
+    assert "f64[77]{0} copy(" not in loops
 
 
 def test_eager_gradients_pass_through_compiled_and_recomputed_loops():

@@ -63,12 +63,17 @@ def test_two_processes_work_together(tmp_path):
     passes_in_job(work_together, str(tmp_path))
 
 
-def disagree():
+def disagree(exits):
     x = split(X, 2)
-    float((gm.max if gm.process_index() else gm.sum)(x))
+    float(gm.sum(x))
+    if gm.process_index() or not exits:
+        float((gm.max if gm.process_index() else gm.sum)(x))
 
 
-def test_processes_that_disagree_end_with_an_error():
-    status, output = in_job(disagree)
+@pytest.mark.parametrize(
+    ("exits", "words"), [(False, "must do the same thing"), (True, "which has exited")]
+)
+def test_processes_that_disagree_end_with_an_error(exits, words):
+    status, output = in_job(disagree, exits)
     assert status != 0
-    assert "CollectiveMismatch: all processes must do the same thing" in output
+    assert words in output

@@ -5,6 +5,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -15,6 +16,8 @@ from gradmesh.errors import Error, LayoutError
 from gradmesh.layout import Layout, Mesh
 
 CPU_DEVICES = 8
+# At most twice this many programs are in flight on the CPU.
+BACKLOG = 8
 
 
 @functools.cache
@@ -44,6 +47,7 @@ class Grid:
         refuse_fork()
         self.devices = _choose(mesh)
         self.is_spread = len(self.devices) > 1
+        self.is_cpu = self.devices[0].platform == "cpu"
         self.axes = tuple(mesh.dims)
         if self.is_spread:
             shaped = np.array(self.devices).reshape(tuple(mesh.dims.values()))
@@ -59,6 +63,25 @@ class Grid:
 
 
 grid_of = functools.lru_cache(maxsize=256)(Grid)
+
+
+class Backlog:
+    """Keeps the queue of XLA's CPU devices short.
+
+    Once it is full, a launch blocks one of the threads that a running collective needs. With as
+    many devices as threads, that is a deadlock.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._marker: jax.Array | None = None
+
+    def add(self, outputs: Sequence[jax.Array]) -> None:
+        self._count += 1
+        if self._count % BACKLOG == 0:
+            earlier, self._marker = self._marker, min(outputs, key=lambda x: x.size)
+            if earlier is not None:
+                earlier.block_until_ready()
 
 
 def _choose(mesh: Mesh) -> list[jax.Device]:

@@ -1,9 +1,12 @@
 """Emitting one operation of one device."""
 
+# mypy: allow-untyped-calls
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -94,6 +97,19 @@ class Emitter:
         if isinstance(op, linalg.Fallible):
             return self._or_on_host(equation, operands, results)
         return results
+
+    def read_apart(self, equation: Equation, operands: Sequence[Array]) -> Sequence[Array]:
+        """Read from an array that is about to be written.
+
+        XLA would fuse the read into work that follows the write, and so have to copy the array on
+        each trip of a loop.
+        """
+        read = partial(self.apply, equation, operands)
+        if jax.default_backend() != "cpu":
+            return list(lax.optimization_barrier(read()))
+        # The CPU's compiler drops barriers before it fuses, but it keeps a branch.
+        nothing = [jnp.zeros(x.shape, x.dtype) for x in equation.results]
+        return list(lax.cond(lax.optimization_barrier(True), read, lambda: nothing))
 
     def scoped(self, function: Callable[..., Any]) -> Callable[..., tuple[Any, Status]]:
         """A function that JAX may trace apart: it takes the status first and returns it last."""

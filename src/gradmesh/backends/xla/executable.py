@@ -17,7 +17,7 @@ from jax import Array, lax
 from gradmesh.backends.lowering import Lowered
 from gradmesh.backends.xla import job
 from gradmesh.backends.xla.collectives import Wires
-from gradmesh.backends.xla.devices import grid_of, refuse_fork
+from gradmesh.backends.xla.devices import Backlog, grid_of, refuse_fork
 from gradmesh.backends.xla.emitter import Emitter
 from gradmesh.backends.xla.host import Host, serving
 from gradmesh.backends.xla.spread import Spread
@@ -35,6 +35,9 @@ _FOREVER_SECONDS = 10**9
 _OPTIONS: dict[str, Any] = {
     # Keep a rounding to a narrower dtype where the program has one.
     "xla_allow_excess_precision": False,
+    # Order a read before a write to the same array, instead of copying the array.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    "xla_gpu_copy_insertion_use_region_analysis": True,
     "xla_cpu_ftz": False,
     # By default XLA ends the process when a device is 40 s late, as behind a slow callback.
     "xla_cpu_collective_call_terminate_timeout_seconds": _FOREVER_SECONDS,
@@ -43,6 +46,7 @@ _OPTIONS: dict[str, Any] = {
 }
 # Programs must reach all their devices in the same order, or their collectives deadlock.
 _turn = threading.Lock()
+_backlog = Backlog()
 
 
 @contextlib.contextmanager
@@ -150,6 +154,8 @@ class XlaExecutable:
                 job.meet(self._lowered, inputs)
             can_fail = self._code.emitter.checks
             outputs = self._checked(arrays) if can_fail else self._launch(arrays)[0]
+            if self._grid.is_cpu and outputs:
+                _backlog.add(outputs)
         return list(map(DeviceConstant, self._outputs, outputs))
 
     def _launch(self, arrays: Sequence[Array]) -> Any:

@@ -19,7 +19,8 @@ from gradmesh.primitives.indexing import NOTHING, Gather, Indexed, Mode, Scatter
 from gradmesh.primitives.precision import working
 
 Write = DynamicUpdate | Overwrite | Scatter
-Access = DynamicSlice | Gather | Write
+Read = DynamicSlice | Gather
+Access = Read | Write
 # Where a box starts along some axes. Along the others it starts at zero.
 Starts = Mapping[int, Array | int]
 

@@ -2,6 +2,7 @@
 
 # mypy: allow-untyped-calls
 
+import atexit
 import socket
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from gradmesh.errors import Error
 from gradmesh.ir import BOOL, ArrayType, Constant
 from gradmesh.layout.job import process_count, process_index
 from gradmesh.primitives.communication import Remote
+from gradmesh.runtime import processes
 from gradmesh.runtime.post import gather
 
 _LOOPBACK = "127.0.0.1"
@@ -48,6 +50,9 @@ def join() -> None:
             f'a mesh with backend="xla" needs jax.distributed in a job, which did not start '
             f"({error}); compute on the mesh before any other use of JAX"
         ) from None
+    # Exit handlers run last first, and JAX's would wait for peers that still expect this process.
+    atexit.unregister(processes.leave)
+    atexit.register(processes.leave)
 
 
 def meet(lowered: Lowered, inputs: Sequence[Constant]) -> None:

@@ -1,5 +1,7 @@
 """The scalar operations in XLA: `jax.numpy`'s function, unless that differs from NumPy's."""
 
+# mypy: allow-untyped-calls
+
 import math
 from collections.abc import Callable
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradmesh.backends.xla.emitter import Emitter
-from gradmesh.backends.xla.indexing import Access
+from gradmesh.backends.xla.indexing import Access, Read, Write
 from gradmesh.backends.xla.shapes import fit
 from gradmesh.ir import ArrayType, Equation, Program, Value
 from gradmesh.ir.program import Literal
@@ -104,10 +104,13 @@ class Team:
             self.emit(own, stage)
 
     def emit(self, arrays: Arrays, equations: Sequence[Equation]) -> None:
+        written = {e.operands[0] for e in equations if isinstance(e.op, Write)}
         for equation in equations:
             operands = arrays.read(equation.operands)
             if isinstance(equation.op, Loop | Switch):
                 (results,) = Team(self.emitter)._nested([equation], [operands])
+            elif isinstance(equation.op, Read) and equation.operands[0] in written:
+                results = self.emitter.read_apart(equation, operands)
             else:
                 results = self.emitter.apply(equation, operands)
             arrays.write(equation.results, results)
