@@ -18,7 +18,7 @@ CALLS = {
         "abs acos asin asinh atan atanh ceil conj cos cosh erf exp expm1 floor isfinite isinf "
         "isnan log log10 log1p log2 negative positive reciprocal round sigmoid sign signbit sin "
         "sinh sqrt square tan tanh trunc all any argmax argmin count_nonzero max mean min prod std "
-        "sum var logsumexp softmax sort argsort diff flip matrix_transpose tril triu asarray "
+        "sum var logsumexp softmax sort diff flip matrix_transpose tril triu asarray "
         "zeros_like ones_like empty_like nonzero",
         "xp.@(x)",
     ),
@@ -47,6 +47,7 @@ CALLS = {
     ),
     "acosh": "xp.acosh(x + 1)",
     "add_at": "xp.add_at(x, r, y)",
+    "argsort": "xp.argsort(x, stable=True)",
     "astype": "xp.astype(i, x.dtype)",
     "bitwise_invert": "xp.bitwise_invert(i)",
     "broadcast_arrays": "xp.broadcast_arrays(x, x[0])",

@@ -48,7 +48,7 @@ def ratio(own, peer, seconds):
                 start = time.perf_counter()
                 function()
                 best[side] = min(best[side], time.perf_counter() - start)
-        if time.perf_counter() > end and (turn >= 2 or best[0] > 0.25):
+        if time.perf_counter() > end and turn >= (1 if best[0] > 0.25 else 2):
             break
     return best[0], best[0] / best[1]
 

@@ -1,5 +1,6 @@
 """Searching, sorting and sets. Functions whose shapes depend on the data are eager only."""
 
+import functools
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,12 +10,14 @@ from gradmesh.api.operands import as_array, as_axis, cast, common_dtype, promote
 from gradmesh.api.scope import known
 from gradmesh.api.sharding.placement import on_host, relayout
 from gradmesh.api.standard import statistics
-from gradmesh.api.standard.elementwise import minimum
+from gradmesh.api.standard.creation import zeros_like
+from gradmesh.api.standard.elementwise import logical_or, minimum
 from gradmesh.api.standard.fusing import fused
 from gradmesh.api.standard.indexing import dynamic_slice, take
 from gradmesh.api.standard.manipulation import concat, flat
+from gradmesh.backends.fused import FUSED_SIZE
 from gradmesh.ir import BOOL, INDEX, Constant, NDArray, Value, current_builder
-from gradmesh.layout import Layout
+from gradmesh.layout import UNPLACED, Layout
 from gradmesh.primitives import scalar
 from gradmesh.primitives.elementwise import StopGradient, convert
 from gradmesh.primitives.indexing import Gather
@@ -38,6 +41,8 @@ __all__ = [
 ]
 
 _BLOCK = 4096
+# Comparing with each of this many members is faster than searching among them.
+_FEW = 32
 
 
 def _wide(x: ArrayLike) -> Value:
@@ -75,11 +80,14 @@ def _by_blocks(extreme: Any, x: Array) -> Array:
 
 
 def _search(extreme: Any, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
+    search = fused(lambda x: _first_extreme(extreme, x, axis, keepdims))
     if isinstance(x, Array) and current_builder() is None and (axis is None or x.ndim == 1):
         mesh = x.layout.mesh
-        # The threads of one process share the whole array, so this moves nothing.
-        x = relayout(x, Layout([], mesh)) if mesh.is_local and mesh.backend == "native" else x
-    return fused(lambda x: _first_extreme(extreme, x, axis, keepdims))(x)
+        if mesh.is_local and mesh.backend == "native" and x.size >= FUSED_SIZE:
+            # The threads of one process share the whole array, so this moves nothing.
+            position: Array = relayout(search(relayout(x, UNPLACED)), Layout([], mesh))
+            return position
+    return search(x)
 
 
 def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
@@ -135,11 +143,13 @@ def searchsorted(
     return Array(Search(side)(_wide(Array(ordered)), _wide(Array(values))))
 
 
+@fused
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
     """Whether each element of `x1` is among those of `x2`."""
     values, members = (_wide(Array(x)) for x in promoted(x1, x2))
-    if not members.type.size:
-        return Array(cast(Array(values), BOOL)) & False | invert
+    if members.type.size <= _FEW:
+        hits = (Array(values) == member for member in Array(flat(members)))
+        return functools.reduce(logical_or, hits, zeros_like(Array(values), BOOL)) ^ invert
     ordered = Sort(0)(flat(members))
     nearest = scalar.minimum(Search("left")(ordered, values), ordered.shape[0] - 1)
     return Array(
