@@ -137,6 +137,16 @@ def test_an_embedding_moves_only_the_rows_that_it_reads(table_specs, id_specs, c
     assert traffic(moved(step, table, ids)) <= count * (2 * 32 * 4 + 8) + 2 * LOSS_BYTES
 
 
+def test_even_a_small_table_is_not_gathered():
+    table, ids = placed((16, 32), "d"), placed(400, "d", dtype=int)
+    gathers = [
+        c
+        for c in gm.compile(lambda t, i: t[i]).explain(table, ids).collectives
+        if c.kind == "all_gather"
+    ]
+    assert [c.nbytes for c in gathers] == [ids.nbytes]
+
+
 def test_a_lookup_keeps_the_batch_split():
     table, ids = placed((5000, 32), "d"), placed(16, "d", dtype=int)
     assert table[ids].layout == ids.layout

@@ -119,7 +119,14 @@ class _Planner:
         types = [value.type for value in equation.operands]
         factors = op.factors(*types)
         assignments = _assignments(factors, types, operands)
-        if isinstance(op, Scatter):
+        if (
+            isinstance(op, Gather)
+            and any(operands[0].axes)
+            and types[0].ndim >= op.axis + len(types)
+        ):
+            # A table of rows may have been split because no device can hold it, so it stays put.
+            assignments = assignments[:1]
+        elif isinstance(op, Scatter):
             # Gathering a few updates may cost less than summing a whole table from each device.
             kept = factors.results[0]
             assignments += [{f: own[f] for f in own if f in kept} for own in assignments]

@@ -1,6 +1,5 @@
 """Searching, sorting and sets. Functions whose shapes depend on the data are eager only."""
 
-import functools
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from gradmesh.api.scope import known
 from gradmesh.api.sharding.placement import on_host, relayout
 from gradmesh.api.standard import statistics
 from gradmesh.api.standard.creation import zeros_like
-from gradmesh.api.standard.elementwise import logical_or, minimum
+from gradmesh.api.standard.elementwise import minimum
 from gradmesh.api.standard.fusing import fused
 from gradmesh.api.standard.indexing import dynamic_slice, take
 from gradmesh.api.standard.manipulation import concat, flat
@@ -148,8 +147,12 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
     """Whether each element of `x1` is among those of `x2`."""
     values, members = (_wide(Array(x)) for x in promoted(x1, x2))
     if members.type.size <= _FEW:
-        hits = (Array(values) == member for member in Array(flat(members)))
-        return functools.reduce(logical_or, hits, zeros_like(Array(values), BOOL)) ^ invert
+        hits = [Array(values) == member for member in Array(flat(members))]
+        hits.append(zeros_like(Array(values), BOOL))
+        # Pairs of pairs keep the expression shallow enough to be one kernel.
+        while len(hits) > 1:
+            hits = [*hits[2:], hits[0] | hits[1]]
+        return hits[0] ^ invert
     ordered = Sort(0)(flat(members))
     nearest = scalar.minimum(Search("left")(ordered, values), ordered.shape[0] - 1)
     return Array(
