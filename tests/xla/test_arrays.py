@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_same, layouts, modes
+from xla.meshes import mesh, split
 
 import gradmesh as gm
-from xla.meshes import mesh, split
 
 X = np.random.default_rng(0).normal(size=(7, 5))
 

@@ -9,10 +9,10 @@ import pytest
 from compiling import test_random_programs as random_code
 from gradients import test_random_programs as random_flow
 from helpers import assert_same, modes
+from xla.meshes import mesh, split, use_xla_by_default
 
 import gradmesh as gm
 from gradmesh.backends.xla import tapes
-from xla.meshes import mesh, split, use_xla_by_default
 
 X = np.linspace(0.1, 0.9, 14).reshape(7, 2)
 # With more devices than XLA has, they all share its first.

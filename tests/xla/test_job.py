@@ -6,12 +6,12 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_same, in_job, passes_in_job
-
-import gradmesh as gm
 from xla.meshes import split
 from xla.test_arrays import check_input_and_checkpoints
 from xla.test_collectives import check_per_device
 from xla.test_control_flow import X, decay
+
+import gradmesh as gm
 
 
 @pytest.fixture(autouse=True)

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from accuracy import errors
 from accuracy.test_exact import assert_identical, integer_pairs
+from xla.meshes import split
 
 import gradmesh as gm
 from gradmesh.primitives.elementwise import SCALAR_OPS
-from xla.meshes import split
 
 
 @pytest.fixture(autouse=True)

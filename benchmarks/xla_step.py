@@ -1,6 +1,6 @@
 """Time a training step on gradmesh's XLA backend, and the same step written in JAX.
 
-    python benchmarks/xla.py
+    python benchmarks/xla_step.py
 
 Both run in this process, on the same devices, and take turns. Each keeps its median turn.
 """

@@ -1,6 +1,6 @@
 """Each collective between two devices, against JAX, PyTorch's gloo and plain mpi4py.
 
-    python benchmarks/collectives.py --jax JAX_ENV/bin/python --torch TORCH_ENV/bin/python
+    python benchmarks/communication.py --jax JAX_ENV/bin/python --torch TORCH_ENV/bin/python
 
 A size is that of each rank's float32 input; where that is cut in two, it is at least 8 B. In a
 compiled loop each result is the next input, so there a gather is followed by adding its halves,

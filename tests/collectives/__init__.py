@@ -1,1 +1,0 @@
-"""A package, so that benchmarks/collectives.py does not hide it on the import path."""
