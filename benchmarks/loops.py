@@ -16,23 +16,22 @@ import time
 import numpy as np
 from latency import show
 
+
+def elementwise_step(xp, h, w):
+    return h + 1e-5 * xp.sin(w * h)
+
+
+def recurrent_step(xp, h, w):
+    return 0.99 * h + 0.01 * xp.tanh(h @ w)
+
+
 # For each program: its step from the state and a weight, their shapes, and the number of steps.
 # The steps are short enough that no gradient decays to subnormal numbers, which are slower.
 PROGRAMS = {
-    "128 B, elementwise": (lambda xp, h, w: h + 1e-5 * xp.sin(w * h), (4, 8), (4, 8), 100_000),
-    "8 kB, recurrent": (
-        lambda xp, h, w: 0.99 * h + 0.01 * xp.tanh(h @ w),
-        (32, 64),
-        (64, 64),
-        1000,
-    ),
-    "1 MB, elementwise": (lambda xp, h, w: h + 1e-5 * xp.sin(w * h), (512, 512), (512, 512), 100),
-    "1 MB, recurrent": (
-        lambda xp, h, w: 0.99 * h + 0.01 * xp.tanh(h @ w),
-        (4096, 64),
-        (64, 64),
-        100,
-    ),
+    "128 B, elementwise": (elementwise_step, (4, 8), (4, 8), 100_000),
+    "8 kB, recurrent": (recurrent_step, (32, 64), (64, 64), 1000),
+    "1 MB, elementwise": (elementwise_step, (512, 512), (512, 512), 100),
+    "1 MB, recurrent": (recurrent_step, (4096, 64), (64, 64), 100),
 }
 
 
