@@ -22,6 +22,7 @@ from gradmesh.errors import CollectiveTimeout as CollectiveTimeout
 from gradmesh.errors import Error as Error
 from gradmesh.errors import LayoutError as LayoutError
 from gradmesh.errors import PeerFailure as PeerFailure
+from gradmesh.errors import SpoiledArray as SpoiledArray
 from gradmesh.errors import TraceError as TraceError
 from gradmesh.layout import Layout as Layout
 from gradmesh.layout import Mesh as Mesh

@@ -1,8 +1,9 @@
 """The exceptions that gradmesh raises beyond Python's own."""
 
 import os
+import sys
 from collections.abc import Iterable
-from types import TracebackType
+from types import FrameType, TracebackType
 
 PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -35,8 +36,29 @@ class PeerFailure(Error):
     """Another device failed while this one waited for it."""
 
 
+class SpoiledArray(Error):
+    """A compiled call failed after it had begun to overwrite its arrays."""
+
+
 class CheckpointError(Error):
     """A checkpoint is damaged, incomplete or from a newer release."""
+
+
+def raised_at(source: str, error: BaseException) -> BaseException:
+    """An error of compiled code, with the traceback that Python would give at that `file:line`."""
+    file, _, line = source.rpartition(":")
+    if not line.isdigit():
+        return error
+    if type(error) in (IndexError, ValueError) and len(error.args) == 1:
+        error.args = (f"{error.args[0]} ({os.path.basename(file)}:{line})",)
+    code = compile("frames.append(frame())", "<compiled>", "exec")
+    frames: list[FrameType] = []
+    exec(
+        code.replace(co_filename=file, co_firstlineno=int(line), co_name="<compiled>"),
+        {"frames": frames, "frame": sys._getframe},
+    )
+    # With no instruction, Python underlines no part of the line.
+    return error.with_traceback(TracebackType(None, frames[0], -1, int(line)))
 
 
 def brief_traceback(error: BaseException) -> TracebackType | None:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import dis
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 
 import gradmesh.api as api
 from gradmesh.api import ownership
-from gradmesh.api.scope import current_scope, is_eager, known, note_float
+from gradmesh.api.scope import current_scope, is_eager, keep_derivative, known
 from gradmesh.api.sharding import display
 from gradmesh.errors import TraceError
 from gradmesh.ir import Constant, DType, NDArray, Shape, Value, Var
 from gradmesh.ir.builder import escaped_error
-from gradmesh.ir.types import is_inexact
 from gradmesh.layout import Layout, Mesh
 from gradmesh.transforms.foresight import layout_of
 
@@ -61,6 +61,12 @@ def _operators(name: str) -> tuple[Operator, Operator, Operator]:
     return _binary(name), _binary(name, reflected=True), _in_place(name)
 
 
+def _is_formatting(caller: FrameType) -> bool:
+    """Whether `float` was called by the `%` of a string, which has no other way to a number."""
+    steps = dis.get_instructions(caller.f_code)
+    return any(step.offset == caller.f_lasti and step.argrepr in ("%", "%=") for step in steps)
+
+
 class Array:
     """An array on a mesh. Make one with `asarray`, `relayout` or a creation function."""
 
@@ -97,8 +103,6 @@ class Array:
         if self.size != 1:
             error = ValueError if use.startswith("a Python") else TypeError
             raise error(f"{use} needs an array of one element, got shape {self.shape}")
-        if use in ("float()", "item()"):
-            note_float(self._read())
         return self._concrete(use, way_out).whole().item()
 
     @property
@@ -158,11 +162,7 @@ class Array:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         view = self._concrete("NumPy", "use gradmesh's functions, or gm.callback").whole().view()
-        if isinstance(self._value, Var) and is_inexact(self.dtype) and current_scope():
-            raise TraceError(
-                "NumPy would drop the derivative of an array that is being differentiated; use "
-                "gradmesh's functions, or gm.callback to look at its values"
-            )
+        keep_derivative(self._read(), "NumPy")
         view.flags.writeable = False
         return np.array(view, dtype, copy=copy)
 
@@ -201,9 +201,16 @@ class Array:
         return int(self._number("int()"))
 
     def __float__(self) -> float:
-        return float(self._number("float()"))
+        number = float(self._number("float()"))
+        try:
+            keep_derivative(self._read(), "float(), math or NumPy")
+        except TraceError:
+            if not _is_formatting(sys._getframe(1)):
+                raise
+        return number
 
     def __complex__(self) -> complex:
+        keep_derivative(self._read(), "complex() or cmath")
         return complex(self._number("complex()"))
 
     def __index__(self) -> int:

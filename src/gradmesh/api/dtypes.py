@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.ir import BOOL, INDEX, DType
+from gradmesh.ir import BOOL, INDEX, DType, NDArray
 from gradmesh.ir.types import BFLOAT16, FLOAT32, FLOAT64, is_inexact, kind
 
 FLOAT16: DType = np.dtype(np.float16)
@@ -23,6 +23,19 @@ def as_dtype(dtype: Any) -> DType:
     if found not in SUPPORTED:
         raise TypeError(f"arrays hold booleans and numbers, got the dtype {found}")
     return found
+
+
+def unmasked(x: Any) -> NDArray:
+    """`np.asarray`, except that it does not drop a mask."""
+    if type(x) is not np.ndarray and isinstance(x, np.ndarray) and hasattr(x, "mask"):
+        raise TypeError("arrays have no mask, got a masked array; use .filled(value)")
+    return np.asarray(x)
+
+
+def host_array(x: Any) -> NDArray:
+    """A NumPy array of a supported dtype, which may share the memory of `x`."""
+    host = unmasked(x)
+    return host.astype(as_dtype(host.dtype), copy=False)
 
 
 @lru_cache(maxsize=4096)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.dtypes import NUMBER_DTYPES, as_dtype, promote
+from gradmesh.api.dtypes import NUMBER_DTYPES, as_dtype, promote, unmasked
 from gradmesh.ir import INDEX, Constant, DType, Shape, Value, literal
 from gradmesh.ir.program import Literal
 from gradmesh.primitives import scalar
@@ -25,14 +25,12 @@ def value_of(x: ArrayLike) -> Value:
     """The value of an array, or a private copy of anything else."""
     if isinstance(x, Array):
         return x._read()
-    host = np.asarray(x)
+    host = unmasked(x)
     if host.dtype == object and hasattr(x, "toarray"):
         raise TypeError(
             "this operation needs dense arrays, got a sparse one; use .toarray(), or "
             "gm.relayout it for sparse @ dense"
         )
-    if isinstance(x, np.ma.MaskedArray):
-        raise TypeError("arrays have no mask, got a masked array; use .filled(value)")
     own = memory.empty(host.shape, as_dtype(host.dtype))
     own[...] = host
     return Constant.of(own) if own.ndim else Literal(own)

@@ -11,8 +11,6 @@ from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Constant, Value, Var
 from gradmesh.ir.builder import building, escaped_error
 from gradmesh.ir.builder import is_eager as is_eager
-from gradmesh.ir.source import current_source
-from gradmesh.ir.types import is_inexact
 
 if TYPE_CHECKING:
     from gradmesh.api.array import Array
@@ -27,8 +25,6 @@ class Scope:
     def __init__(self, what: str) -> None:
         self.what = what
         self.parent = current_scope()
-        # The line at which a differentiated value last became a Python number.
-        self.floated = ""
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -83,10 +79,13 @@ def untraced() -> Iterator[None]:
         _current.reset(token)
 
 
-def note_float(value: Value) -> None:
-    """Python is about to take this value as a number, which has no derivative."""
-    if isinstance(value, Var) and is_inexact(value.dtype) and (scope := current_scope()):
-        scope.floated = current_source()
+def keep_derivative(value: Value, use: str) -> None:
+    """Refuse to hand a value to code that would drop its derivative."""
+    if isinstance(value, Var) and value.builder.carries_derivative(value):
+        raise TraceError(
+            f"{use} would drop the derivative of an array that is being differentiated; use "
+            "gradmesh's functions and arrays, or .item() or gm.stop_gradient to drop it on purpose"
+        )
 
 
 def known(value: Value) -> Constant | None:

@@ -84,6 +84,12 @@ def leaves(tree: Any) -> list[Any]:
     return flatten(tree)[0]
 
 
+def nodes_of_type(tree: Any, cls: type) -> list[Any]:
+    """The outermost containers of one class."""
+    found = optree.tree_leaves(tree, lambda node: isinstance(node, cls), namespace=_NAMESPACE)
+    return [node for node in found if isinstance(node, cls)]
+
+
 def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Apply a function to each leaf, and to the matching leaves of the other trees."""
     found, structure = flatten(tree)

@@ -19,9 +19,10 @@ def _version(package: str, extra: str = "") -> str:
 def run(options: argparse.Namespace) -> int:
     from threadpoolctl import threadpool_info
 
-    from gradmesh.backends.native import disk, jit
+    from gradmesh.backends.native import disk
+    from gradmesh.backends.native.target import current_target
 
-    host = jit.host()
+    host = current_target()
     libraries = [x for x in threadpool_info() if x["user_api"] == "blas"]
     rows = {
         "gradmesh": gm.__version__,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api import tree
+from gradmesh.api.dtypes import unmasked
 from gradmesh.ir import NDArray
 
 Positions = range | NDArray
@@ -113,7 +114,7 @@ def as_arrays(element: Any, field: str) -> Any:
 
 def _private(leaf: Any) -> NDArray:
     # A mapped file may be larger than memory.
-    return leaf if isinstance(leaf, np.memmap) else np.asarray(leaf).copy()
+    return leaf if isinstance(leaf, np.memmap) else unmasked(leaf).copy()
 
 
 def detached(element: Any) -> Any:
@@ -193,7 +194,7 @@ def _stack_leaves(values: Sequence[Any], field: str) -> NDArray:
                 f"{' and '.join(sorted(kind.__name__ for kind in kinds))}; replace some with "
                 "map(), or drop them with filter()"
             )
-        values = [np.asarray(value) for value in values]
+        values = list(map(unmasked, values))
     try:
         return np.array(values)
     except ValueError:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
-from gradmesh.api.dtypes import SUPPORTED
+from gradmesh.api.dtypes import SUPPORTED, unmasked
 from gradmesh.data.blocks import objects
 from gradmesh.data.spec import Spec
 from gradmesh.errors import LayoutError
@@ -23,7 +23,7 @@ def is_numeric(dtype: DType) -> bool:
 
 def host_array(leaf: Any) -> NDArray:
     is_text = isinstance(leaf, str | bytes)
-    array = objects([leaf]).reshape(()) if is_text else np.asarray(leaf)
+    array = objects([leaf]).reshape(()) if is_text else unmasked(leaf)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

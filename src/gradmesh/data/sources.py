@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api import tree
+from gradmesh.api.dtypes import unmasked
 from gradmesh.data.blocks import Block, Columns, Positions, as_arrays, as_indices, detached
 from gradmesh.data.stage import Epoch, Stage, spec_of_rows
 
@@ -50,7 +51,7 @@ class Arrays(Stage):
         self.is_plain = not any(leaf.dtype.hasobject for leaf in leaves)
         if not any(isinstance(leaf, np.memmap) for leaf in leaves):
             self.cost = sum(leaf[:1].nbytes for leaf in leaves)
-        self._columns.leaves = [np.asarray(leaf) for leaf in leaves]
+        self._columns.leaves = list(map(unmasked, leaves))
 
     def read(self, epoch: Epoch, positions: Positions) -> Block:
         return self._columns.copied(positions)

@@ -12,7 +12,7 @@ import numpy as np
 from gradmesh.errors import TraceError
 from gradmesh.ir.program import Environment, Equation, Literal, Program, Value, Var
 from gradmesh.ir.source import current_source
-from gradmesh.ir.types import ArrayType
+from gradmesh.ir.types import ArrayType, is_inexact
 from gradmesh.layout import Layout
 
 if TYPE_CHECKING:
@@ -89,6 +89,10 @@ class Builder:
             self.models[self.inputs[-1]] = like
         return self.inputs[-1]
 
+    def carries_derivative(self, var: Var) -> bool:
+        """Whether an eager derivative that is being taken passes through a variable."""
+        return False
+
     def owns(self, value: Value) -> bool:
         return isinstance(value, Var) and value.builder is self
 
@@ -159,6 +163,30 @@ class RunningBuilder(PartialBuilder):
     """Runs each operation as it records it, so that Python's `if` and `while` can read values."""
 
     runs_code = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Whether the function under the derivative is still running.
+        self.is_open = True
+        self._varying: set[Value] = set()
+        self._examined = 0
+
+    def input(
+        self, type: ArrayType, known: Value | None = None, like: Value | Layout | None = None
+    ) -> Var:
+        var = super().input(type, known, like)
+        self._varying.update([var] * is_inexact(type.dtype))
+        return var
+
+    def carries_derivative(self, var: Var) -> bool:
+        for equation in self.equations[self._examined :]:
+            passing = equation.op.differentiable(len(equation.operands))
+            if any(equation.operands[position] in self._varying for position in passing):
+                self._varying.update(x for x in equation.results if is_inexact(x.dtype))
+        self._examined = len(self.equations)
+        if self.is_open and var in self._varying:
+            return True
+        return isinstance(var.known, Var) and var.known.builder.carries_derivative(var.known)
 
     def known(self, value: Value) -> Value:
         if isinstance(value, Var) and value.builder is self and value.known is not None:

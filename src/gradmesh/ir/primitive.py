@@ -84,6 +84,8 @@ class Primitive:
     cheap: ClassVar[bool] = False
     # Each use makes a thing of its own, so that two are never merged.
     is_unique: ClassVar[bool] = False
+    # Its result is its first operand with some elements changed, and may take that one's memory.
+    updates_in_place: ClassVar[bool] = False
     # It has a meaning only on shards, and so none in NumPy.
     needs_devices: ClassVar[bool] = False
 
@@ -108,6 +110,10 @@ class Primitive:
     def infer(self, *types: Any, **_: Any) -> Sequence[ArrayType]:
         """The result types, given the operand types."""
         raise TypeError(f"{self.name} has no type rule")
+
+    def accepts(self, *types: Any, **_: Any) -> bool:
+        """For the verifier: whether operands meet the conditions that `infer` takes for granted."""
+        return True
 
     def evaluate(self, *arrays: Any, **_: Any) -> Sequence[Any]:
         """The meaning in NumPy. Results may be views of operands; operands are left unchanged."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradmesh.errors import LayoutError
+from gradmesh.errors import LayoutError, SpoiledArray
 from gradmesh.ir.source import replayed_source
 from gradmesh.ir.types import ArrayType, DType, NDArray, Shape
 from gradmesh.layout import UNPLACED, Layout, box_slices
@@ -115,6 +115,25 @@ class Constant(Value):
         for box, piece in pieces.items():
             whole[box_slices(box)] = piece
         return whole
+
+
+class Spoiled(Constant):
+    """What a failed call leaves in the arrays that it was writing. Reading it raises."""
+
+    __slots__ = ("_cause",)
+
+    def __init__(self, like: Constant, cause: str) -> None:
+        super().__init__(like.type, like.layout)
+        self._cause = cause
+
+    def whole(self) -> NDArray:
+        raise SpoiledArray(
+            f"this array lost its values when {self._cause} after it had begun to overwrite its "
+            "arrays; load a checkpoint, or assign all of it with x[...] = values"
+        )
+
+    def shards(self) -> Sequence[NDArray]:
+        return [self.whole()]
 
 
 class Literal(Constant):

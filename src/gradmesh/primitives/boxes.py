@@ -111,6 +111,7 @@ class DynamicUpdate(Primitive):
 
     axes: tuple[int, ...]
     mode: Mode = "set"
+    updates_in_place = True
 
     def infer(self, x: ArrayType, *others: ArrayType) -> Sequence[ArrayType]:
         return [x]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.ir import ArrayType, Builder, Primitive, Program, Value, bind, trace
+from gradmesh.ir import BOOL, INDEX, ArrayType, Builder, Primitive, Program, Value, bind, trace
 from gradmesh.ir.builder import building
 from gradmesh.ir.program import Literal
 
@@ -60,6 +60,10 @@ class Loop(Primitive):
     def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
         return types[: self.carried]
 
+    def accepts(self, *types: ArrayType) -> bool:
+        is_closed = self.body.output_types == list(types[: self.carried])
+        return is_closed and self.body.input_types == list(types) and types[0] == ((), BOOL, 0)
+
     def evaluate(self, *arrays: Any) -> Sequence[Any]:
         state, constants = list(arrays[: self.carried]), arrays[self.carried :]
         while state[0]:
@@ -79,6 +83,11 @@ class Switch(Primitive):
 
     def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
         return self.branches[0].output_types
+
+    def accepts(self, index: ArrayType, *types: ArrayType) -> bool:
+        signature = list(types), self.branches[0].output_types
+        is_alike = all((x.input_types, x.output_types) == signature for x in self.branches)
+        return is_alike and index == ((), INDEX, 0)
 
     def evaluate(self, index: Any, *arrays: Any) -> Sequence[Any]:
         return interpret(self.branches[int(index)], arrays)

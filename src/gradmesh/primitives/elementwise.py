@@ -105,6 +105,10 @@ class Elementwise(Pointwise):
         shape = common_shape([type.shape for type in types])
         return [ArrayType(shape, self.result(dtype) if self.result else dtype)]
 
+    def accepts(self, *types: ArrayType) -> bool:
+        dtypes = {type.dtype for type in types[self.label == "where" :]}
+        return len(types) == len(self.partials) and len(dtypes) == 1
+
     def evaluate(self, *arrays: NDArray) -> Sequence[NDArray]:
         return [self.function(*arrays)]
 

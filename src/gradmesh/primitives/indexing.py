@@ -118,6 +118,7 @@ class Scatter(Indexed):
     """`(array, updates, *indices)` to the updated array. Of duplicates that set, the last wins."""
 
     mode: Mode = "set"
+    updates_in_place = True
 
     def infer(self, x: ArrayType, updates: ArrayType, *indices: ArrayType) -> Sequence[ArrayType]:
         return [x]

@@ -12,11 +12,9 @@ from gradmesh.ir import ArrayType, DType, Factors, NDArray, Primitive, Shape, Si
 from gradmesh.ir.primitive import Example
 from gradmesh.primitives import scalar
 from gradmesh.primitives.base import sample
+from gradmesh.primitives.long_sums import is_long, shortened
 from gradmesh.primitives.movement import broadcast_labels, broadcast_to, reshape
 from gradmesh.primitives.precision import working
-
-# The most single-precision terms that are added one after another.
-LONGEST_CHAIN = 1024
 
 
 def identity(op: str, dtype: DType) -> Any:
@@ -44,19 +42,6 @@ def kept_shape(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
 
 
-def _shortened(x: NDArray, axes: Sequence[int]) -> NDArray:
-    """Partial sums with the same total. NumPy adds in pairs only along a contiguous axis."""
-    for axis in axes:
-        while x.shape[axis] > LONGEST_CHAIN and x.strides[axis] != x.itemsize:
-            rows = np.moveaxis(x, axis, 0)
-            count = -(-len(rows) // LONGEST_CHAIN)
-            whole = len(rows) // count * count
-            sums = rows[:whole].reshape(-1, count, *rows.shape[1:]).sum(axis=0)
-            sums[: len(rows) - whole] += rows[whole:]
-            x = np.moveaxis(sums, 0, axis)
-    return x
-
-
 @dataclass(frozen=True)
 class Reduce(Primitive):
     """Combine along `axes` with `add`, `multiply`, `maximum` or `minimum`, keeping the dtype.
@@ -77,8 +62,8 @@ class Reduce(Primitive):
     def evaluate(self, x: NDArray) -> Sequence[NDArray]:
         ufunc = getattr(np, self.op)
         dtype = working(x.dtype)
-        if self.op == "add" and x.size > LONGEST_CHAIN and x.dtype.char in "fF":
-            x = _shortened(x, self.axes)
+        if self.op == "add" and is_long(x.size, x.dtype):
+            x = shortened(x, self.axes)
         result = ufunc.reduce(x, self.axes, dtype, initial=identity(self.op, dtype))
         return [result if dtype is x.dtype else result.astype(x.dtype)]
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.ir import BOOL, NDArray, Value
+from gradmesh.ir.types import FLOAT64
 from gradmesh.primitives.elementwise import Elementwise, convert
 from gradmesh.primitives.precision import complex_dtype, real_dtype
 
@@ -55,7 +56,10 @@ def _over_squares(own: Value, x: Value, y: Value) -> Value:
 def _share(t: Value, own: Value, other: Value) -> Value:
     """The tangent of `logaddexp`. Equal operands share it, also when both are infinite."""
     tied_at_infinity = bitwise_and(equal(own, other), isinf(own))
-    return multiply(t, sigmoid(where(tied_at_infinity, 0, subtract(own, other))))
+    lead = where(tied_at_infinity, 0, subtract(own, other))
+    # The smaller share keeps its digits, and so does its own derivative.
+    smaller = sigmoid(where(less(0, lead), negative(lead), lead))
+    return multiply(t, where(less(0, lead), subtract(1, smaller), smaller))
 
 
 def _one_minus_square(x: Value) -> Value:
@@ -66,6 +70,26 @@ def _erf(x: NDArray) -> NDArray:
     from scipy.special import erf as scipy_erf
 
     return np.asarray(scipy_erf(x))
+
+
+def _tanh_slope(t: Value, r: Value, x: Value) -> Value:
+    """`1 - r**2` has no digits left once `r` rounds to 1, so float64 goes back to `x`.
+
+    In float32 that would cost a recurrent network a fifth of its speed, for errors below 1e-7.
+    """
+    return multiply(t, sech_squared(x) if x.dtype == FLOAT64 else subtract(1, multiply(r, r)))
+
+
+def _sigmoid_slope(t: Value, r: Value, x: Value) -> Value:
+    """See `_tanh_slope`."""
+    if x.dtype == FLOAT64:
+        return multiply(t, multiply(sech_squared(multiply(x, 0.5)), 0.25))
+    return multiply(t, multiply(r, subtract(1, r)))
+
+
+def _sech_squared(x: NDArray) -> NDArray:
+    decay = np.exp(-2 * np.abs(x))
+    return np.asarray(4 * decay / np.square(1 + decay))
 
 
 def _sigmoid(x: NDArray) -> NDArray:
@@ -158,7 +182,13 @@ log: Elementwise = Elementwise("log", np.log, [lambda t, r, x: divide(t, x)], do
 log1p = Elementwise("log1p", np.log1p, [lambda t, r, x: divide(t, add(x, 1))], domain=UNIT)
 sin: Elementwise = Elementwise("sin", np.sin, [lambda t, r, x: multiply(t, cos(x))])
 cos: Elementwise = Elementwise("cos", np.cos, [lambda t, r, x: multiply(t, negative(sin(x)))])
-tanh = Elementwise("tanh", np.tanh, [lambda t, r, x: multiply(t, subtract(1, multiply(r, r)))])
+tanh: Elementwise = Elementwise("tanh", np.tanh, [_tanh_slope])
+sech_squared: Elementwise = Elementwise(
+    "sech_squared",
+    _sech_squared,
+    [lambda t, r, x: multiply(t, multiply(r, multiply(tanh(x), -2)))],
+    "f",
+)
 log2 = Elementwise(
     "log2", np.log2, [lambda t, r, x: divide(t, multiply(x, math.log(2)))], domain=POSITIVE
 )
@@ -201,9 +231,7 @@ logaddexp = Elementwise(
     [lambda t, r, x, y: _share(t, x, y), lambda t, r, x, y: _share(t, y, x)],
     "f",
 )
-sigmoid: Elementwise = Elementwise(
-    "sigmoid", _sigmoid, [lambda t, r, x: multiply(t, multiply(r, subtract(1, r)))], "f"
-)
+sigmoid: Elementwise = Elementwise("sigmoid", _sigmoid, [_sigmoid_slope], "f")
 erf = Elementwise(
     "erf",
     _erf,
@@ -213,7 +241,7 @@ erf = Elementwise(
 
 equal: Elementwise = _predicate("equal", np.equal, 2, ANY)
 not_equal = _predicate("not_equal", np.not_equal, 2, ANY)
-less = _predicate("less", np.less, 2, ORDERED)
+less: Elementwise = _predicate("less", np.less, 2, ORDERED)
 less_equal = _predicate("less_equal", np.less_equal, 2, ORDERED)
 isinf: Elementwise = _predicate("isinf", np.isinf, 1, "fc")
 isfinite = _predicate("isfinite", np.isfinite, 1, "fc")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array
-from gradmesh.api.dtypes import as_dtype
+from gradmesh.api.dtypes import host_array
 from gradmesh.backends.lowering import checksum
 from gradmesh.errors import CheckpointError
 from gradmesh.ir import Constant, NDArray
@@ -69,7 +69,7 @@ class _Save:
             kind = "number" if x.weak else "array"
         else:
             try:
-                value = Constant.of(np.asarray(x, as_dtype(x.dtype)))
+                value = Constant.of(host_array(x))
             except TypeError as error:
                 raise TypeError(f"save cannot store {path}: {error}; use .tolist()") from None
             kind = "numpy scalar" if isinstance(x, np.generic) else "numpy"

@@ -5,6 +5,8 @@ this one analysis.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import or_
 from weakref import WeakKeyDictionary
 
 from gradmesh.ir import Equation, Program, Value
@@ -23,14 +25,20 @@ def mask_of(flags: Iterable[object]) -> int:
 
 
 def positions(mask: int) -> list[int]:
-    return [position for position in range(mask.bit_length()) if mask >> position & 1]
+    found = []
+    while mask:
+        found.append(position := mask.bit_length() - 1)
+        mask ^= 1 << position
+    return found[::-1]
 
 
 def union(masks: Sequence[int], chosen: int) -> int:
     """The union of the masks at the chosen positions."""
     total = 0
-    for position in positions(chosen):
-        total |= masks[position] if position < len(masks) else 0
+    chosen &= (1 << len(masks)) - 1
+    while chosen:
+        position = chosen.bit_length() - 1
+        total, chosen = total | masks[position], chosen ^ 1 << position
     return total
 
 
@@ -63,7 +71,7 @@ def result_sources(equation: Equation, derivative: bool) -> list[int]:
         return _loop_sources(op, derivative)
     if isinstance(op, Switch) and not isinstance(op, Call):
         by_branch = [output_sources(branch, derivative) for branch in op.branches]
-        masks = [union(row, (1 << len(row)) - 1) << 1 for row in zip(*by_branch, strict=True)]
+        masks = [reduce(or_, row) << 1 for row in zip(*by_branch, strict=True)]
         return masks if derivative else [*(m | 1 for m in masks[:-1]), masks[-1] | op.has_effects]
     if derivative:
         passing = sum(1 << position for position in op.differentiable(count))

@@ -11,6 +11,7 @@ from functools import partial
 from gradmesh.ir import Equation, Program, Value, bind, trace
 from gradmesh.ir.program import Environment
 from gradmesh.ir.source import source_line
+from gradmesh.ir.stages import after
 from gradmesh.layout import cuts
 from gradmesh.primitives.communication import Remote, Share
 from gradmesh.primitives.control import Loop, loop, switch
@@ -80,7 +81,8 @@ class _Weaver:
     def program(self, team: range, programs: Sequence[Program]) -> Program:
         lengths = [len(program.inputs) for program in programs]
         types = [type for program in programs for type in program.input_types]
-        return trace(lambda *x: self._weave(team, programs, _rows(x, lengths)), types)[0]
+        woven, _ = trace(lambda *x: self._weave(team, programs, _rows(x, lengths)), types)
+        return after("multiplex", woven)
 
     def _weave(self, team: range, programs: Sequence[Program], inputs: Rows) -> list[Value]:
         scopes = [

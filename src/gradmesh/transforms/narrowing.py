@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gradmesh.ir import Program, Value, bind, trace
 from gradmesh.ir.program import Environment
+from gradmesh.ir.stages import after
 from gradmesh.layout import Box
 from gradmesh.primitives.elementwise import CheckIndex, Pointwise
 from gradmesh.primitives.window import crop
@@ -58,4 +59,4 @@ def narrowed(program: Program, parts: Sequence[Box | None]) -> Program:
             values.write(equation.results, bind(equation.op, *operands))
         return [part(x, box) for x, box in wanted]
 
-    return prune(trace(run, program.input_types)[0])
+    return after("narrow", prune(trace(run, program.input_types)[0]))

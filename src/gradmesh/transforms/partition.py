@@ -11,6 +11,7 @@ from dataclasses import replace
 from gradmesh.ir import Program, Site, Value, Var, bind, trace
 from gradmesh.ir.program import replay
 from gradmesh.ir.source import current_source, source_line
+from gradmesh.ir.stages import after
 from gradmesh.layout import Mesh, box_shape
 from gradmesh.primitives.control import Loop, Switch
 from gradmesh.primitives.placement import LayoutLike
@@ -22,7 +23,7 @@ from gradmesh.transforms.simplify import prune
 
 def partition(plan: Plan, mesh: Mesh, device_id: int) -> Program:
     """The program that takes one device's shards of the inputs to its shards of the outputs."""
-    return prune(_partition(plan, Device(mesh, device_id)))
+    return after("partition", prune(_partition(plan, Device(mesh, device_id))))
 
 
 def _partition(plan: Plan, device: Device) -> Program:

@@ -79,7 +79,7 @@ def custom_call(
     count = len(arguments)
     if not is_eager():
         return _traced_call(what, function, arguments, push, pull)
-    program, captured, results = run_aside(function, arguments)
+    program, captured, results = run_aside(function, arguments, is_differentiated=False)
     op = Custom(
         (program,),
         what,

@@ -11,6 +11,7 @@ from gradmesh.ir import Builder, Equation, Program, Value, bind
 from gradmesh.ir.builder import building
 from gradmesh.ir.program import Environment, replay
 from gradmesh.ir.source import source_line
+from gradmesh.ir.stages import after
 from gradmesh.primitives.communication import Collective, Remote, Share
 from gradmesh.primitives.control import Loop, Switch
 from gradmesh.transforms import algorithms
@@ -28,7 +29,8 @@ def share_memory(programs: Sequence[Program], devices: Sequence[int]) -> list[Pr
             _communicate(threads, stage)
         else:
             _compute(threads, stage)
-    return [t.builder.finish(t.values.read(t.program.outputs))[0] for t in threads]
+    finished = (t.builder.finish(t.values.read(t.program.outputs))[0] for t in threads)
+    return [after("collectives", program) for program in finished]
 
 
 class _Thread:

@@ -6,10 +6,12 @@ Sharing and each primitive's own rewrites happen whenever a program is built.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from weakref import WeakSet
 
 from gradmesh.ir import Equation, Primitive, Program, Value, bind, trace
 from gradmesh.ir.program import Environment, replay
 from gradmesh.ir.source import source_line
+from gradmesh.ir.stages import after
 from gradmesh.primitives import scalar
 from gradmesh.primitives.calls import Call
 from gradmesh.primitives.control import Loop, Switch, switch
@@ -20,18 +22,21 @@ from gradmesh.primitives.placement import Constraint
 from gradmesh.primitives.reduction import Reduce
 from gradmesh.transforms.dependence import behind, mask_of, positions, result_sources, union
 
+# Each level of a nested derivative prunes again, and must not look through all those inside it.
+_pruned: WeakSet[Program] = WeakSet()
+
 
 def simplify(program: Program, keep_calls: bool = False) -> Program:
     """The same function with less work. Its inputs stay as they are.
 
     Calls are inlined, which loses their custom derivatives, unless `keep_calls` is set.
     """
-    program = prune(program)
+    program = prune(after("trace", program))
     if not keep_calls and any(isinstance(equation.op, Call) for equation in program.walk()):
         program = _retraced(program, _inlined)
     if any(equation.op.bodies for equation in program.equations):
         program = _retraced(program, _rebuild)
-    return program
+    return after("simplify", program)
 
 
 def _retraced(program: Program, emit: Callable[[Program, Sequence[Value]], list[Value]]) -> Program:
@@ -66,13 +71,16 @@ def map_bodies(op: Primitive, change: Callable[[Program], Program]) -> Primitive
 def prune(program: Program, outputs: Sequence[Value] | None = None) -> Program:
     """Drop what neither the outputs nor an effect need."""
     outputs = program.outputs if outputs is None else outputs
+    if program in _pruned and list(outputs) == list(program.outputs):
+        return program
     needed = behind(program, outputs, derivative=False)
     kept = [
         _prune_bodies(equation, needed) if is_open(equation.op) else equation
         for equation in program.equations
         if equation.op.has_effects or any(result in needed for result in equation.results)
     ]
-    return Program(program.inputs, kept, outputs)
+    _pruned.add(program := Program(program.inputs, kept, outputs))
+    return program
 
 
 def _prune_bodies(equation: Equation, needed: set[Value]) -> Equation:
@@ -83,7 +91,9 @@ def _prune_bodies(equation: Equation, needed: set[Value]) -> Equation:
 
     def narrowed(body: Program, inputs: Sequence[int], outputs: Sequence[int]) -> Program:
         body = prune(body, [body.outputs[position] for position in outputs])
-        return replace(body, inputs=[body.inputs[position] for position in inputs])
+        if len(inputs) < len(body.inputs):
+            _pruned.add(body := replace(body, inputs=[body.inputs[p] for p in inputs]))
+        return body
 
     if isinstance(op, Loop):
         results = [position for position in operands if position < op.carried]

@@ -6,6 +6,7 @@ from gradmesh.ir import Builder, Primitive, Program, Value, Var, bind, current_b
 from gradmesh.ir.builder import RunningBuilder, building, is_eager
 from gradmesh.primitives.callback import Callback
 from gradmesh.primitives.control import Body
+from gradmesh.transforms.dependence import behind
 
 
 class Lease:
@@ -39,9 +40,23 @@ def record(function: Body, values: Sequence[Value]) -> tuple[Program, list[Value
 class _Aside(RunningBuilder):
     """Runs and records operations without showing them to the traces around it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_differentiated: bool) -> None:
         super().__init__()
         self.parent = None
+        self._is_differentiated = is_differentiated
+
+    def carries_derivative(self, var: Var) -> bool:
+        if not self._is_differentiated:
+            return False
+        sources = {own: outer for outer, own in self.captured.items()}
+        sources |= {own: own.known for own in self.inputs if own.known}
+        entering = (
+            own
+            for own, outer in sources.items()
+            if isinstance(outer, Var) and outer.builder.carries_derivative(outer)
+        )
+        program = Program([], self.equations, [var])
+        return not behind(program, [var], derivative=True).isdisjoint(entering)
 
     def known(self, value: Value) -> Value:
         while isinstance(value, Var) and value.known is not None:
@@ -56,12 +71,14 @@ class _Aside(RunningBuilder):
             return bind(op, *map(self.known, operands))
 
 
-def run_aside(function: Body, values: Sequence[Value]) -> tuple[Program, list[Value], list[Value]]:
+def run_aside(
+    function: Body, values: Sequence[Value], is_differentiated: bool = True
+) -> tuple[Program, list[Value], list[Value]]:
     """Run a function in eager code. Returns its program, what that captured, and its results.
 
     The program holds none of the values in between.
     """
-    builder = _Aside()
+    builder = _Aside(is_differentiated)
     with building(builder):
         outputs = function(*[builder.input(x.type, x) for x in values])
     results = list(map(builder.known, outputs))

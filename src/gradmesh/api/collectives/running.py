@@ -9,8 +9,8 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.collectives.communicator import Communicator, Options
 from gradmesh.api.compiling.background import synchronous
-from gradmesh.api.dtypes import as_dtype
-from gradmesh.api.scope import untraced
+from gradmesh.api.dtypes import host_array
+from gradmesh.api.scope import keep_derivative, untraced
 from gradmesh.api.sharding.defaults import default_layout
 from gradmesh.errors import TraceError, brief_traceback
 from gradmesh.ir import Constant, NDArray, current_builder
@@ -79,9 +79,9 @@ class _Device:
 
 def _host(x: ArrayLike, is_lent: bool) -> NDArray:
     if isinstance(x, Array):
+        keep_derivative(x._read(), "a collective of gm.run")
         return x._concrete("a collective", "use gm.per_device").whole()
-    host = np.asarray(x)
-    host = host.astype(as_dtype(host.dtype), copy=False)
+    host = host_array(x)
     return host if is_lent else memory.copied(host)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
-from gradmesh.api.dtypes import as_dtype
+from gradmesh.api.dtypes import as_dtype, unmasked
 from gradmesh.api.operands import value_of
 from gradmesh.api.scope import is_eager, known, untraced
 from gradmesh.ir import ArrayType, Constant, NDArray, Var, bind
@@ -77,7 +77,7 @@ def _checked(returned: Any, outline: tree.Structure, types: Sequence[ArrayType])
         ) from None
     arrays = []
     for position, (leaf, type) in enumerate(zip(leaves, types, strict=True)):
-        array = np.asarray(leaf)
+        array = unmasked(leaf)
         # Precision may be lost, but not a fraction or an imaginary part.
         fits = kind(array.dtype) in {"b": "b", "f": "biuf", "c": "biufc"}.get(
             kind(type.dtype), "biu"

@@ -20,7 +20,7 @@ from gradmesh.api.compiling.signature import (
     unwrapped,
 )
 from gradmesh.api.compiling.specialization import Specialization
-from gradmesh.api.dtypes import NUMBER_DTYPES, as_dtype
+from gradmesh.api.dtypes import NUMBER_DTYPES, host_array
 from gradmesh.api.operands import as_array
 from gradmesh.api.scope import concrete, is_eager
 from gradmesh.api.sharding.defaults import current_default
@@ -153,8 +153,7 @@ class Compiled:
                 f"{self._name} takes arrays, numbers and trees of them, got a "
                 f"{type(leaf).__name__}; name its parameter in static=, or use gm.tree.register"
             )
-        host = np.asarray(leaf)
-        return Constant.of(host.astype(as_dtype(host.dtype), copy=False))
+        return Constant.of(host_array(leaf))
 
 
 def compile(

@@ -22,6 +22,7 @@ from gradmesh.backends.lowering import Executable, Lowered
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Constant, Value
 from gradmesh.ir.builder import building
+from gradmesh.ir.program import Spoiled
 from gradmesh.runtime.memory import copied
 from gradmesh.runtime.watch import compiling
 from gradmesh.transforms.calls import compiled_call
@@ -39,6 +40,14 @@ def _uncollected() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _write_all(writes: Sequence[tuple[Any, Value]]) -> None:
+    for target, value in writes:
+        if isinstance(target, Array):
+            target._write(value)
+        else:
+            target[...] = concrete(value).whole()
 
 
 class _Slot(NamedTuple):
@@ -135,10 +144,29 @@ class Specialization:
             free = [
                 p for p, x in pairs if isinstance(x, Array) and is_private(x, p < len(arguments))
             ]
-            outputs = self._executable(self.lowered.with_copies(self.inputs(arguments), free))
+            inputs = self.lowered.with_copies(self.inputs(arguments), free)
+            if not set(free).isdisjoint(self.lowered.in_place.values()):
+                return self._overwrite(inputs, targets)
+            outputs = self._executable(inputs)
         else:
             outputs = self._executable(self.inputs(arguments))
         return self._finish(outputs, targets)
+
+    def _overwrite(self, inputs: Sequence[Constant], targets: Sequence[Any]) -> Any:
+        """Run a call that writes into the caller's own memory."""
+        from gradmesh.backends.native.overwriting import Overwriting
+
+        executable, scope = self._executable, Overwriting(self.lowered.what)
+        with scope:
+            try:
+                outputs = executable(inputs)
+            except BaseException as error:
+                cause = f"{self.lowered.what} was ended by {type(error).__name__}"
+                for target in targets if scope.has_begun else ():
+                    if isinstance(target, Array):
+                        target._write(Spoiled(concrete(target._value), cause))
+                raise
+            return self._finish(outputs, targets)
 
     def _submit(
         self, queue: Any, leaves: Sequence[Any], inputs: list[Constant]
@@ -162,11 +190,13 @@ class Specialization:
             return Array(values[0], self._lone.weak)
         outputs = iter(values)
         results = [Array(next(outputs), x.weak) if type(x) is _Slot else x for x in self._results]
-        for target in targets:
-            if isinstance(target, Array):
-                target._write(next(outputs))
-            else:
-                target[...] = concrete(next(outputs)).whole()
+        writes = list(zip(targets, outputs, strict=True))
+        try:
+            _write_all(writes)
+        except KeyboardInterrupt:
+            # The caller must see all of a step or none of it.
+            _write_all(writes)
+            raise
         return self._structure.unflatten(results)
 
     def _targets(self, leaves: Sequence[Any]) -> list[Any]:

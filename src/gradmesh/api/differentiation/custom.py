@@ -24,13 +24,19 @@ from gradmesh.transforms.rules import Pull, custom_call, push_from_pull
 from gradmesh.transforms.staging import bind_known, run_aside
 
 
+def _called_on_copies(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """As in a trace, neither writes to the arguments nor to the results reach other arrays."""
+    own_args, own_kwargs = Arguments((args, kwargs)).copied()
+    return Arguments(fn(*own_args, **own_kwargs)).copied()
+
+
 def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, except that reverse mode keeps only its inputs, and runs it again when going back."""
 
     @functools.wraps(fn, updated=())
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if current_builder() is None:
-            return fn(*args, **kwargs)
+            return _called_on_copies(fn, args, kwargs)
         given, results = Arguments((args, kwargs)), []
 
         def run(*values: Value) -> Sequence[Value]:
@@ -109,7 +115,7 @@ class _CustomFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_builder() is None:
-            return self.function(*args, **kwargs)
+            return _called_on_copies(self.function, args, kwargs)
         bound = inspect.signature(self.function).bind(*args, **kwargs)
         bound.apply_defaults()
         if kwargs.keys() & bound.kwargs.keys():

@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
-
-import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.differentiation.state import State
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import Scope, is_eager
+from gradmesh.api.sharding.sparse import pattern_leaves
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Equation, Program, Tangent, Value
 from gradmesh.ir.builder import RunningBuilder, building
@@ -25,6 +25,20 @@ from gradmesh.transforms.simplify import simplify
 from gradmesh.transforms.staging import Lease
 
 
+@contextmanager
+def _differentiating(builder: Builder) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        # NumPy words any failure of `buffer[i] = x` as a fault of its shape.
+        if isinstance(error.__cause__, TraceError):
+            raise error.__cause__.with_traceback(error.__traceback__) from None
+        raise
+    finally:
+        if isinstance(builder, RunningBuilder):
+            builder.is_open = False
+
+
 class Traced:
     """A function of a tuple of trees, recorded as a program. Outside `compile` it also runs."""
 
@@ -35,19 +49,16 @@ class Traced:
         eager = is_eager()
         builder = RunningBuilder() if eager else Builder()
         self._lease = Lease(builder) if eager else None
-        scope = Scope(f"a function under {what}")
-        with building(builder), scope.entered():
+        with (
+            building(builder),
+            Scope(f"a function under {what}").entered(),
+            _differentiating(builder),
+        ):
             inputs = [builder.input(x.type, x if eager else None, x) for x in self.primals.values]
             result = function(*self.primals.holding(inputs).tree())
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"{what} with has_aux=True needs a function that returns a pair")
             output = result[0] if has_aux else result
-            if scope.floated and isinstance(output, float | np.floating):
-                raise TraceError(
-                    f"{what} got a plain number from a function that calls float() or math at "
-                    f"{scope.floated}, which drops the derivative; use gradmesh's functions, or "
-                    "return gm.asarray(number) if it is a constant"
-                )
             self.outputs = State.of(output)
             self._aux, self._aux_structure = tree.flatten(result[1] if has_aux else None)
             extras = [value_of(leaf) for leaf in self._aux if isinstance(leaf, Array)]
@@ -81,8 +92,16 @@ def directions(what: str, given: Any, like: State) -> list[Tangent]:
 
 def _derivatives(found: Sequence[Tangent], primals: State) -> Any:
     """A tree of derivatives, with zeros for unused ones, each in its primal's layout."""
-    values = map(LayoutLike(optional=True), filled(found, primals.values), primals.values)
-    return primals.holding(list(values)).tree()
+    values = list(map(LayoutLike(optional=True), filled(found, primals.values), primals.values))
+    for position in _patterns(primals):
+        values[position] = primals.values[position]
+    return primals.holding(values).tree()
+
+
+def _patterns(primals: State) -> Sequence[int]:
+    """The leaves that are the indices of sparse matrices, which their derivatives share."""
+    has_integers = not all(is_inexact(x.dtype) for x in primals.values)
+    return pattern_leaves(primals.structure) if has_integers else ()
 
 
 def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -173,8 +192,9 @@ def value_and_grad(
 
 
 def _check_gradient(traced: Traced) -> None:
+    patterns = _patterns(traced.primals)
     for position, primal in enumerate(traced.primals.values):
-        if not is_inexact(primal.dtype):
+        if not is_inexact(primal.dtype) and position not in patterns:
             name = tree.paths(traced.primals.structure, "arguments")[position]
             raise TypeError(f"grad needs floating-point inputs, but {name} is {primal.dtype}")
     types = [value.type for value in traced.outputs.values]

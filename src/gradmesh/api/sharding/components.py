@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.dtypes import as_dtype
+from gradmesh.api.dtypes import host_array
 from gradmesh.api.operands import value_of
 from gradmesh.api.sharding import sparse
 from gradmesh.api.sharding.placement import require_layout
@@ -66,7 +64,4 @@ def _concrete(what: str, x: ArrayLike) -> Constant:
 
 
 def _host(x: ArrayLike) -> NDArray:
-    if isinstance(x, Array):
-        return _concrete("pack", x).whole()
-    host = np.asarray(x)
-    return host.astype(as_dtype(host.dtype), copy=False)
+    return _concrete("pack", x).whole() if isinstance(x, Array) else host_array(x)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from gradmesh.backends.lowering import Lowered
 from gradmesh.ir import ArrayType, Program, Value
 from gradmesh.layout import Layout, Mesh
-from gradmesh.primitives.boxes import DynamicUpdate
 from gradmesh.primitives.communication import Collective
-from gradmesh.primitives.control import Loop, Switch
-from gradmesh.primitives.indexing import Scatter
+from gradmesh.primitives.control import Loop
+from gradmesh.transforms.in_place import updated_operands
 from gradmesh.transforms.partition import partition
 
 # On a larger mesh, a few devices stand for all.
@@ -51,10 +50,9 @@ def _peak_bytes(program: Program, writable: Sequence[Value] = ()) -> int:
     alive: dict[Value, int] = dict.fromkeys(writable, 0)
     total = peak = 0
     for equation, dying in zip(program.equations, program.last_uses, strict=True):
-        op, updates = equation.op, isinstance(equation.op, DynamicUpdate | Scatter | Loop | Switch)
-        spent = [x for x in alive if x in dying and x in equation.operands] if updates else []
-        for result in equation.results:
-            if old := next((x for x in spent if x.type == result.type), None):
+        op, spent = equation.op, {x for x in dying if x in alive}
+        for result, position in zip(equation.results, updated_operands(equation), strict=True):
+            if position is not None and (old := equation.operands[position]) in spent:
                 spent.remove(old)
                 alive[result] = alive.pop(old)
             else:

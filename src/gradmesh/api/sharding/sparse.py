@@ -13,7 +13,7 @@ from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
 from gradmesh.api.operands import promoted, value_of
-from gradmesh.api.scope import concrete
+from gradmesh.api.scope import concrete, keep_derivative
 from gradmesh.backends.packing import from_components
 from gradmesh.backends.transfer import move
 from gradmesh.errors import LayoutError
@@ -62,6 +62,10 @@ class SparseArray:
                 f"a sparse matrix of shape {self.shape} needs a vector or matrix of "
                 f"{self.shape[1]} rows, got shape {x.shape}"
             )
+        if self._rows.dtype != INDEX:
+            raise TypeError(
+                "arithmetic on a SparseArray's leaves has changed its indices; compute with .values"
+            )
         layout, mesh = self.layout, self.layout.mesh
         heights = [box_shape(layout.box(self.shape, device))[0] for device in range(mesh.size)]
         operands = [values, value_of(self._rows), value_of(self._columns), x]
@@ -98,6 +102,7 @@ class SparseArray:
         return csr_array((values[real], (rows[real], columns[real])), shape)
 
     def _components(self) -> list[Any]:
+        keep_derivative(value_of(self.values), "unpack")
         shards = [concrete(value_of(x)).shards() for x in (self.values, self._rows, self._columns)]
         return list(map(self._block, self.layout.mesh.local_device_ids, *shards))
 
@@ -107,6 +112,12 @@ tree.register(
     lambda x: ((x.values, x._rows, x._columns), (x.shape, x.layout)),
     lambda static, children: SparseArray(*static, *children),
 )
+
+
+def pattern_leaves(structure: tree.Structure) -> list[int]:
+    """The positions of the leaves that hold the rows and columns of a tree's sparse matrices."""
+    matrices = tree.nodes_of_type(structure.unflatten(range(structure.num_leaves)), SparseArray)
+    return [position for x in matrices for position in (x._rows, x._columns)]
 
 
 def _product(height: int, values: Value, rows: Value, columns: Value, x: Value) -> list[Value]:
@@ -168,6 +179,7 @@ def placed(x: Any, layout: Layout) -> SparseArray:
 
 
 def _replicated(x: Array) -> Array:
+    keep_derivative(value_of(x), "relayout of a sparse matrix")
     return Array(move(concrete(value_of(x)), Layout([], x.layout.mesh)))
 
 

@@ -2,8 +2,10 @@
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import floating
-from gradmesh.api.operands import common_dtype
-from gradmesh.api.standard.elementwise import apply, not_equal, plainly, where
+from gradmesh.api.operands import common_dtype, value_of
+from gradmesh.api.standard.elementwise import apply, flat_where_zero, not_equal, plainly, where
+from gradmesh.api.standard.lengths import is_sum_of_squares
+from gradmesh.ir import current_builder
 from gradmesh.primitives import scalar
 from gradmesh.primitives.elementwise import Elementwise
 
@@ -46,7 +48,10 @@ def _floating(op: Elementwise, *operands: ArrayLike) -> Array:
 
 def sqrt(x: ArrayLike, /) -> Array:
     """The square root."""
-    return _floating(scalar.sqrt, x)
+    root = _floating(scalar.sqrt, x)
+    if isinstance(x, Array) and current_builder() and is_sum_of_squares(value_of(x)):
+        return flat_where_zero(x, root)
+    return root
 
 
 def exp(x: ArrayLike, /) -> Array:

@@ -10,7 +10,8 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import floating
 from gradmesh.api.operands import as_array, cast, common_dtype, is_weak, value_of
 from gradmesh.api.standard.fusing import fused
-from gradmesh.ir import BOOL, INDEX, DType, bind
+from gradmesh.api.standard.lengths import is_sum_of_squares
+from gradmesh.ir import BOOL, INDEX, DType, bind, current_builder
 from gradmesh.ir.types import FLOAT32, FLOAT64, HALVES, is_inexact, kind
 from gradmesh.primitives import scalar
 from gradmesh.primitives.elementwise import Bitcast, Elementwise, convert
@@ -302,7 +303,16 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         if x2 > 2:
             power = scalar.multiply(power, base if x2 == 3 else power)
         return Array(convert(power, dtype), is_weak(x1))
-    return apply(scalar.power, dtype, x1, x2)
+    result = apply(scalar.power, dtype, x1, x2)
+    is_root = type(x2) is float and 0.5 <= x2 < 1 and isinstance(x1, Array)
+    return flat_where_zero(x1, result) if is_root and is_sum_of_squares(value_of(x1)) else result
+
+
+def flat_where_zero(total: Array, result: Array, at_zero: float = 0) -> Array:
+    """A root or logarithm of a sum, with a derivative of zero where that sum is zero."""
+    if current_builder() is None:
+        return result
+    return Array(value_of(where(total == 0, at_zero, result)), result.weak)
 
 
 @overload

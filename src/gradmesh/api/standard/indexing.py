@@ -1,6 +1,7 @@
 """Reading and writing parts of arrays."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from gradmesh.api.scope import concrete, current_scope, untraced
 from gradmesh.api.standard.fusing import fused
 from gradmesh.api.standard.manipulation import flat
 from gradmesh.api.standard.selection import Run, Selection, entries_of, is_mask, positions, select
-from gradmesh.ir import BOOL, INDEX, DType, Shape, Value, current_builder, literal
+from gradmesh.ir import BOOL, INDEX, Constant, DType, Shape, Value, current_builder, literal
+from gradmesh.ir.program import Spoiled
 from gradmesh.ir.types import kind
 from gradmesh.primitives import scalar
 from gradmesh.primitives.boxes import DynamicSlice, DynamicUpdate, Overwrite
@@ -132,10 +134,32 @@ def _is_plain(key: Any) -> bool:
     return all(type(entry) in (int, slice) or entry is ... for entry in entries)
 
 
+def _names_one_element(key: Any, ndim: int) -> bool:
+    entries = key if type(key) is tuple else (key,)
+    return len(entries) == ndim and all(
+        type(entry) is int or (getattr(entry, "ndim", 1) == 0 and entry.dtype.kind in "iu")
+        for entry in entries
+    )
+
+
+def _covers(key: Any, shape: Shape) -> bool:
+    return _is_plain(key) and math.prod(select(key, shape).shape) == math.prod(shape)
+
+
 def write(x: Array, key: Any, update: ArrayLike) -> None:
     if x.weak:
         raise TypeError("a number cannot be written to; make it an array with gm.asarray")
     new = _assigned(update, x.dtype)
+    if new.ndim and _names_one_element(key, x.ndim):
+        raise ValueError(
+            "setting an array element with a sequence: one element needs a scalar, "
+            f"got shape {new.shape}"
+        )
+    if type(x._value) is Spoiled and current_scope() is None and _covers(key, x.shape):
+        zeros = np.broadcast_to(np.zeros((), x.dtype), x.shape)
+        blank = Constant(x._value.type, x.layout, zeros)
+        x._write(LayoutLike(optional=True)(_updated(blank, key, new, "set"), blank))
+        return
     if current_builder() is None and current_scope() is None and _is_plain(key) and is_private(x):
         layout, source = x.layout, concrete(new)
         is_here = layout.mesh.is_local and layout.mesh.backend == "native"

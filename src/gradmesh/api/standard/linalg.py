@@ -248,7 +248,12 @@ def vector_norm(
         result = (statistics.max if ord > 0 else statistics.min)(size, axis, keepdims=keepdims)
     else:
         result = statistics.sum(size != 0 if ord == 0 else size**ord, axis, keepdims=keepdims)
-        result = elementary.sqrt(result) if ord == 2 else result ** (1 / ord) if ord else result
+        if ord == 2:
+            result = elementary.sqrt(result)
+        elif ord:
+            result = elementwise.flat_where_zero(
+                result, result ** (1 / ord), 0 if ord > 0 else math.inf
+            )
     return Array(cast(result, real_dtype(dtype)))
 
 

@@ -11,7 +11,6 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_axes, as_axis, as_lengths, as_shape, cast, promoted, value_of
 from gradmesh.api.scope import known
 from gradmesh.api.sharding.placement import on_host
-from gradmesh.api.standard.fusing import fused
 from gradmesh.ir import INDEX, Shape, Value
 from gradmesh.primitives import movement, scalar, window
 from gradmesh.primitives.indexing import Gather
@@ -163,7 +162,6 @@ def _rolled(x: Value, shift: ArrayLike, axis: int) -> Value:
     )
 
 
-@fused
 def roll(x: ArrayLike, /, shift: ArrayLike, axis: Axes | None = None) -> Array:
     """Shift elements along axes, round the ends; with no axis, in row-major order."""
     value = value_of(x)
@@ -193,7 +191,6 @@ def tile(x: ArrayLike, repetitions: Axes, /) -> Array:
     return Array(value)
 
 
-@fused
 def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Array:
     """Repeat each element, by one count or by one each. The counts cannot be traced."""
     value = flat(value_of(x)) if axis is None else value_of(x)

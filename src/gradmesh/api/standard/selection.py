@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.dtypes import unmasked
 from gradmesh.api.operands import value_of
 from gradmesh.api.sharding.placement import on_host
 from gradmesh.ir import BOOL, INDEX, Shape, Value, literal
@@ -59,7 +60,7 @@ def _entry(entry: Any) -> Any:
         return stack(entry)
     if isinstance(entry, int | np.integer) and not isinstance(entry, bool):
         return int(entry)
-    host = np.asarray(entry)
+    host = unmasked(entry)
     if host.dtype.kind not in "biu" and host.size:
         if hasattr(entry, "__index__") and not host.ndim and host.dtype == object:
             return operator.index(entry)

@@ -226,4 +226,5 @@ def logsumexp(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> 
     """`log(sum(exp(x)))`, without overflow."""
     shifted, peak, dtype = _shifted(x, axis)
     total = sum(elementary.exp(shifted), axis, keepdims=keepdims)
-    return Array(cast(elementary.log(total) + peak.reshape(total.shape), dtype))
+    logarithm = elementwise.flat_where_zero(total, elementary.log(total), -math.inf)
+    return Array(cast(logarithm + peak.reshape(total.shape), dtype))

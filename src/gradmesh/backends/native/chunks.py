@@ -1,106 +1,112 @@
-"""The memory of one thread's tapes, which later calls use again."""
+"""The chunks of one thread's tapes, in the mesh's scratch memory or in a file."""
 
+import ctypes
 import mmap
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from typing import IO
 
 import numpy as np
 
 from gradmesh.backends.native.crew import aligned
-from gradmesh.backends.native.support import CHUNK_BYTES, TAPE_WORDS, Tape
+from gradmesh.backends.native.scratch import Scratch
+from gradmesh.backends.native.spill import Spill
+from gradmesh.backends.native.support import CHUNK_BYTES, TAPE_WORDS, FileWindow, Tape
 from gradmesh.ir import NDArray
 from gradmesh.runtime import memory
 
-# A thread's tapes that may spill go to files once it holds this much.
+# A thread's tapes that may spill go to a file once it holds this much.
 RESIDENT_BYTES = 1 << 25
 # Tapes larger than this are given back after each call.
 KEPT_BYTES = 1 << 30
 # What the system must keep for everything else, the unfilled ends of tapes included.
 RESERVE_BYTES = 1 << 27
+# A slab holds several chunks, so that programs with chunks of other sizes can use it too.
+SLAB_BYTES = 8 * CHUNK_BYTES
 
 _growing = threading.Lock()
 
 
-class _Spill:
-    """Files with no name, so that the system removes them however the process ends."""
-
-    def __init__(self) -> None:
-        self.files: list[IO[bytes]] = []
-        self._rest: NDArray = np.zeros(0, np.uint8)
-        self._start = 0
-
-    def take(self, nbytes: int) -> NDArray:
-        nbytes += mmap.PAGESIZE - nbytes % mmap.PAGESIZE
-        if nbytes > len(self._rest):
-            size = max(nbytes, 1 << 30) << len(self.files)
-            self.files.append(tempfile.TemporaryFile(prefix="gradmesh"))  # noqa: SIM115
-            self.files[-1].truncate(size)
-            self._rest = np.frombuffer(mmap.mmap(self.files[-1].fileno(), size), np.uint8)
-            self._start = 0
-        # A full disk must fail here, and not as a signal when a page is written.
-        self.files[-1].seek(self._start)
-        self.files[-1].write(bytes(nbytes))
-        self.files[-1].flush()
-        chunk, self._rest = self._rest[:nbytes], self._rest[nbytes:]
-        self._start += nbytes
-        return chunk
-
-
 class Chunks:
-    """Each tape comes with a function that gives its loop's line, and whether it may spill."""
+    """Each tape comes with a function that gives its loop's line, and whether it may spill.
 
-    def __init__(self, tapes: Sequence[tuple[Callable[[], str], bool]]) -> None:
-        self._tapes = tapes
+    Every program lays its chunks over the same slabs, since a tape matters only during its call.
+    """
+
+    def __init__(self, thread: int, tapes: Sequence[tuple[Callable[[], str], bool]]) -> None:
+        self._thread, self._tapes = thread, tapes
         words = aligned(8 * TAPE_WORDS * len(tapes)).view(np.int64)
         self._headers = words.reshape(len(tapes), TAPE_WORDS)
         self.address: int = words.ctypes.data
         self.is_used = bool(tapes)
-        self._spill = _Spill()
-        self.release()
+        self._spill: Spill | None = None
+        # Set for the length of a call.
+        self.scratch: Scratch
+        self.forget()
 
-    def release(self) -> None:
-        for file in self._spill.files:
-            file.close()
+    def forget(self) -> None:
+        """Start again with no chunks."""
+        if self._spill:
+            self._spill.close()
+        self._spill = None
         self._headers[:] = 0
         self._tables: dict[int, NDArray] = {}
-        self._chunks: list[NDArray] = []
-        self._spill = _Spill()
-        self._resident_bytes = self._checked_bytes = 0
+        self._slab = self._slab_bytes = self._resident_bytes = 0
+
+    def _number(self, header: int) -> int:
+        return (header - self.address) // (8 * TAPE_WORDS)
 
     def grow(self, header: int, nbytes: int) -> None:
         """Give a tape one more chunk."""
-        tape = (header - self.address) // (8 * TAPE_WORDS)
+        tape = self._number(header)
         fields, (line, spills) = self._headers[tape], self._tapes[tape]
         count = int(fields[Tape.CHUNKS])
-        if spills and (self._spill.files or self._resident_bytes + nbytes > RESIDENT_BYTES):
-            self._chunks.append(self._on_disk(nbytes, line))
-        else:
-            self._chunks.append(self._in_memory(nbytes, line))
-            fields[Tape.RESIDENT] = count + 1
         table = self._tables.get(tape, np.zeros(0, np.int64))
         if count == len(table):
             table = self._tables[tape] = np.append(table, np.zeros(count + 32, np.int64))
-        table[count] = self._chunks[-1].ctypes.data
-        fields[Tape.TABLE], fields[Tape.CHUNKS] = table.ctypes.data, count + 1
-
-    def _in_memory(self, nbytes: int, line: Callable[[], str]) -> NDArray:
-        self._resident_bytes += nbytes
-        if self._resident_bytes < self._checked_bytes + 2 * CHUNK_BYTES:
-            return aligned(nbytes)
-        with _growing:
+        fields[Tape.TABLE] = table.ctypes.data
+        if spills and (self._spill or self._resident_bytes + nbytes > RESIDENT_BYTES):
+            table[count] = self._on_disk(nbytes, line)
+        else:
             try:
-                if nbytes + RESERVE_BYTES > memory.available_bytes():
-                    raise MemoryError
-                chunk = aligned(nbytes)
+                table[count] = self._in_memory(nbytes)
             except MemoryError:
                 raise self._too_long(line) from None
+            fields[Tape.RESIDENT] = count + 1
+        fields[Tape.CHUNKS] = count + 1
+
+    def map(self, window: int, nbytes: int) -> None:
+        """Show a spilled chunk in a statement's window."""
+        assert self._spill is not None
+        fields = (ctypes.c_int64 * len(FileWindow)).from_address(window)
+        offset = self._tables[self._number(fields[FileWindow.TAPE])][fields[FileWindow.CHUNK]]
+        fields[FileWindow.ADDRESS] = self._spill.map(window, int(offset), nbytes)
+
+    def _in_memory(self, nbytes: int) -> int:
+        self._resident_bytes += nbytes
+        if self._resident_bytes < self.scratch.touched[self._thread] + 2 * CHUNK_BYTES:
+            return self._take(nbytes).ctypes.data
+        with _growing:
+            if nbytes + RESERVE_BYTES > memory.available_bytes():
+                raise MemoryError
+            chunk = self._take(nbytes)
             # Pages count as used only once they are touched, and the next check must see them.
             if nbytes > CHUNK_BYTES:
                 chunk[:: mmap.PAGESIZE] = 0
-        self._checked_bytes = self._resident_bytes
-        return chunk
+        self.scratch.touched[self._thread] = self._resident_bytes
+        return chunk.ctypes.data
+
+    def _take(self, nbytes: int) -> NDArray:
+        slabs, nbytes = self.scratch.slabs[self._thread], nbytes + 128 - nbytes % 64
+        if self._slab_bytes and self._slab_bytes + nbytes > len(slabs[self._slab]):
+            self._slab, self._slab_bytes = self._slab + 1, 0
+        if self._slab == len(slabs):
+            slabs.append(aligned(max(nbytes, SLAB_BYTES)))
+        elif len(slabs[self._slab]) < nbytes:
+            self.scratch.stamp = object()
+            slabs[self._slab] = aligned(nbytes)
+        self._slab_bytes += nbytes
+        return slabs[self._slab][self._slab_bytes - nbytes : self._slab_bytes]
 
     def _too_long(self, line: Callable[[], str]) -> MemoryError:
         return MemoryError(
@@ -109,12 +115,13 @@ class Chunks:
             "checkpoints= to recompute steps, or swap_memory=True"
         )
 
-    def _on_disk(self, nbytes: int, line: Callable[[], str]) -> NDArray:
+    def _on_disk(self, nbytes: int, line: Callable[[], str]) -> int:
         try:
             # A folder in memory, such as a tmpfs, is no way out.
             if nbytes + RESERVE_BYTES // 2 > memory.available_bytes():
                 raise OSError("it is held in memory")
-            return self._spill.take(nbytes)
+            self._spill = self._spill or Spill()
+            return self._spill.extend(nbytes)
         except OSError as error:
             raise MemoryError(
                 f"the loop at {line()} cannot spill more steps to {tempfile.gettempdir()} "
@@ -123,5 +130,8 @@ class Chunks:
 
     def finish_call(self) -> None:
         """The call has ended, so the chunks' contents no longer matter."""
-        if self._spill.files or self._resident_bytes > KEPT_BYTES:
-            self.release()
+        if self._resident_bytes > KEPT_BYTES:
+            self.scratch.release()
+        if self._spill:
+            self.forget()
+        del self.scratch

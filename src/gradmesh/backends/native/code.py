@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from gradmesh.backends.native.target import current_target
 from gradmesh.ir import BOOL, INDEX, DType
-from gradmesh.ir.types import FLOAT32, FLOAT64
+from gradmesh.ir.types import FLOAT32, FLOAT64, HALVES
 
 POINTER: DType = np.dtype("V8")
 BYTE: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
+
+_ONLY_STORED = frozenset([*HALVES, np.dtype(np.complex64), np.dtype(np.complex128)])
 
 # Instructions, among which a nested list is a place that can still be added to.
 Lines = list[Any]
@@ -46,6 +49,8 @@ def _arithmetic(
 ) -> Callable[[Register, Register | float], Register]:
     def method(self: Register, other: Register | float) -> Register:
         opcode = {"f": floating, "i": signed}.get(self.dtype.kind, unsigned or signed)
+        if not opcode or self.dtype in _ONLY_STORED or self.dtype is POINTER:
+            self.require_number(opcode)
         dtype = BOOL if "cmp" in opcode else self.dtype
         return self.code.emit(f"{opcode} {self}, {self.like(other).text}", dtype, self.lanes)
 
@@ -76,6 +81,14 @@ class Register:
 
     def __str__(self) -> str:
         return f"{type_name(self.dtype, self.lanes)} {self.text}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a register has no value until the code runs; use select or Function.when")
+
+    def require_number(self, use: str) -> None:
+        is_address = self.dtype is POINTER and use not in ("icmp eq", "icmp ne")
+        if not use or is_address or self.dtype in _ONLY_STORED:
+            raise TypeError(f"a register of {self.dtype} holds bits, and cannot do {use or 'that'}")
 
     def like(self, other: Register | float) -> Register:
         if isinstance(other, Register):
@@ -109,6 +122,7 @@ class Register:
         return self.intrinsic("fabs") if self.dtype.kind == "f" else (self < 0).select(-self, self)
 
     def __neg__(self) -> Register:
+        self.require_number("fneg")
         if self.dtype.kind == "f":
             return self.code.emit(f"fneg {self}", self.dtype, self.lanes)
         return 0 - self
@@ -133,6 +147,7 @@ class Register:
         return self.code.emit(text, dtype, self.lanes)
 
     def intrinsic(self, name: str, *others: Register | float) -> Register:
+        self.require_number(name)
         arguments = [self, *map(self.like, others)]
         return self.code.call(f"llvm.{name}", arguments, self.dtype, self.lanes)
 
@@ -140,8 +155,8 @@ class Register:
         if len(picks) == 1:
             return self.lane(picks[0])
         order = self.code.vector(picks, INT32)
-        text = f"shufflevector {self}, {other or self.type + ' poison'}, {order}"
-        return self.code.emit(text, self.dtype, len(picks))
+        second = f"{self.type} poison" if other is None else other
+        return self.code.emit(f"shufflevector {self}, {second}, {order}", self.dtype, len(picks))
 
     def lane(self, number: int) -> Register:
         if self.lanes == 1:
@@ -177,17 +192,23 @@ class Register:
         name = "gather" if self.lanes > 1 else "load"
         return code.call(f"llvm.masked.{name}", arguments, dtype, lanes)
 
-    def store(self, value: Register, mask: Register | None = None) -> None:
+    def store(self, value: Register, count: int | None = None) -> None:
+        """Write the lanes to consecutive elements; with `count`, only that many of them."""
         value = value.cast("zext", BYTE) if value.dtype == BOOL else value
         code, align = self.code, min(value.dtype.itemsize, 8)
-        if mask is None:
+        if count is None or count >= value.lanes:
             code.line(f"store {value}, {self}, align {align}")
-        elif value.lanes == 1:
-            with code.when(mask):
-                self.store(value)
+        elif value.dtype in (FLOAT32, FLOAT64) and current_target().has("avx512f"):
+            # Integers must not come here. LLVM 22 merges a truncation into the masked store, and
+            # if one lane of a register is set, stores the element at its old width (llvm#179853).
+            mask = code.first_lanes(count, value.lanes)
+            code.run("llvm.masked.store", value, f"ptr align {align} {self.text}", mask)
         else:
-            name = "scatter" if self.lanes > 1 else "store"
-            code.run(f"llvm.masked.{name}", value, f"{self.type} align {align} {self.text}", mask)
+            start = 0
+            while start < count:
+                size = 1 << (count - start).bit_length() - 1
+                self.at(start, value.dtype).store(value.shuffle(range(start, start + size)))
+                start += size
 
 
 class Variable:
@@ -241,6 +262,10 @@ class Function:
         items = ", ".join([f"{name} {int(number)}" for number in numbers])
         return Register(self, f"<{items}>", dtype, len(numbers))
 
+    def first_lanes(self, count: int, lanes: int) -> Register | None:
+        """A mask for the first `count` lanes, unless that is all of them."""
+        return self.vector([lane < count for lane in range(lanes)], BOOL) if count < lanes else None
+
     def join(self, scalars: Sequence[Register], lanes: int) -> Register:
         """A vector that begins with these scalars."""
         if lanes == 1:
@@ -280,7 +305,15 @@ class Function:
         self.line(f"{terminator}\n{self.label()}:")
 
     def give(self, value: Register | None = None) -> None:
-        self.leave(f"ret {value or 'void'}")
+        self.leave("ret void" if value is None else f"ret {value}")
+
+    def fail_if(self, failed: Register) -> None:
+        """Leave a function that returns whether it failed."""
+        with self.when(failed, rarely=True):
+            self.give(self.constant(True, BOOL))
+
+    def succeed(self) -> None:
+        self.give(self.constant(False, BOOL))
 
     def place(self) -> Lines:
         """A place here, to which instructions can be added later."""

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import platformdirs
 
-from gradmesh.backends.native import jit
+from gradmesh.backends.native.target import current_target
 
 MOST_BYTES = 1 << 28
 _DIGEST_BYTES = 32
@@ -50,7 +50,7 @@ def _toolchain() -> str:
         if name.endswith(".py")
     ]
     versions = [module.__version__ for module in (llvmlite, ml_dtypes, np)]
-    return f"{sorted(sources)} {jit.host()} {versions} {sys.version}"
+    return f"{sorted(sources)} {versions} {sys.version}"
 
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
@@ -58,7 +58,7 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
     folder = _private_folder()
     if folder is None:
         return make()
-    name = hashlib.sha256(f"{_toolchain()} {key}".encode()).hexdigest()
+    name = hashlib.sha256(f"{_toolchain()} {current_target()} {key}".encode()).hexdigest()
     path = folder / f"{name}.code"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()

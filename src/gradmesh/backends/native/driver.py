@@ -1,18 +1,20 @@
 """Emitting the function that runs one device's statements: its loops, branches and barriers."""
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
+from gradmesh.backends.native import guards
 from gradmesh.backends.native.code import POINTER, Function, Module, Register, Variable
 from gradmesh.backends.native.expressions import Buffer
 from gradmesh.backends.native.kernels import emit_kernel
 from gradmesh.backends.native.matmul import emit_product
 from gradmesh.backends.native.memory import Arena
 from gradmesh.backends.native.parallel import emit_parallel
+from gradmesh.backends.native.polling import POLL_WORK, Poller
 from gradmesh.backends.native.statements import (
     Barrier,
+    BeginOverwrite,
     Block,
     Choice,
     HostCall,
@@ -30,7 +32,8 @@ from gradmesh.backends.native.support import (
     CHUNK_BYTES,
     TAPE_WORDS,
     Context,
-    Request,
+    FileWindow,
+    Phase,
     call_python,
     clock,
     mailbox,
@@ -41,8 +44,6 @@ from gradmesh.ir import BOOL, INDEX
 from gradmesh.primitives.callback import Callback
 from gradmesh.primitives.communication import Remote
 
-# A loop looks at the clock after about this many operations.
-POLL_WORK = 1 << 20
 # Where CPython keeps a tuple's items, and NumPy an array's data pointer.
 _ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
 
@@ -76,10 +77,10 @@ class Driver:
         self._helpers = helpers
         self._pointers: dict[Buffer, Variable] = {}
         self._base = word(self._context, Context.ARENA).load(POINTER)
-        self._budget = Variable(code, INDEX)
-        self._budget.set(POLL_WORK)
+        self._poller = Poller(self._context)
+        self._prologue = code.place()
         self._run(block)
-        code.give(code.constant(False, BOOL))
+        code.succeed()
         code.finish(name)
 
     def _pointer(self, buffer: Buffer) -> Register:
@@ -106,17 +107,20 @@ class Driver:
     def _scalar(self, view: View) -> Any:
         return self._address(view).load(view.dtype)
 
-    def _stop_if(self, failed: Register) -> None:
-        with self._code.when(failed):
-            self._code.give(self._code.constant(True, BOOL))
-
     def _run(self, block: Block) -> None:
         for statement in block.statements:
+            for buffer in self.arena.born[statement] if self.arena.is_guarded else ():
+                guards.set_around(self._pointer(buffer), buffer.nbytes or 0)
             start = clock(self._code) if statement in self._timers else None
             self._emit(statement)
-            if start:
+            if start is not None:
                 number = self._timers[statement]
                 self._code.run("gm_record", self._context, number, len(self._timers), start)
+            for buffer in self.arena.dying[statement] if self.arena.is_guarded else ():
+                guards.check_around(self._context, self._pointer(buffer), buffer.nbytes or 0)
+            # Thousands of smaller statements in a row take only milliseconds.
+            if statement.work >= POLL_WORK // 16:
+                self._poller.spend(statement.work)
 
     @functools.singledispatchmethod
     def _emit(self, statement: Statement) -> None:
@@ -124,19 +128,23 @@ class Driver:
 
     @_emit.register
     def _kernel(self, kernel: Kernel) -> None:
-        if kernel.writes:
-            name, buffers = emit_kernel(self._code.module, kernel)
-            self._code.run(name, *map(self._pointer, buffers))
+        routine, buffers = emit_kernel(self._code.module, kernel)
+        routine.call(self._context, list(map(self._pointer, buffers)))
 
     @_emit.register
     def _product(self, product: Product) -> None:
-        name = emit_product(self._code.module, product, self._helpers)
+        routine = emit_product(self._code.module, product, self._helpers)
         addresses = map(self._address, (product.result, product.left, product.right))
-        self._code.run(name, *addresses, self._pointer(product.scratch))
+        routine.call(self._context, [*addresses, self._pointer(product.scratch)])
 
     @_emit.register
     def _parallel(self, statement: Parallel) -> None:
-        self._stop_if(emit_parallel(self._context, statement, self._pointer, self._helpers))
+        self._code.fail_if(emit_parallel(self._context, statement, self._pointer, self._helpers))
+
+    @_emit.register
+    def _begin_overwrite(self, begin: BeginOverwrite) -> None:
+        arguments = [self._pointer(begin.phase), int(Phase.OVERWRITING)]
+        self._code.fail_if(self._code.call("gm_enter_phase", arguments, INDEX).equals(Phase.HALTED))
 
     @_emit.register
     def _offset(self, offset: Offset) -> None:
@@ -158,9 +166,12 @@ class Driver:
         header, position = self._address(entry.handle).load(POINTER), self._scalar(entry.position)
         shift = min(12, (CHUNK_BYTES // max(1, nbytes) // 2).bit_length())
         overwritten = code.constant(entry.overwritten, BOOL)
-        arguments = [self._context, header, position, nbytes, shift, overwritten]
+        window = code.stack(f"[{len(FileWindow)} x i64]")
+        with code.appending(self._prologue):
+            window.store(code.constant(0))
+        arguments = [self._context, header, window, position, nbytes, shift, overwritten]
         address = code.call("gm_tape_entry", arguments, POINTER)
-        self._stop_if(address.equals(0))
+        self._code.fail_if(address.equals(0))
         self._point(entry.pointer, address)
 
     def _next_outbox(self) -> Register:
@@ -176,7 +187,7 @@ class Driver:
         for offset, view in barrier.lent:
             self._next_outbox().at(offset).store(self._address(view))
         nanoseconds = int(min((barrier.timeout or 0) * 1e9, 2**62))
-        self._stop_if(self._code.call("gm_barrier", [self._context, nanoseconds], BOOL))
+        self._code.fail_if(self._code.call("gm_barrier", [self._context, nanoseconds], BOOL))
         for pointer, thread, offset in barrier.received:
             slot = mailbox(self._context, thread, word(self._context, Context.EPOCH).load()).at(
                 offset
@@ -195,7 +206,7 @@ class Driver:
             for position, view in enumerate(views):
                 word(addresses, position).store(self._address(view))
             request, table = len(self.host_calls), addresses.cast("ptrtoint", INDEX)
-            self._stop_if(call_python(self._context, request, table, len(call.operands)))
+            self._code.fail_if(call_python(self._context, request, table, len(call.operands)))
         self.host_calls.append(call)
 
     @_emit.register
@@ -208,10 +219,7 @@ class Driver:
             self._point_all(loop.aliases)
             self._run(loop.body)
             self._point_all(loop.rotation)
-            self._budget.set(self._budget.get() - (16 + sum(map(_work, loop.body.walk()))))
-            with code.when(self._budget.get() < 0):
-                self._budget.set(POLL_WORK)
-                self._stop_if(code.call("gm_poll", [self._context, int(Request.POLL), 0, 0], BOOL))
+            self._poller.spend(loop.work + sum(statement.work for statement in loop.body.walk()))
 
     @_emit.register
     def _choice(self, choice: Choice) -> None:
@@ -229,13 +237,3 @@ def _kind(statement: Statement) -> str:
         op = statement.op
         return "" if statement.condition else "messages" if isinstance(op, Remote) else op.name
     return {Kernel: "kernel", Product: "product", Barrier: "collective"}.get(type(statement), "")
-
-
-def _work(statement: Statement) -> int:
-    if isinstance(statement, Parallel):
-        return sum(map(_work, statement.parts))
-    if isinstance(statement, Kernel):
-        return len(statement.nodes) * math.prod(axis.length for axis in statement.axes)
-    if isinstance(statement, Product):
-        return statement.result.size * statement.left.shape[-1]
-    return POLL_WORK if isinstance(statement, HostCall) else 16

@@ -111,6 +111,11 @@ def tanh(x: Register) -> Register:
     return copysign(grown / (grown + 2), x)
 
 
+def sech_squared(x: Register) -> Register:
+    decay = exp(abs(x) * -2)
+    return decay * 4 / ((decay + 1) * (decay + 1))
+
+
 def _nearest_exponent(x: Register) -> Register:
     return (bits(x) - bits(x.like(math.sqrt(0.5)))) >> np.finfo(x.dtype).nmant
 

@@ -1,16 +1,20 @@
 """A program compiled for this process's devices, and calling it."""
 
+import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 
 from gradmesh.backends.lowering import Lowered
-from gradmesh.backends.native import jit
+from gradmesh.backends.native import guards, jit
 from gradmesh.backends.native.image import Source
+from gradmesh.backends.native.overwriting import current_phase
+from gradmesh.backends.native.scratch import idle_scratch
 from gradmesh.backends.native.support import support
 from gradmesh.backends.native.workspace import Workspace
 from gradmesh.ir import Constant, NDArray
+from gradmesh.ir.stages import is_checking
 from gradmesh.runtime import memory
 from gradmesh.runtime.blas import single_threaded_blas
 
@@ -24,7 +28,7 @@ class NativeExecutable:
         names = [f"thread{number}" for number in range(len(image.threads))]
         self._library = jit.load(image.code, names, support().symbols)
         self._entries = [self._library[name] for name in names]
-        ops = [source.equations[n][p].op for n, t in enumerate(image.threads) for p, _ in t.calls]
+        ops = [source.equations[n][p].op for n, t in enumerate(image.threads) for p, *_ in t.calls]
         self._limits_blas = len(names) > 1 and any(not (op.cheap or op.has_effects) for op in ops)
         # Each output is overwritten in an input, or else made by one of these.
         self._outputs = [
@@ -37,6 +41,10 @@ class NativeExecutable:
         ]
         # One call at a time uses a workspace.
         self.workspaces: list[Workspace] = []
+        self._overwrites, self._is_checked = bool(lowered.in_place), is_checking()
+        if any(own.tapes or own.arena_bytes >= memory.POOLED_BYTES for own in image.threads):
+            # The mesh's scratch memory may have grown for this program alone.
+            weakref.finalize(self, idle_scratch[lowered.mesh].clear).atexit = False
 
     def __call__(self, inputs: Sequence[Constant]) -> list[Constant]:
         arrays: list[NDArray] = []
@@ -56,11 +64,13 @@ class NativeExecutable:
             else:
                 blocks = storage.blocks(inputs[replaced])
             outputs.append(storage.wrap(blocks))
+        if self._overwrites:
+            arrays.append(current_phase())
         try:
             workspace = self.workspaces.pop()
         except IndexError:
             workspace = Workspace(self.source, self.image, self._entries)
-        if self._limits_blas or self.image.talks:
+        if self._limits_blas or self.image.talks or self._is_checked:
             self._run_in_scopes(workspace, tuple(arrays), inputs)
         else:
             workspace.run(tuple(arrays))
@@ -75,4 +85,12 @@ class NativeExecutable:
                 scopes.enter_context(single_threaded_blas())
             if self.image.talks:
                 workspace.host.post = scopes.enter_context(self.source.lowered.post(inputs))
+            if self._is_checked:
+                arrays = scopes.enter_context(self._guarded(arrays))
             workspace.run(arrays)
+
+    def _guarded(self, arrays: Sequence[NDArray]) -> AbstractContextManager[tuple[NDArray, ...]]:
+        owners = [p for p, storage in enumerate(self.source.inputs) for _ in storage.shapes]
+        overwritten = self.source.lowered.in_place.values()
+        new = range(len(owners), len(arrays) - self._overwrites)
+        return guards.guarded(arrays, [n for n, p in enumerate(owners) if p in overwritten], new)

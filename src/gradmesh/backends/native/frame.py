@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from gradmesh.backends.native import fusion, tensors
 from gradmesh.backends.native.expressions import Affine, Axis, Buffer, Index
@@ -52,6 +52,36 @@ def copying(x: Tensor, target: View) -> Kernel:
     return Kernel(axes, [Store(target.buffer, target.position(i), x.at(i)) for i in indices])
 
 
+class LiveValues:
+    """The tensor of each variable that is still needed, and the variables that read each buffer."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[Value, Tensor] = {}
+        self._readers: dict[Buffer, dict[Value, None]] = defaultdict(dict)
+
+    def __getitem__(self, value: Value) -> Tensor:
+        return self._tensors[value]
+
+    def __setitem__(self, value: Value, x: Tensor) -> None:
+        self.discard(value)
+        self._tensors[value] = x
+        for buffer in x.sources:
+            self._readers[buffer][value] = None
+
+    def discard(self, value: Value) -> None:
+        for buffer in self._tensors.pop(value).sources if value in self._tensors else ():
+            del self._readers[buffer][value]
+
+    def clear(self) -> None:
+        self._tensors.clear()
+        self._readers.clear()
+
+    def readers(self, buffers: Iterable[Buffer]) -> list[Value]:
+        # Sets have no order, and equal programs should get equal code.
+        ordered = sorted(buffers, key=lambda buffer: buffer.number)
+        return list({value: None for buffer in ordered for value in self._readers.get(buffer, ())})
+
+
 class Frame:
     """Attributes:
     values: The variables that are still needed.
@@ -64,7 +94,7 @@ class Frame:
 
     def __init__(self, parent: Frame | None = None) -> None:
         self.block = Block()
-        self.values: dict[Value, Tensor] = {}
+        self.values = LiveValues()
         self.writable: dict[Buffer, View] = {}
         self.homes: dict[Value, View] = {}
         self.steady: dict[Buffer, Frame] = dict(parent.steady) if parent else {}
@@ -115,28 +145,26 @@ class Frame:
     def view(self, x: Tensor) -> View:
         return x if isinstance(x, View) else self.copy(x)
 
-    def readers(self, buffers: Collection[Buffer]) -> list[Value]:
-        return [value for value, x in self.values.items() if not x.sources.isdisjoint(buffers)]
-
     def evict(self, buffers: Collection[Buffer]) -> None:
         """Copy out the live values that read these buffers."""
-        for value in self.readers(buffers) if buffers else ():
+        for value in self.values.readers(buffers):
             self.values[value] = self.copy(self.values[value])
 
     def detached(self, x: Tensor, buffers: Collection[Buffer]) -> Tensor:
         return x if kept_by(x.sources).isdisjoint(buffers) else self.copy(x)
 
-    def claim(self, x: Tensor, others: Iterable[Tensor] = ()) -> View:
-        """The value in memory that may be overwritten: its own, unless much else still reads that.
+    def claim(self, x: Tensor, unread: Mapping[Buffer, int] = {}) -> View:
+        """The value in memory that may be overwritten.
 
-        `others` are tensors that the caller has yet to read.
+        That is its own memory, if copying out the live values that read it costs less than copying
+        `x`. `unread` counts, for each buffer, the other operands that the caller has yet to read.
         """
         if isinstance(x, View) and x.buffer in self.writable and x.buffer not in self.lent:
-            root = {x.buffer.root}
+            root = x.buffer.root
             is_whole = x.same_as(self.writable[x.buffer])
-            needed = sum(self.values[value].size for value in self.readers(root))
-            if is_whole and needed < x.size and all(o.sources.isdisjoint(root) for o in others):
-                self.evict(root)
+            needed = sum(self.values[value].size for value in self.values.readers([root]))
+            if is_whole and needed < x.size and not unread.get(root):
+                self.evict([root])
                 return x
         return self.copy(x)
 

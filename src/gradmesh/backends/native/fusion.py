@@ -108,16 +108,23 @@ def drop_unread_stores(block: Block) -> None:
             statement.writes -= statement.unstored
 
 
-def can_overwrite(block: Block, old: Buffer, new: Buffer) -> bool:
-    """Whether `new` can use the memory of `old`, because nothing needs that once it is written."""
-    started = False
-    for statement in block.statements:
-        starts = not started and new in kept_by(statement.writes)
-        started |= starts
-        in_use = started and old in kept_by(statement.reads | statement.writes)
-        if in_use and not (starts and replaces_in_step(statement, old, new)):
-            return False
-    return True
+class Lifetimes:
+    """Where in a block each buffer is first written, and where it is last used."""
+
+    def __init__(self, block: Block) -> None:
+        self._statements = block.statements
+        self._first_write: dict[Buffer, int] = {}
+        self._last_use: dict[Buffer, int] = {}
+        for position, statement in enumerate(block.statements):
+            for buffer in kept_by(statement.writes):
+                self._first_write.setdefault(buffer, position)
+            used = kept_by(statement.reads | statement.writes)
+            self._last_use.update(dict.fromkeys(used, position))
+
+    def can_overwrite(self, old: Buffer, new: Buffer) -> bool:
+        """Whether `new` can use the memory of `old`, which nothing needs once `new` is written."""
+        start, end = self._first_write.get(new, len(self._statements)), self._last_use.get(old, -1)
+        return end < start or (end == start and replaces_in_step(self._statements[end], old, new))
 
 
 def replaces_in_step(statement: Statement, old: Buffer, new: Buffer) -> bool:

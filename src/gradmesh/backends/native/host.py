@@ -10,9 +10,10 @@ from functools import partial
 import numpy as np
 
 from gradmesh.backends.native.chunks import Chunks
+from gradmesh.backends.native.guards import overrun
 from gradmesh.backends.native.image import Image, Source
 from gradmesh.backends.native.support import Request
-from gradmesh.errors import CollectiveTimeout
+from gradmesh.errors import CollectiveTimeout, raised_at
 from gradmesh.ir import NDArray, Primitive
 from gradmesh.primitives.communication import Remote
 from gradmesh.runtime.post import Post
@@ -39,8 +40,8 @@ def _array(form: Form, address: int) -> NDArray:
 class _Call:
     """The arrays are the program's own memory, so an operation must copy what it keeps."""
 
-    def __init__(self, op: Primitive, forms: Sequence[Form]) -> None:
-        self.op, self._forms = op, forms
+    def __init__(self, op: Primitive, source: str, forms: Sequence[Form]) -> None:
+        self.op, self.source, self._forms = op, source, forms
         self._table = ctypes.c_char * (8 * len(forms))
         self._seen: dict[bytes, list[NDArray]] = {}
 
@@ -63,11 +64,14 @@ class Host:
     def __init__(self, source: Source, image: Image) -> None:
         self._source = source
         self._calls = [
-            [_Call(source.equations[number][position].op, forms) for position, forms in own.calls]
+            [
+                _Call(source.equations[number][position].op, self._line(number, line), forms)
+                for position, line, forms in own.calls
+            ]
             for number, own in enumerate(image.threads)
         ]
         self.chunks = [
-            Chunks([(partial(self._line, number, p), spills) for p, spills in own.tapes])
+            Chunks(number, [(partial(self._line, number, p), spills) for p, spills in own.tapes])
             for number, own in enumerate(image.threads)
         ]
         self.post: Post | None = None
@@ -84,10 +88,17 @@ class Host:
             if isinstance(op, Remote) and self.post:
                 self._trade(self.post, op, arrays[:second], arrays[second:])
             else:
-                # No trace or scope of the caller applies inside a running program.
-                contextvars.Context().run(_evaluate, op, arrays, second)
+                try:
+                    # No trace or scope of the caller applies inside a running program.
+                    contextvars.Context().run(_evaluate, op, arrays, second)
+                except Exception as error:
+                    raise error if op.has_effects else raised_at(call.source, error)  # noqa: B904
         elif request == Request.GROW:
             self.chunks[thread].grow(first, second)
+        elif request == Request.MAP:
+            self.chunks[thread].map(first, second)
+        elif request == Request.OVERRUN:
+            raise overrun()
         else:
             check_cancelled()
             if request == Request.STALLED:

@@ -15,8 +15,10 @@ from gradmesh.backends.native.driver import Driver
 from gradmesh.backends.native.expressions import Buffer
 from gradmesh.backends.native.lowering import lower_device
 from gradmesh.backends.native.tensors import View
+from gradmesh.backends.native.verify import verify_block
 from gradmesh.backends.storage import Storage
-from gradmesh.ir import ArrayType, Equation, Primitive, Program
+from gradmesh.ir import ArrayType, Equation, Program
+from gradmesh.ir.stages import is_checking
 from gradmesh.layout import NO_MESH, Box, box_shape
 from gradmesh.layout.job import core_count
 from gradmesh.primitives import scalar
@@ -31,13 +33,14 @@ class Thread(NamedTuple):
     """What one thread's code needs. Operations are positions in `Source.equations`.
 
     Attributes:
-        calls: For each call into Python, its operation and each array's shape, dtype and strides.
+        calls: For each call into Python, its operation, one from its source line, and each array's
+            shape, dtype and strides.
         tapes: For each tape, the operation that opens it and whether it may go to disk.
         timed: For each statement that is timed, its kind and its source line.
     """
 
     arena_bytes: int
-    calls: list[tuple[int, list[tuple[list[int], str, list[int]]]]]
+    calls: list[tuple[int, int, list[tuple[list[int], str, list[int]]]]]
     tapes: list[tuple[int, bool]]
     timed: list[tuple[str, str]]
 
@@ -64,7 +67,8 @@ class Image(NamedTuple):
 class Source:
     """A program as this process's threads run it.
 
-    A call passes one tuple of arrays: the blocks of the inputs, then those of the new outputs.
+    A call passes one tuple of arrays: the blocks of the inputs, then those of the new outputs,
+    and then, if it overwrites any input, the word that holds its `Phase`.
     """
 
     def __init__(self, lowered: Lowered) -> None:
@@ -87,7 +91,11 @@ class Source:
         return [[*program.walk(), Equation(scalar.add, (), (), "")] for program in self.programs]
 
     def image(self) -> Image:
-        key = f"{self.lowered.fingerprint} {self.lowered.mesh.local_device_ids} {self.cores}"
+        lowered = self.lowered
+        # The key does not cover the rules of a primitive from another package.
+        if not all(type(e.op).__module__.startswith("gradmesh.") for e in lowered.program.walk()):
+            return self.generate()
+        key = f"{lowered.fingerprint} {lowered.mesh.local_device_ids} {self.cores} {is_checking()}"
         return Image.decode(disk.cached(key, lambda: self.generate().encode()))
 
     def generate(self, timed: bool = False) -> Image:
@@ -96,18 +104,19 @@ class Source:
         for number, program in enumerate(self.programs):
             external: dict[Buffer, tuple[int, int]] = {}
             block = lower_device(program, *self._views(self.teams[number], external))
-            if self.lowered.mesh == NO_MESH:
-                parallel.divide(block, self.cores)
-                team = parallel.team_size(block)
+            parallel.plan(block, self.cores if self.lowered.mesh == NO_MESH else 1)
+            team = parallel.team_size(block)
+            if is_checking():
+                verify_block(block)
             driver = Driver(module, f"thread{number}", block, external, helpers, timed)
-            threads.append(_describe(driver, [e.op for e in self.equations[number]]))
+            threads.append(_describe(driver, self.equations[number]))
         ends = [slot_offsets(e.op)[-1] for e in self.programs[0].walk() if isinstance(e.op, Share)]
         mailbox_bytes = -(-max(ends, default=FLAG_BYTES) // 128) * 128
         return Image(threads, mailbox_bytes, team, self.lowered.talks, jit.assemble(str(module)))
 
     def _views(
         self, devices: Sequence[int], external: dict[Buffer, tuple[int, int]]
-    ) -> tuple[list[View], list[View]]:
+    ) -> tuple[list[View], list[View], Buffer]:
         in_place, first_block, count = self.lowered.in_place, {}, 0
         for storage in (
             *self.inputs,
@@ -132,14 +141,17 @@ class Source:
                     outputs.append(
                         view(storage, device, part) if is_new else own[in_place[position]]
                     )
-        return inputs, outputs
+        external[phase := Buffer()] = count, 0
+        return inputs, outputs, phase
 
 
-def _describe(driver: Driver, ops: Sequence[Primitive]) -> Thread:
-    positions = {id(op): position for position, op in enumerate(ops)}
+def _describe(driver: Driver, equations: Sequence[Equation]) -> Thread:
+    positions = {id(equation.op): position for position, equation in enumerate(equations)}
+    lines = {equation.source: position for position, equation in enumerate(equations)}
     calls = [
         (
             positions[id(call.op)],
+            lines[call.source],
             [
                 (list(x.shape), x.dtype.name, list(x.strides))
                 for x in (*call.operands, *call.results)

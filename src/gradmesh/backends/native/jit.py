@@ -4,62 +4,36 @@ import itertools
 import threading
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import llvmlite.binding as llvm
+
+from gradmesh.backends.native.target import Target, current_target
 
 _lock = threading.RLock()
 _library_numbers = itertools.count()
 
 
-class Host(NamedTuple):
-    """The processor that code is generated for."""
-
-    triple: str
-    cpu: str
-    features: str
-
-    @property
-    def vector_bytes(self) -> int:
-        features = self.features.split(",")
-        return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
-
-    @property
-    def is_x86(self) -> bool:
-        return self.triple.startswith("x86")
-
-    @property
-    def vector_registers(self) -> int:
-        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
-
-
 @cache
-def host() -> Host:
-    features = llvm.get_host_cpu_features().flatten()
-    return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
-
-
-@cache
-def _machine() -> Any:
+def machine_for(target: Target) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    triple, cpu, features = host()
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=2, reloc="pic", codemodel="small"
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
     )
 
 
 @cache
 def _linker() -> Any:
-    _machine()
+    machine_for(current_target())
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def assemble(text: str) -> bytes:
     """An object file. The text is already fused and vectorised, so one pass is enough."""
     with _lock:
-        machine = _machine()
-        header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{host().triple}"\n'
+        machine = machine_for(target := current_target())
+        header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{target.triple}"\n'
         with (
             llvm.create_context() as context,
             llvm.parse_assembly(header + text, context) as module,

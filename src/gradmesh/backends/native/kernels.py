@@ -19,22 +19,13 @@ from gradmesh.backends.native.code import (
     Variable,
 )
 from gradmesh.backends.native.expressions import Affine, Axis, Buffer, Guard, Node
-from gradmesh.backends.native.schedule import (
-    CODE_BUDGET,
-    STRIP,
-    Level,
-    plan_loops,
-    runs,
-    transposes,
-)
-from gradmesh.backends.native.statements import Kernel, Store
+from gradmesh.backends.native.polling import POLL_WORK, Routine, RoutineWriter
+from gradmesh.backends.native.schedule import CODE_BUDGET, STRIP, register_depth, runs, transposes
+from gradmesh.backends.native.statements import Kernel, Level, Store
 from gradmesh.ir import BOOL, INDEX, DType
-from gradmesh.ir.types import FLOAT32, FLOAT64
 from gradmesh.layout import Interval
+from gradmesh.primitives.long_sums import doubled, is_long
 from gradmesh.primitives.reduction import identity
-
-# A lane that adds more float32 terms than this would lose accuracy, so it adds them in float64.
-LONG_SUM = 256
 
 
 @dataclass
@@ -52,25 +43,26 @@ class _Scope:
 
 def emit_kernel(
     module: Module, kernel: Kernel, split: Axis | None = None
-) -> tuple[str, list[Buffer]]:
-    """The name of a function, and the buffers to pass to it.
+) -> tuple[Routine, list[Buffer]]:
+    """A function, and the buffers to pass to it.
 
     With `split`, it first takes the start and stop of its part of that loop, in whole vectors.
     """
-    emitter = _Emitter(Function(module), kernel, split)
-    return emitter.code.finish(), list(emitter.pointers)
+    emitter = _Emitter(module, kernel, split)
+    return emitter.finish(), list(emitter.pointers)
 
 
-class _Emitter:
-    def __init__(self, code: Function, kernel: Kernel, split: Axis | None) -> None:
-        self.code = code
+class _Emitter(RoutineWriter):
+    def __init__(self, module: Module, kernel: Kernel, split: Axis | None) -> None:
+        super().__init__(module, kernel.work)
+        code = self.code
         # The run-time bounds of loops that do not run their whole length.
         self.limits: dict[Axis, tuple[Any, Any]] = {}
         if split:
             self.limits[split] = code.parameter(INDEX), code.parameter(INDEX)
         self.kernel = kernel
         self.pointers: dict[Buffer, Register] = {}
-        self.levels = plan_loops(kernel)
+        self.levels = kernel.loops
         self.inner = self.levels[-1] if self.levels else Level(Axis(-1, 1), 1, 0)
         self.guards = list(dict.fromkeys(guard for node in kernel.nodes for guard in node.guards))
         self.scopes = [_Scope(code.place(), {})]
@@ -81,7 +73,8 @@ class _Emitter:
         for store in self.stores:
             if store.reduction and not store.dynamic and not kernel.serial:
                 self._prepare_reduction(store)
-        with self._strips() if transposes(kernel, self.levels) else nullcontext():
+        self.is_in_strips = transposes(kernel, self.levels)
+        with self._strips() if self.is_in_strips else nullcontext():
             self._nest(0, CODE_BUDGET // (len(kernel.nodes) + 8))
 
     @contextmanager
@@ -110,17 +103,14 @@ class _Emitter:
                     yield low + index
 
     def _prepare_reduction(self, store: Store) -> None:
-        moving = [n for n, level in enumerate(self.levels) if store.position.step(level.axis)]
-        depth, dtype = max(moving, default=-1) + 1, store.value.dtype
+        depth, dtype = register_depth(store, self.levels), store.value.dtype
         if depth < len(self.levels):
-            terms = math.prod(level.length for level in self.levels[depth:]) // self.inner.lanes
-            is_long = dtype == FLOAT32 and store.reduction == "add" and terms > LONG_SUM
-            self.sums[store] = (
-                depth,
-                Variable(self.code, FLOAT64 if is_long else dtype, self.inner.lanes),
-            )
+            terms = math.prod(level.length for level in self.levels[depth:])
+            dtype = doubled(dtype) if store.reduction == "add" and is_long(terms, dtype) else dtype
+            self.sums[store] = depth, Variable(self.code, dtype, self.inner.lanes)
+        moving = [level for level in self.levels if store.position.step(level.axis)]
         if len(moving) < depth:
-            self._clear(store, [self.levels[n] for n in moving], self._pointer(store.buffer))
+            self._clear(store, moving, self._pointer(store.buffer))
 
     def _clear(self, store: Store, levels: Sequence[Level], pointer: Register) -> None:
         dtype = store.value.dtype
@@ -147,11 +137,21 @@ class _Emitter:
                 self.scopes.append(_Scope(code.place(), own, level, index, valid))
                 self._nest(depth + 1, copies // len(pieces))
                 self.scopes.pop()
+                self._poll(depth)
         for store, total in sums.items():
             folded = scalars.convert(_fold(store.reduction, total.get()), store.value.dtype)
             is_partial = any(not store.position.step(outer.axis) for outer in self.levels[:depth])
             self._write(store, folded, combines=is_partial)
         return None
+
+    def _poll(self, depth: int) -> None:
+        """In a long kernel, the innermost loop that has much work counts it."""
+        trips = [level.trips for level in self.levels[depth:]]
+        if self.is_in_strips:
+            trips[-1] = STRIP // self.inner.lanes
+        each = math.prod(trips[1:]) * self.kernel.cost
+        if self.poller and each < POLL_WORK and (not depth or each * trips[0] >= POLL_WORK):
+            self.poller.spend(each)
 
     def _body(self) -> None:
         # Values that stay in registers are computed in order too, which bounds the recursion.
@@ -215,7 +215,7 @@ class _Emitter:
             before = _load(pointer, value.dtype, value.lanes, step, mask)
             value = scalars.operate(store.reduction, before, value)
         if step == 1 or value.lanes == 1:
-            return pointer.store(value, mask and self.code.vector(mask, BOOL))
+            return pointer.store(value, mask and sum(mask))
         for lane in range(sum(mask) if mask else value.lanes):
             pointer.at(lane * step, value.dtype).store(value.lane(lane))
         return None
@@ -272,7 +272,7 @@ class _Emitter:
             tests.append((position >= guard.start) & (position < guard.stop))
         if not tests:
             return True if fixed is None else fixed
-        return _both([*tests, fixed], self.code)
+        return _both([*tests, fixed] if fixed else tests, self.code)
 
     def _wide(self, node: Node) -> Register:
         """The value in every lane."""
@@ -335,18 +335,18 @@ class _Emitter:
             offset, inside = map(self._value, node.operands)
             pointer = pointer.at(offset, dtype)
             masks.append(inside)
-        varies = step or any(isinstance(m, list) or (m and m.lanes > 1) for m in [pointer, *masks])
+        masks = [mask for mask in masks if mask is not None]
+        varies = step or any(isinstance(x, list) or x.lanes > 1 for x in [pointer, *masks])
         lanes = self.inner.lanes if varies else 1
-        masks = [mask for mask in (*masks, scope.valid if varies else None) if mask]
+        masks += [scope.valid] if varies and scope.valid else []
         if all(isinstance(mask, list) for mask in masks):
-            return _load(
-                pointer, dtype, lanes, step, list(map(all, zip(*masks, strict=True))) or None
-            )
+            known = list(map(all, zip(*masks, strict=True)))
+            return _load(pointer, dtype, lanes, step, known or None)
         return _load(pointer, dtype, lanes, step, _both(masks, code).splat(lanes))
 
 
 def _both(masks: Sequence[Any], code: Function) -> Register:
-    registers = [code.vector(m, BOOL) if isinstance(m, list) else m for m in masks if m]
+    registers = [code.vector(m, BOOL) if isinstance(m, list) else m for m in masks]
     lanes = max(register.lanes for register in registers)
     result: Register = registers[0].splat(lanes)
     for register in registers[1:]:
@@ -358,7 +358,7 @@ def _load(pointer: Register, dtype: DType, lanes: int, step: int, mask: Any) -> 
     """Elements `step` apart. The mask is None, a list of known lanes, or a register."""
     code = pointer.code
     if pointer.lanes == 1 and (step == 1 or lanes == 1):
-        return pointer.load(dtype, lanes, mask and _both([mask], code))
+        return pointer.load(dtype, lanes, None if mask is None else _both([mask], code))
     if isinstance(mask, Register):
         offsets = code.vector([lane * step for lane in range(lanes)], INDEX)
         return pointer.at(offsets, dtype).load(dtype, lanes, mask)

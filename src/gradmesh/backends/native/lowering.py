@@ -1,29 +1,54 @@
 """From one device's program to statements."""
 
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from gradmesh.backends.native import barriers, fusion, products, rules, solving, tensors  # noqa: F401
 from gradmesh.backends.native.expressions import Buffer
 from gradmesh.backends.native.frame import Frame, copying, held_type
 from gradmesh.backends.native.laziness import count_reads, should_store
-from gradmesh.backends.native.statements import Block, Choice, Statement, While, kept_by, roots
+from gradmesh.backends.native.statements import (
+    BeginOverwrite,
+    Block,
+    Choice,
+    Offset,
+    Statement,
+    While,
+    kept_by,
+    roots,
+)
 from gradmesh.backends.native.tensors import Formula, Tensor, View
-from gradmesh.ir import Equation, Program, Value, Var
-from gradmesh.primitives.boxes import DynamicUpdate
+from gradmesh.ir import Equation, Program
 from gradmesh.primitives.communication import Share
 from gradmesh.primitives.control import Loop, Switch
-from gradmesh.primitives.indexing import Scatter
 from gradmesh.primitives.tape import ReadTape
+from gradmesh.transforms.in_place import updated_inputs, updated_operands
 
 
-def lower_device(program: Program, inputs: Sequence[View], outputs: Sequence[View]) -> Block:
+def lower_device(
+    program: Program, inputs: Sequence[View], outputs: Sequence[View], phase: Buffer
+) -> Block:
     """Statements that write each output to its view, in place where that is also an input's."""
-    frame = Frame()
-    frame.writable.update((view.buffer, view) for view in outputs if view in inputs)
+    frame, given = Frame(), set(inputs)
+    frame.writable.update((view.buffer, view) for view in outputs if view in given)
     shared = set(frame.writable)
     pairs = zip(program.outputs, outputs, strict=True)
     frame.homes.update((value, view) for value, view in pairs if view.buffer not in shared)
-    return _deliver(frame, _run(frame, program, inputs), outputs, shared)
+    block = _deliver(frame, _run(frame, program, inputs), outputs, shared)
+    for position, statement in enumerate(block.statements if shared else ()):
+        if _overwrites(statement, shared):
+            block.statements.insert(position, BeginOverwrite(phase))
+            break
+    return block
+
+
+def _overwrites(statement: Statement, buffers: set[Buffer]) -> bool:
+    if isinstance(statement, While) and not buffers.isdisjoint(kept_by(statement.initial.values())):
+        return True
+    if statement.blocks:
+        return any(_overwrites(x, buffers) for block in statement.blocks for x in block.statements)
+    return not isinstance(statement, Offset) and not buffers.isdisjoint(kept_by(statement.writes))
 
 
 def _deliver(
@@ -61,17 +86,18 @@ def _finish(frame: Frame) -> Block:
 
 
 def _run(frame: Frame, program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
-    frame.values.update(zip(program.inputs, inputs, strict=True))
     reads = count_reads(program)
-    for unused in set(program.inputs).difference(reads):
-        del frame.values[unused]
+    for var, x in zip(program.inputs, inputs, strict=True):
+        if var in reads:
+            frame.values[var] = x
     for equation, dying in zip(program.equations, program.last_uses, strict=True):
         frame.source = equation.source
         operands = list(map(frame.tensor, equation.operands))
         for value in dying:
-            frame.values.pop(value, None)
+            frame.values.discard(value)
+        unused = set(dying)
         for result, x in zip(equation.results, _lower(frame, equation, operands), strict=True):
-            if result not in dying:
+            if result not in unused:
                 at_home = isinstance(x, Formula) and result in frame.homes
                 if at_home or should_store(x, reads[result]):
                     x = frame.store(x, frame.place_for(result))
@@ -87,7 +113,9 @@ def _lower(frame: Frame, equation: Equation, operands: list[Tensor]) -> Sequence
         if op.has_effects:
             operands = [frame.detached(x, frame.borrowed) for x in operands]
             frame.evict(frame.borrowed)
-        return _loop(frame, op, operands) if isinstance(op, Loop) else _switch(frame, op, operands)
+        if isinstance(op, Loop):
+            return _loop(frame, op, operands)
+        return _switch(frame, op, operands, updated_operands(equation))
     if not op.has_effects and not any(held_type(result.type).size for result in results):
         return [tensors.filled(result.type, 0) for result in results]
     if isinstance(op, ReadTape):
@@ -106,13 +134,19 @@ def _captured(frame: Frame, x: Tensor) -> Tensor:
 
 def _apart_from(frame: Frame, operands: Sequence[Tensor], updated: Iterable[int]) -> list[Tensor]:
     """Copy the small operands that read a larger one, which can then be updated in place."""
-    large = [
-        x for p in updated if isinstance(x := operands[p], View) and x.buffer in frame.writable
-    ]
+    sizes = {
+        x.buffer.root: x.size
+        for position in updated
+        if isinstance(x := operands[position], View) and x.buffer in frame.writable
+    }
     return [
-        frame.copy(y) if any(y.size < x.size and x.sources & y.sources for x in large) else y
+        frame.copy(y) if any(y.size < sizes.get(root, 0) for root in y.sources) else y
         for y in operands
     ]
+
+
+def _count_sources(operands: Iterable[Tensor]) -> Counter[Buffer]:
+    return Counter(root for x in operands for root in x.sources)
 
 
 def _add_nested(frame: Frame, statement: Statement) -> None:
@@ -129,12 +163,14 @@ def _loop(frame: Frame, op: Loop, operands: Sequence[Tensor]) -> Sequence[Tensor
     operands = _apart_from(frame, operands, range(op.carried))
     constants = operands[op.carried :]
     first: list[View] = []
+    unread = _count_sources(operands)
     for position, x in enumerate(operands[: op.carried]):
-        others = [*first, *operands[position + 1 : op.carried], *constants]
+        unread.subtract(x.sources)
         # Other strides would slow every trip, and are only worth it for an update in place.
-        in_place = _updated_input(op.body, op.body.outputs[position]) == position
+        in_place = updated_inputs(op.body)[position] == position
         suits = in_place or (isinstance(x, View) and x.is_usual)
-        first.append(frame.claim(x, others) if suits else frame.copy(x))
+        first.append(frame.claim(x, unread) if suits else frame.copy(x))
+
     body = Frame(frame)
     for x in constants:
         if isinstance(x, View):
@@ -144,29 +180,32 @@ def _loop(frame: Frame, op: Loop, operands: Sequence[Tensor]) -> Sequence[Tensor
     body.writable.update((x.buffer, x) for x in state)
     body.homes.update(zip(op.body.outputs, spares, strict=True))
     following: dict[Buffer, Buffer] = {}
+    unclaimed = {own.buffer: own for own in state}
     for own, spare, x in zip(state, spares, _run(body, op.body, [*state, *constants]), strict=True):
-        unclaimed = (
-            s
-            for s in state
-            if s.same_as(x) and s.strides == own.strides and s.buffer not in following.values()
-        )
-        following[own.buffer] = (next(unclaimed, None) or body.store(x, spare)).buffer
+        old = unclaimed.get(x.buffer) if isinstance(x, View) else None
+        if old and old.same_as(x) and old.strides == own.strides:
+            following[own.buffer] = unclaimed.pop(old.buffer).buffer
+        else:
+            following[own.buffer] = body.store(x, spare).buffer
     _finish(body)
 
     initial = {own.buffer: x.buffer for own, x in zip(state, first, strict=True)}
     aliases: dict[Buffer, Buffer] = {}
     kept = set(following.values())
-    freed = [own for own in state if own.buffer not in kept]
+    lifetimes = fusion.Lifetimes(body.block)
+    freed: dict[object, dict[View, None]] = defaultdict(dict)
+    for own in unclaimed.values():
+        freed[own.type, own.strides][own] = None
     for own, spare in zip(state, spares, strict=True):
         if spare.buffer not in kept:
             continue
-        alike = sorted(
-            (x for x in freed if (x.type, x.strides) == (own.type, own.strides)),
-            key=lambda x: x is not own,
+        alike = freed[own.type, own.strides]
+        candidates = [*[own] * (own in alike), *itertools.islice(alike, fusion.WINDOW)]
+        dead = next(
+            (x for x in candidates if lifetimes.can_overwrite(x.buffer, spare.buffer)), None
         )
-        dead = [x for x in alike if fusion.can_overwrite(body.block, x.buffer, spare.buffer)]
-        old = (dead or alike)[0]
-        freed.remove(old)
+        old = dead or candidates[0]
+        del alike[old]
         if dead:
             following[own.buffer] = aliases[spare.buffer] = old.buffer
         else:
@@ -183,39 +222,21 @@ def _loop(frame: Frame, op: Loop, operands: Sequence[Tensor]) -> Sequence[Tensor
     return [own if own.buffer in rotation else x for own, x in zip(state, first, strict=True)]
 
 
-def _updated_input(program: Program, value: Value) -> int | None:
-    """The input that a chain of updates in place would turn into `value`."""
-    for equation in reversed(program.equations):
-        if isinstance(value, Var) and value in equation.results:
-            op, position = equation.op, equation.results.index(value)
-            if isinstance(op, Switch):
-                found = _tied_operand(op, position)
-            else:
-                found = position if isinstance(op, Loop | DynamicUpdate | Scatter) else None
-            if found is None:
-                return None
-            value = equation.operands[found]
-    return next((position for position, var in enumerate(program.inputs) if var is value), None)
-
-
-def _tied_operand(op: Switch, result: int) -> int | None:
-    found = (_updated_input(branch, branch.outputs[result]) for branch in op.branches)
-    return next((position + 1 for position in found if position is not None), None)
-
-
-def _switch(frame: Frame, op: Switch, given: Sequence[Tensor]) -> Sequence[Tensor]:
+def _switch(
+    frame: Frame, op: Switch, given: Sequence[Tensor], ties: Sequence[int | None]
+) -> Sequence[Tensor]:
     """A result that some branch makes by updating an operand takes that operand's memory."""
     operands = [frame.view(given[0]), *(_captured(frame, x) for x in given[1:])]
-    ties = [_tied_operand(op, number) for number in range(len(op.branches[0].outputs))]
     operands = _apart_from(frame, operands, filter(None, ties))
     results: list[View] = []
     tied: dict[int, View] = {}
+    unread = _count_sources(operands)
     for position, type in zip(ties, op.branches[0].output_types, strict=True):
         if position is None or position in tied:
             results.append(frame.allocate(held_type(type)))
         else:
-            others = [*operands[:position], *operands[position + 1 :]]
-            operands[position] = tied[position] = frame.claim(operands[position], others)
+            unread.subtract(operands[position].sources)
+            operands[position] = tied[position] = frame.claim(operands[position], unread)
             results.append(tied[position])
     shared, blocks = roots(tied.values()), []
     for branch in op.branches:

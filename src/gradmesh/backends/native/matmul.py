@@ -1,6 +1,7 @@
 """Matrix products as register tiles, blocked for the caches (Goto and van de Geijn, 2008).
 
-Every element is summed in order of the inner index, so the blocking never changes its bits.
+The order in which an element is summed depends on the inner length alone, so neither the blocking
+nor the division among cores changes its bits.
 """
 
 from collections.abc import Iterator
@@ -9,12 +10,16 @@ from typing import Any
 
 from gradmesh.backends.native.code import POINTER, Function, Module, Register, Variable
 from gradmesh.backends.native.elementary import fma
-from gradmesh.backends.native.jit import host
+from gradmesh.backends.native.polling import Routine, RoutineWriter
 from gradmesh.backends.native.statements import Product
+from gradmesh.backends.native.target import current_target
 from gradmesh.backends.native.tensors import View
 from gradmesh.ir import BOOL, INDEX, DType
+from gradmesh.primitives.long_sums import is_long
 
 MOST_DEPTH = 384
+# A long sum is added in blocks of this many terms, which is the depth of the widest panel.
+SUM_BLOCK = 160
 # A panel of the right operand stays in the first cache, and a block of the left in the second.
 PANEL_BYTES, LEFT_BLOCK_BYTES = 41_000, 500_000
 # An only panel may be this large, so that the left operand streams row by row.
@@ -24,7 +29,7 @@ FAR_BYTES = 1024
 
 
 def lanes(dtype: DType) -> int:
-    return host().vector_bytes // dtype.itemsize
+    return current_target().vector_bytes // dtype.itemsize
 
 
 def _even(total: int, most: int) -> int:
@@ -37,14 +42,14 @@ class Blocking:
 
     def __init__(self, left: View, right: View) -> None:
         (m, k), n, size = left.shape[-2:], right.shape[-1], left.dtype.itemsize
-        registers, width = host().vector_registers, lanes(left.dtype)
+        registers, width = current_target().vector_registers, lanes(left.dtype)
         vectors = _even(-(-n // width), 4 if registers > 16 else 2)
         self.columns = vectors * width
         self.rows = _even(m, min(8 if vectors > 1 else 12, (registers - 2) // vectors - 1))
         deepest = min(MOST_DEPTH, PANEL_BYTES // (self.columns * size))
-        self.depth = _even(
-            k, ONLY_PANEL_BYTES // (self.columns * size) if n <= self.columns else deepest
-        )
+        deepest = ONLY_PANEL_BYTES // (self.columns * size) if n <= self.columns else deepest
+        self.is_long = is_long(k, left.dtype)
+        self.depth = max(1, deepest // SUM_BLOCK) * SUM_BLOCK if self.is_long else _even(k, deepest)
         tiles = _even(
             -(-m // self.rows), max(1, LEFT_BLOCK_BYTES // (size * self.depth * self.rows))
         )
@@ -57,11 +62,6 @@ class Blocking:
         self.scratch_bytes = self.right_bytes + self.packs_left * self.height * self.depth * size
 
 
-def _first(code: Function, count: int, width: int) -> Register | None:
-    """A mask for the first `count` lanes."""
-    return None if count >= width else code.vector([lane < count for lane in range(width)], BOOL)
-
-
 def _pieces(code: Function, total: int, size: int) -> Iterator[tuple[Any, int]]:
     """Emit a loop over the whole pieces, then the last one. Yields each start and size."""
     whole = total - total % size
@@ -72,18 +72,27 @@ def _pieces(code: Function, total: int, size: int) -> Iterator[tuple[Any, int]]:
         yield code.constant(whole), total - whole
 
 
-def _tile(module: Module, dtype: DType, rows: int, columns: int) -> str:
-    """`c = a @ b`, or `c += a @ b`, for one tile that stays in registers."""
+def _tile(module: Module, dtype: DType, rows: int, columns: int, restarts: bool) -> str:
+    """`c = a @ b`, or `c += a @ b`, for one tile that stays in registers.
+
+    One that `restarts` adds `c` after its own terms, and not before them.
+    """
     code = Function(module, *[POINTER] * 3, *[INDEX] * 5, BOOL)
     c, a, b, c_row, a_row, a_step, b_step, depth, adds = code.parameters
     width = lanes(dtype)
-    masks = {start: _first(code, columns - start, width) for start in range(0, columns, width)}
+    masks = {start: code.first_lanes(columns - start, width) for start in range(0, columns, width)}
     sums = {(row, start): Variable(code, dtype, width) for row in range(rows) for start in masks}
+
+    def add_earlier() -> None:
+        with code.when(adds):
+            for (row, start), total in sums.items():
+                before = c.at(c_row * row, dtype).at(start, dtype).load(dtype, width, masks[start])
+                total.set(before + total.get() if restarts else before)
+
     for total in sums.values():
         total.set(0)
-    with code.when(adds):
-        for (row, start), total in sums.items():
-            total.set(c.at(c_row * row, dtype).at(start, dtype).load(dtype, width, masks[start]))
+    if not restarts:
+        add_earlier()
     offsets = [a_row * row for row in range(rows)]
     with code.count(0, depth) as k:
         left, right = a.at(k * a_step, dtype), b.at(k * b_step, dtype)
@@ -92,8 +101,10 @@ def _tile(module: Module, dtype: DType, rows: int, columns: int) -> str:
             factor = left.at(offset, dtype).load(dtype).splat(width)
             for start, vector in vectors.items():
                 sums[row, start].set(fma(factor, vector, sums[row, start].get()))
+    if restarts:
+        add_earlier()
     for (row, start), total in sums.items():
-        c.at(c_row * row, dtype).at(start, dtype).store(total.get(), masks[start])
+        c.at(c_row * row, dtype).at(start, dtype).store(total.get(), columns - start)
     return code.finish()
 
 
@@ -104,8 +115,9 @@ def _copy_rows(
     with code.count(0, shape[0]) as row:
         into, out_of = target.at(row * stride, dtype), source.at(row * step, dtype)
         for start in range(0, shape[1], width):
-            mask = _first(code, shape[1] - start, width)
-            into.at(start, dtype).store(out_of.at(start, dtype).load(dtype, width, mask), mask)
+            mask = code.first_lanes(shape[1] - start, width)
+            vector = out_of.at(start, dtype).load(dtype, width, mask)
+            into.at(start, dtype).store(vector, shape[1] - start)
 
 
 def _transposer(module: Module, dtype: DType) -> str:
@@ -135,8 +147,8 @@ def _transposer(module: Module, dtype: DType) -> str:
 
 
 @contextmanager
-def _batches(code: Function, product: Product) -> Iterator[list[Register]]:
-    views, pointers = (product.result, product.left, product.right), code.parameters[:3]
+def _batches(pointers: list[Register], product: Product) -> Iterator[list[Register]]:
+    code, views = pointers[0].code, (product.result, product.left, product.right)
     with ExitStack() as loops:
         for axis, length in enumerate(product.result.shape[:-2]):
             index = loops.enter_context(code.count(0, length))
@@ -146,9 +158,10 @@ def _batches(code: Function, product: Product) -> Iterator[list[Register]]:
         yield pointers
 
 
-class _Emitter:
+class _Emitter(RoutineWriter):
     def __init__(self, module: Module, product: Product, tiles: dict[Any, str]) -> None:
-        self.code = Function(module, *[POINTER] * 4)
+        super().__init__(module, product.work)
+        *self._matrices, self._scratch = (self.code.parameter(POINTER) for _ in range(4))
         self.product = product
         self.dtype = product.result.dtype
         self.plan = Blocking(product.left, product.right)
@@ -163,10 +176,10 @@ class _Emitter:
     def _at(self, pointer: Register, x: View, row: Any, column: Any) -> Register:
         return pointer.at(row * x.strides[-2] + column * x.strides[-1], self.dtype)
 
-    def emit(self) -> str:
+    def emit(self) -> Routine:
         code, plan, product = self.code, self.plan, self.product
         m, k = product.left.shape[-2:]
-        with _batches(code, product) as (c, a, b):
+        with _batches(self._matrices, product) as (c, a, b):
             for inner, depth in _pieces(code, k, plan.depth):
                 for top, height in _pieces(code, m, plan.height):
                     self._block(
@@ -177,7 +190,7 @@ class _Emitter:
                         depth,
                         adds=inner > 0,
                     )
-        return code.finish()
+        return self.finish()
 
     def _block(
         self, c: Register, a: Register, b: Register, height: int, depth: int, adds: Register
@@ -186,7 +199,7 @@ class _Emitter:
         a_row, a_step = product.left.strides[-2:]
         tile_step = a_row
         if plan.packs_left:
-            packed = code.parameters[3].at(plan.right_bytes)
+            packed = self._scratch.at(plan.right_bytes)
             for top, rows in _pieces(code, height, plan.rows):
                 into = packed.at(top * depth, dtype)
                 _copy_rows(into, plan.rows, a.at(top, dtype), a_step, (depth, rows), dtype)
@@ -194,18 +207,22 @@ class _Emitter:
         for left, columns in _pieces(code, product.right.shape[-1], plan.columns):
             panel, b_step = self._panel(self._at(b, product.right, 0, left), depth, columns)
             for top, rows in _pieces(code, height, plan.rows):
-                pointers = (
-                    self._at(c, product.result, top, left),
-                    a.at(top * tile_step, dtype),
-                    panel,
-                )
+                tile = self._helper(_tile, rows, columns, plan.is_long)
                 strides = product.result.strides[-2], a_row, a_step, b_step
-                code.run(self._helper(_tile, rows, columns), *pointers, *strides, depth, adds)
+                for first, terms in _pieces(code, depth, SUM_BLOCK if plan.is_long else depth):
+                    pointers = (
+                        self._at(c, product.result, top, left),
+                        a.at(top * tile_step + first * a_step, dtype),
+                        panel.at(first * b_step, dtype),
+                    )
+                    code.run(tile, *pointers, *strides, terms, adds | (first > 0))
+            if self.poller:
+                self.poller.spend(height * depth * -(-columns // lanes(dtype)))
 
     def _panel(self, b: Register, depth: int, columns: int) -> tuple[Register, int]:
         """Some columns of the right operand with unit stride, and the step between their rows."""
         code, plan, dtype = self.code, self.plan, self.dtype
-        packed, (row_step, column_step) = code.parameters[3], self.product.right.strides[-2:]
+        packed, (row_step, column_step) = self._scratch, self.product.right.strides[-2:]
         if not plan.packs_right:
             return b, row_step
         if column_step == 1:
@@ -227,6 +244,6 @@ class _Emitter:
         return packed, plan.columns
 
 
-def emit_product(module: Module, product: Product, helpers: dict[Any, str]) -> str:
+def emit_product(module: Module, product: Product, helpers: dict[Any, str]) -> Routine:
     """A function of pointers to the result, the two operands and the scratch space."""
     return _Emitter(module, product, helpers).emit()

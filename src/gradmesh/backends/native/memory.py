@@ -4,35 +4,48 @@ import bisect
 from collections import defaultdict
 
 from gradmesh.backends.native.expressions import Buffer
-from gradmesh.backends.native.statements import Block, kept_by
+from gradmesh.backends.native.guards import GUARD_BYTES
+from gradmesh.backends.native.statements import Block, Statement, kept_by
+from gradmesh.ir.stages import is_checking
 
 ALIGNMENT = 64
 
 
 class Arena:
+    """`born` and `dying` list the buffers that each statement is the first or last to need."""
+
     def __init__(self, block: Block) -> None:
+        self.is_guarded = is_checking()
         self.offsets: dict[Buffer, int] = {}
         self.nbytes = 0
+        self.born: dict[Statement, list[Buffer]] = defaultdict(list)
+        self.dying: dict[Statement, list[Buffer]] = defaultdict(list)
+        self._margin = GUARD_BYTES * self.is_guarded
         self._gaps: list[tuple[int, int]] = []
         self._plan(block)
 
     def _plan(self, block: Block) -> None:
-        used = [
+        last: dict[Buffer, Statement] = {}
+        for statement in block.statements:
+            used = kept_by(statement.reads | statement.writes) & block.buffers
             # Sets have no order, and equal programs should get equal plans.
-            sorted(kept_by(s.reads | s.writes) & block.buffers, key=lambda buffer: buffer.number)
-            for s in block.statements
-        ]
-        dying = defaultdict(list)
-        for buffer, last in {b: number for number, own in enumerate(used) for b in own}.items():
-            dying[last].append(buffer)
-        for number, statement in enumerate(block.statements):
-            for buffer in used[number]:
-                if buffer not in self.offsets:
-                    self.offsets[buffer] = self._take(_padded(buffer))
+            for buffer in sorted(used, key=lambda buffer: buffer.number):
+                if buffer not in last:
+                    self.born[statement].append(buffer)
+                last[buffer] = statement
+        for buffer, statement in last.items():
+            self.dying[statement].append(buffer)
+        for statement in block.statements:
+            for buffer in self.born[statement]:
+                self.offsets[buffer] = self._take(self._padded(buffer)) + self._margin
             for inner in statement.blocks:
                 self._plan(inner)
-            for buffer in dying[number]:
-                self._release(self.offsets[buffer], self.offsets[buffer] + _padded(buffer))
+            for buffer in self.dying[statement]:
+                start = self.offsets[buffer] - self._margin
+                self._release(start, start + self._padded(buffer))
+
+    def _padded(self, buffer: Buffer) -> int:
+        return max(1, -(-(buffer.nbytes or 0) // ALIGNMENT)) * ALIGNMENT + 2 * self._margin
 
     def _take(self, nbytes: int) -> int:
         fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= nbytes]
@@ -55,7 +68,3 @@ class Arena:
             position -= 1
             start = gaps.pop(position)[0]
         gaps.insert(position, (start, stop))
-
-
-def _padded(buffer: Buffer) -> int:
-    return max(1, -(-(buffer.nbytes or 0) // ALIGNMENT)) * ALIGNMENT

@@ -1,38 +1,38 @@
-"""Dividing large kernels and products among the cores, for programs that have no layouts."""
+"""Planning each kernel's loops, once, and dividing large kernels and products among the cores."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gradmesh.backends.native import matmul, tensors
 from gradmesh.backends.native.code import POINTER, Function, Register
 from gradmesh.backends.native.expressions import Buffer, Node
 from gradmesh.backends.native.kernels import emit_kernel
-from gradmesh.backends.native.schedule import Level, indexed_axes, plan_loops
+from gradmesh.backends.native.schedule import indexed_axes, plan_loops, register_depth
 from gradmesh.backends.native.statements import Block, Kernel, Parallel, Product, Statement, Store
 from gradmesh.backends.native.support import WORDS, Context, word
 from gradmesh.backends.native.tensors import View
 from gradmesh.ir import BOOL, INDEX, ArrayType
 from gradmesh.layout import cuts
+from gradmesh.primitives.long_sums import doubled, is_long
 
 # A part should take about this many instructions, which is several times the cost of starting it.
 LEAST_WORK = 12_000
 
 
-def divide(block: Block, cores: int) -> None:
-    """Replace the block's large statements by parallel ones."""
-    divided: list[Statement] = []
+def plan(block: Block, cores: int) -> None:
+    """Give each kernel its loops, and replace the large statements by parallel ones."""
+    planned: list[Statement] = []
     for statement in block.statements:
         for inner in statement.blocks:
-            divide(inner, cores)
-        if isinstance(statement, Kernel) and statement.writes and statement.axes:
-            divided += _divide_kernel(statement, block, cores)
+            plan(inner, cores)
+        if isinstance(statement, Kernel):
+            planned += _plan_kernel(statement, block, cores) if statement.writes else ()
         elif isinstance(statement, Product):
-            divided.append(_divide_product(statement, block, cores))
+            planned.append(_divide_product(statement, block, cores))
         else:
-            divided.append(statement)
-    block.statements = divided
+            planned.append(statement)
+    block.statements = planned
 
 
 def team_size(block: Block) -> int:
@@ -40,50 +40,55 @@ def team_size(block: Block) -> int:
     return max((s.team for s in block.walk() if isinstance(s, Parallel)), default=0)
 
 
-def _trips(level: Level) -> int:
-    return -(-level.length // level.lanes)
-
-
-def _divide_kernel(kernel: Kernel, block: Block, cores: int) -> Iterator[Statement]:
-    levels = plan_loops(kernel)
-    work = math.prod(map(_trips, levels)) * (kernel.cost + len(kernel.stores))
-    free = [level for level in levels if not level.mask & indexed_axes(kernel)]
-    split = max(free, key=lambda level: min(_trips(level), 8 * cores), default=None)
-    count = min(cores, work // LEAST_WORK, _trips(split) if split else 1)
-    if split is None or count < 2:
-        yield kernel
-        return
-    stores, totals, strides = [], [], {}
-    for store in kernel.stores:
-        if store.buffer in kernel.unstored or store.position.step(split.axis):
-            stores.append(store)
+def _plan_kernel(kernel: Kernel, block: Block, cores: int) -> Iterator[Statement]:
+    """The kernel, and then one for each reduction that it leaves in scratch memory."""
+    kernel.loops = plan_loops(kernel)
+    free = [level for level in kernel.loops if not level.mask & indexed_axes(kernel)]
+    split = max(free, key=lambda level: min(level.trips, 8 * cores), default=None)
+    count = max(1, min(cores, kernel.work // LEAST_WORK, split.trips if split else 1))
+    totals, strides = [], {}
+    for number, store in enumerate(kernel.stores):
+        if store.buffer in kernel.unstored or not store.reduction:
             continue
-        # Each part gets a result of its own, a whole number of cache lines from the next.
-        low, high = store.position.bounds()
-        stride, itemsize = -(-(high - low) // 128) * 128, store.value.dtype.itemsize
-        partials = Buffer(count * stride * itemsize)
-        block.buffers.add(partials)
-        strides[partials] = stride * itemsize
-        stores.append(store._replace(buffer=partials, position=store.position.shifted(-low)))
-        totals.append(_total(store, stores[-1], range(0, count * stride, stride), kernel.source))
-    bounds = [(a * split.lanes, b * split.lanes) for a, b in cuts(_trips(split), (count,))]
-    yield Parallel(
-        [replace(kernel, stores=stores)],
-        cores,
-        (split.axis, bounds),
-        strides,
-        reads=kernel.reads,
-        writes=kernel.writes | set(strides),
-        source=kernel.source,
+        copies = 1 if split is None or store.position.step(split.axis) else count
+        if (widens := _is_long_in_memory(kernel, store)) or copies > 1:
+            partial, stride, total = _set_aside(store, copies, widens)
+            kernel.stores[number], total.source = partial, kernel.source
+            block.buffers.add(partial.buffer)
+            kernel.writes.add(partial.buffer)
+            strides[partial.buffer] = stride * (copies > 1)
+            totals.append(total)
+    if split is None or count == 1:
+        yield kernel
+    else:
+        bounds = [(a * split.lanes, b * split.lanes) for a, b in cuts(split.trips, (count,))]
+        accesses: Any = {"reads": kernel.reads, "writes": kernel.writes, "source": kernel.source}
+        yield Parallel([kernel], cores, (split.axis, bounds), strides, **accesses)
+    for total in totals:
+        yield from _plan_kernel(total, block, cores)
+
+
+def _is_long_in_memory(kernel: Kernel, store: Store) -> bool:
+    """Whether a sum comes back to each element many times, as one down columns does."""
+    outer = kernel.loops[: register_depth(store, kernel.loops)]
+    visits = math.prod(level.length for level in outer if not store.position.step(level.axis))
+    return store.reduction == "add" and not store.dynamic and is_long(visits, store.value.dtype)
+
+
+def _set_aside(store: Store, copies: int, widens: bool) -> tuple[Store, int, Kernel]:
+    """The reduction into scratch memory, the bytes between its copies, and their combination."""
+    dtype = doubled(store.value.dtype) if widens else store.value.dtype
+    low, high = store.position.bounds()
+    # Copies lie a whole number of cache lines apart.
+    stride = -(-(high - low) // 128) * 128
+    scratch, position = Buffer(copies * stride * dtype.itemsize), store.position.shifted(-low)
+    partial = Store(scratch, position, Node("convert", dtype, [store.value]), store.reduction)
+    terms = [Node("load", dtype, (), scratch, position.shifted(n * stride)) for n in range(copies)]
+    value = Node("convert", store.value.dtype, [tensors.combined(store.reduction, terms)])
+    total = Kernel(
+        [axis for axis, _ in position.terms], [Store(store.buffer, store.position, value)]
     )
-    yield from totals
-
-
-def _total(store: Store, partial: Store, offsets: Sequence[int], source: str) -> Kernel:
-    dtype = store.value.dtype
-    terms = [Node("load", dtype, (), partial.buffer, partial.position.shifted(n)) for n in offsets]
-    total = Store(store.buffer, store.position, tensors.combined(store.reduction, terms))
-    return Kernel([axis for axis, _ in store.position.terms], [total], source=source)
+    return partial, stride * dtype.itemsize, total
 
 
 def _divide_product(product: Product, block: Block, cores: int) -> Statement:
@@ -94,7 +99,7 @@ def _divide_product(product: Product, block: Block, cores: int) -> Statement:
     options = [(axis, length, 1) for axis, length in enumerate(batch)]
     options += sorted([(-2, rows, 2), (-1, columns, 2 * width)], key=lambda option: -option[1])
     axis, length, unit = max(options, key=lambda option: min(option[1] // option[2], 4 * cores))
-    count = min(cores, result.size * left.shape[-1] // (width * LEAST_WORK), length // unit)
+    count = min(cores, product.work // LEAST_WORK, length // unit)
     if count < 2:
         return product
 
@@ -112,7 +117,9 @@ def _divide_product(product: Product, block: Block, cores: int) -> Statement:
         block.buffers.add(scratch)
         parts.append(Product(part(result, *interval), a, b, scratch))
     writes = product.writes - {product.scratch} | {own.scratch for own in parts}
-    return Parallel(parts, cores, reads=product.reads, writes=writes, source=product.source)
+    return Parallel(
+        parts, cores, whole=result, reads=product.reads, writes=writes, source=product.source
+    )
 
 
 def emit_parallel(
@@ -136,16 +143,16 @@ def emit_parallel(
             with task.when(thread.equals(number)):
                 views = part.result, part.left, part.right
                 addresses = [argument(x.buffer).at(x.offset, x.dtype) for x in views]
-                name = matmul.emit_product(code.module, part, helpers)
-                task.run(name, *addresses, argument(part.scratch))
+                routine = matmul.emit_product(code.module, part, helpers)
+                routine.call(task.parameters[0], [*addresses, argument(part.scratch)])
         elif statement.split:
             axis, bounds = statement.split
-            name, buffers = emit_kernel(code.module, part, axis)
+            routine, buffers = emit_kernel(code.module, part, axis)
             for own, interval in enumerate(bounds):
                 with task.when(thread.equals(own)):
                     addresses = [argument(b).at(own * statement.strides.get(b, 0)) for b in buffers]
-                    task.run(name, *interval, *addresses)
-    task.give(task.constant(False, BOOL))
+                    routine.call(task.parameters[0], [*interval, *addresses])
+    task.succeed()
 
     arguments, team = code.stack(f"[{len(positions)} x ptr]"), word(context, WORDS)
     for buffer, position in positions.items():

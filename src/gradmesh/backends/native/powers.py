@@ -38,7 +38,7 @@ _SHORTCUTS: dict[float, Callable[[Register], Register]] = {
     -1.5: lambda x: 1 / _root(x) / abs(x),
     -1: lambda x: 1 / x,
     -0.5: lambda x: 1 / _root(x),
-    0.5: _root,
+    0.5: sqrt,
     1: lambda x: x,
     1.5: lambda x: _root(x) * abs(x),
     2: lambda x: x * x,
@@ -114,6 +114,11 @@ def _integer_power(x: Register, y: Register) -> Register:
         base.set(x * x)
         remaining.set(y >> 1)
     return result.get()
+
+
+def power_by_scalar(x: Register, y: Register) -> Register:
+    """NumPy takes a square root where one exponent of a half serves all elements."""
+    return power(x, y) if y.number is not None else y.equals(0.5).select(sqrt(x), power(x, y))
 
 
 def power(x: Register, y: Register) -> Register:

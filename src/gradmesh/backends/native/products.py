@@ -7,10 +7,15 @@ from gradmesh.backends.native.expressions import Index
 from gradmesh.backends.native.frame import Frame
 from gradmesh.backends.native.statements import Product, roots
 from gradmesh.backends.native.tensors import Tensor, View
+from gradmesh.backends.storage import row_major
 from gradmesh.ir import ArrayType, Var
 from gradmesh.ir.types import FLOAT32, FLOAT64
 from gradmesh.primitives.dot import Dot, Labels
+from gradmesh.primitives.long_sums import is_long
 from gradmesh.primitives.reduction import Reduce
+
+# The blocks of a long sum form a chain of their own, which this many terms keep short.
+PIECE = 128 * matmul.SUM_BLOCK
 
 
 class _Operand:
@@ -80,9 +85,31 @@ def _dot(op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor | N
         output.tensor = frame.allocate(result.type, tensors.ordered_strides(result.shape, order))
     c = output.matrices(batch, rows, columns)
     assert c is not None
+    (_in_pieces if is_long(k, c.dtype) and k > PIECE else _multiply)(frame, a, b, c)
+    return output.tensor
+
+
+def _multiply(frame: Frame, a: View, b: View, c: View) -> None:
     scratch = frame.scratch(matmul.Blocking(a, b).scratch_bytes)
     frame.add(Product(c, a, b, scratch, reads=roots([a, b]), writes=roots([c, scratch])))
-    return output.tensor
+
+
+def _in_pieces(frame: Frame, a: View, b: View, c: View) -> None:
+    """Cut the inner axis into a batch of products, and sum their results."""
+    whole, rest = divmod(a.shape[-1], PIECE)
+    type = c.type.with_shape((whole + bool(rest), *c.shape))
+    partial = frame.allocate(type, row_major(type.shape))
+
+    def pieces(x: View, axis: int, first: int, count: int, length: int) -> View:
+        shape, stride = [count, *x.shape], PIECE * x.strides[axis]
+        shape[axis] = length
+        strides = (stride, *x.strides)
+        return View(x.type.with_shape(tuple(shape)), x.buffer, strides, x.offset + first * stride)
+
+    for run in [(0, whole, PIECE), (whole, 1, rest)][: 1 + bool(rest)]:
+        results = rules.part(partial, 0, *run[:2])
+        _multiply(frame, pieces(a, -1, *run), pieces(b, -2, *run), results)
+    rules.reduce_into(frame, "add", partial, [0], c, fixed_order=True)
 
 
 def _loop_outside(frame: Frame, x: Tensor) -> Frame | None:

@@ -50,7 +50,10 @@ def _elementwise(op: Elementwise, frame: Frame, result: Var, *operands: Tensor) 
     if op.name == "pow" and result.dtype.kind == "i":
         return _integer_power(op, frame, result, *operands)
     cost = instructions(op.name) * (6 if operands[-1].dtype.kind == "c" else 1)
-    return tensors.mapped(op.name, result.type, operands, cost)
+    by_scalar = (
+        op.name == "pow" and result.dtype.kind == "f" and operands[1].size == 1 < result.type.size
+    )
+    return tensors.mapped("pow by scalar" if by_scalar else op.name, result.type, operands, cost)
 
 
 def _test(name: str, x: Tensor, number: int) -> Tensor:
@@ -135,7 +138,7 @@ def _window(op: Window, frame: Frame, result: Var, x: Tensor) -> Tensor:
     return tensors.windowed(x, op.spans)
 
 
-def _part(x: View, axis: int, start: int, size: int) -> View:
+def part(x: View, axis: int, start: int, size: int) -> View:
     type = ArrayType((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype)
     return View(type, x.buffer, x.strides, x.offset + start * x.strides[axis])
 
@@ -148,7 +151,7 @@ def _concatenate(op: Concatenate, frame: Frame, result: Var, *pieces: Tensor) ->
         return tensors.joined(pieces, op.axis, result.shape)
     whole = frame.place_for(result)
     for piece, (start, stop) in zip(pieces, op.intervals([x.type for x in pieces]), strict=True):
-        frame.store(piece, _part(whole, op.axis, start, stop - start))
+        frame.store(piece, part(whole, op.axis, start, stop - start))
     return whole
 
 
@@ -246,12 +249,12 @@ def _memory(x: Tensor) -> frozenset[Buffer]:
 def _run_of(frame: Frame, x: View, axis: int, start: Tensor, size: int) -> View:
     first = start.at(())
     if first.op == "constant":
-        return _part(x, axis, int(first.detail), size)
+        return part(x, axis, int(first.detail), size)
     count, pointer = frame.view(start), Buffer(root=x.buffer.root)
     stride = x.strides[axis] * x.dtype.itemsize
     offset = Offset(pointer, x.buffer, count, stride, reads=roots([count]), writes=roots([x]))
     frame.add(offset, early=True)
-    return _part(View(x.type, pointer, x.strides, x.offset), axis, 0, size)
+    return part(View(x.type, pointer, x.strides, x.offset), axis, 0, size)
 
 
 def _box_of(

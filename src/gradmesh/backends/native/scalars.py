@@ -12,11 +12,11 @@ from gradmesh.backends.native import (
     division,
     elementary,
     floats,
-    jit,
     powers,
     trigonometry,
 )
 from gradmesh.backends.native.code import Register, type_name
+from gradmesh.backends.native.target import current_target
 from gradmesh.ir import BOOL, INDEX, DType
 from gradmesh.ir.types import BFLOAT16, FLOAT32, FLOAT64, HALVES
 from gradmesh.primitives.precision import real_dtype
@@ -106,6 +106,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sinh": elementary.sinh,
     "cosh": elementary.cosh,
     "tanh": elementary.tanh,
+    "sech_squared": elementary.sech_squared,
     "asinh": elementary.asinh,
     "acosh": elementary.acosh,
     "atanh": elementary.atanh,
@@ -118,6 +119,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "atan2": trigonometry.atan2,
     "hypot": trigonometry.hypot,
     "pow": powers.power,
+    "pow by scalar": powers.power_by_scalar,
     "threefry": _threefry,
 }
 
@@ -165,7 +167,7 @@ def convert(x: Register, dtype: DType) -> Register:
 
 def _converts_halves() -> bool:
     """Elsewhere LLVM would call helpers that this process need not have."""
-    return not jit.host().is_x86 or "+f16c" in jit.host().features.split(",")
+    return not current_target().is_x86 or current_target().has("f16c")
 
 
 def _widen_by_bits(half: Register) -> Register:

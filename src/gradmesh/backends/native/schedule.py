@@ -3,11 +3,10 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from gradmesh.backends.native.expressions import Affine, Axis, Guard
-from gradmesh.backends.native.jit import host
-from gradmesh.backends.native.statements import Kernel
+from gradmesh.backends.native.statements import Kernel, Level, Store
+from gradmesh.backends.native.target import current_target
 from gradmesh.layout import Interval
 from gradmesh.primitives.precision import real_dtype
 
@@ -15,15 +14,6 @@ from gradmesh.primitives.precision import real_dtype
 CODE_BUDGET = 1500
 # A transposing kernel works through its innermost loop in strips this wide.
 STRIP = 64
-
-
-class Level(NamedTuple):
-    """One loop. It stands for `axis`, and for the axes in `mask` that were merged into it."""
-
-    axis: Axis
-    length: int
-    mask: int
-    lanes: int = 1
 
 
 def plan_loops(kernel: Kernel) -> list[Level]:
@@ -37,7 +27,7 @@ def plan_loops(kernel: Kernel) -> list[Level]:
         if kernel.serial:
             free = [level for level in free if level.axis.number > kernel.serial.number]
         vector = max(free[::-1], key=lambda level: min(level.length, 4), default=None)
-        lanes = lanes if kernel.serial else host().vector_bytes // 4
+        lanes = lanes if kernel.serial else current_target().vector_bytes // 4
     else:
         levels.sort(key=lambda level: -sum(abs(x.step(level.axis)) for x in accesses))
         levels = _merged(levels, kernel)
@@ -59,6 +49,11 @@ def plan_loops(kernel: Kernel) -> list[Level]:
         return levels
     levels.remove(vector)
     return [*levels, vector._replace(lanes=min(lanes, 1 << (vector.length - 1).bit_length()))]
+
+
+def register_depth(store: Store, levels: Sequence[Level]) -> int:
+    """From this depth on, loops do not move a reduction's position, so it stays in a register."""
+    return max((n + 1 for n, x in enumerate(levels) if store.position.step(x.axis)), default=0)
 
 
 def indexed_axes(kernel: Kernel) -> int:
@@ -84,7 +79,7 @@ def transposes(kernel: Kernel, levels: Sequence[Level]) -> bool:
 def _lanes(kernel: Kernel) -> int:
     sizes = [real_dtype(x.dtype).itemsize for x in kernel.nodes if x.axes and x.dtype.kind in "fc"]
     sizes = sizes or [store.value.dtype.itemsize for store in kernel.stores]
-    return max(2, min(32, host().vector_bytes // min(sizes)))
+    return max(2, min(32, current_target().vector_bytes // min(sizes)))
 
 
 def _merged(levels: Sequence[Level], kernel: Kernel) -> list[Level]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradmesh.backends.native.expressions import Affine, Axis, Buffer, Node, reachable
 from gradmesh.backends.native.scalars import FUNCTIONS
+from gradmesh.backends.native.target import current_target
 from gradmesh.backends.native.tensors import View
 from gradmesh.ir import Primitive
 from gradmesh.layout import Interval
@@ -25,6 +27,11 @@ class Statement:
     @property
     def blocks(self) -> Sequence[Block]:
         return ()
+
+    @property
+    def work(self) -> int:
+        """About how many instructions one run takes, apart from those of nested blocks."""
+        return 16
 
     def must_follow(self, earlier: Statement) -> bool:
         return not (
@@ -76,6 +83,19 @@ class Store(NamedTuple):
     dynamic: Sequence[Node] = ()
 
 
+class Level(NamedTuple):
+    """One loop of a kernel. It stands for `axis`, and for the axes in `mask` merged into it."""
+
+    axis: Axis
+    length: int
+    mask: int
+    lanes: int = 1
+
+    @property
+    def trips(self) -> int:
+        return -(-self.length // self.lanes)
+
+
 def instructions(op: str) -> int:
     return 20 if op in FUNCTIONS else 7 if op in ("divide", "sqrt") else 1
 
@@ -88,6 +108,7 @@ class Kernel(Statement):
         fixed_order: Whether sums must be taken in an order that depends on the axes alone.
         unstored: Buffers that no other statement reads, whose values stay in registers.
         serial: An axis along which the one store writes its running reduction.
+        loops: From outermost to innermost, once they are planned. Only the last has several lanes.
     """
 
     axes: Sequence[Axis]
@@ -95,6 +116,7 @@ class Kernel(Statement):
     fixed_order: bool = False
     unstored: set[Buffer] = field(default_factory=set)
     serial: Axis | None = None
+    loops: Sequence[Level] = ()
 
     def __post_init__(self) -> None:
         self.nodes = list(reachable(x for s in self.stores for x in (s.value, *s.dynamic)))
@@ -106,7 +128,11 @@ class Kernel(Statement):
     @property
     def cost(self) -> int:
         """About how many instructions one trip takes."""
-        return sum(instructions(node.op) for node in self.nodes if node.axes)
+        return sum(instructions(node.op) for node in self.nodes if node.axes) + len(self.stores)
+
+    @property
+    def work(self) -> int:
+        return math.prod(level.trips for level in self.loops) * self.cost
 
 
 @dataclass(eq=False)
@@ -118,6 +144,11 @@ class Product(Statement):
     right: View
     scratch: Buffer
 
+    @property
+    def work(self) -> int:
+        lanes = current_target().vector_bytes // self.result.dtype.itemsize
+        return self.result.size * self.left.shape[-1] // lanes
+
 
 @dataclass(eq=False)
 class Parallel(Statement):
@@ -126,12 +157,25 @@ class Parallel(Statement):
     Attributes:
         split: The kernel's loop that is cut, and each thread's range.
         strides: For buffers of which each thread has its own part, the bytes between parts.
+        whole: The result of which each product writes a part.
     """
 
     parts: Sequence[Kernel | Product]
     team: int
     split: tuple[Axis, Sequence[Interval]] | None = None
     strides: dict[Buffer, int] = field(default_factory=dict)
+    whole: View | None = None
+
+    @property
+    def work(self) -> int:
+        return sum(part.work for part in self.parts)
+
+
+@dataclass(eq=False)
+class BeginOverwrite(Statement):
+    """Fail if Ctrl-C has halted the call; otherwise make Ctrl-C wait from here on."""
+
+    phase: Buffer
 
 
 @dataclass(eq=False)

@@ -4,7 +4,6 @@ Functions that can fail return whether they did. The cause is then in the thread
 """
 
 import ctypes
-import mmap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import Any
 
 from gradmesh.backends.native import disk, jit
 from gradmesh.backends.native.code import BYTE, INT32, POINTER, Function, Module, Register, Variable
+from gradmesh.backends.native.target import current_target
 from gradmesh.ir import BOOL, INDEX
 
 # Python gets this often a chance to run signal handlers and to notice a stall.
@@ -31,9 +31,21 @@ class Context(IntEnum):
 
 
 class Tape(IntEnum):
-    """A tape's header. `TABLE` lists its chunks, of which those from `RESIDENT` on are in files."""
+    """A tape's header. `TABLE` has its chunks' addresses, or from `RESIDENT` on, file offsets."""
 
-    LENGTH, TABLE, CHUNKS, RESIDENT, CURRENT = range(5)
+    LENGTH, TABLE, CHUNKS, RESIDENT = range(4)
+
+
+class FileWindow(IntEnum):
+    """The one spilled chunk that a statement has mapped: its tape's header, number and address."""
+
+    TAPE, CHUNK, ADDRESS = range(3)
+
+
+class Phase(IntEnum):
+    """How far a call is with the arrays that it overwrites. It leaves `INTACT` only once."""
+
+    INTACT, OVERWRITING, HALTED = range(3)
 
 
 class Worker(IntEnum):
@@ -49,7 +61,7 @@ class State(IntEnum):
 class Request(IntEnum):
     """What a call into Python asks for. Numbers from 0 up are a program's own operations."""
 
-    POLL, STALLED, GROW = -1, -2, -3
+    POLL, STALLED, GROW, MAP, OVERRUN = range(-1, -6, -1)
 
 
 # Contexts and workers are this many words apart, so that no two share a cache line.
@@ -78,19 +90,15 @@ def is_aborted(context: Register) -> Any:
     return _acquire(word(context, Context.ABORT).load(POINTER)).differs(0)
 
 
-def _fail_if(failed: Register) -> None:
-    with failed.code.when(failed):
-        failed.code.give(failed.code.constant(True, BOOL))
-
-
-def _succeed(code: Function) -> None:
-    code.give(code.constant(False, BOOL))
-
-
 def clock(code: Function) -> Any:
     parts = code.stack("[2 x i64]")
     code.call("clock_gettime", [code.constant(time.CLOCK_MONOTONIC, INT32), parts], INT32)
     return parts.load() * 10**9 + word(parts, 1).load()
+
+
+def fill(start: Register, byte: int, nbytes: Register | int) -> None:
+    code = start.code
+    code.run("llvm.memset", start, code.constant(byte, BYTE), nbytes, code.constant(False, BOOL))
 
 
 def _call_python(module: Module) -> None:
@@ -122,12 +130,12 @@ def call_python(context: Register, request: int, first: Any = 0, second: Any = 0
 def _poll(module: Module) -> None:
     code = Function(module, POINTER, INDEX, INDEX, INDEX, result=BOOL)
     context, request, first, second = code.parameters
-    _fail_if(is_aborted(context))
+    code.fail_if(is_aborted(context))
     now, last = clock(code), word(context, Context.LAST_POLL)
     with code.when(now - last.load() > POLL_NANOSECONDS):
         last.store(now)
         code.give(code.call("gm_call_python", [context, request, first, second], BOOL))
-    _succeed(code)
+    code.succeed()
     code.finish("gm_poll")
 
 
@@ -141,7 +149,7 @@ def _patiently(code: Function, spins: Register) -> Iterator[tuple[str, Any, Any]
         test = code.place()
         count = tries.get()
         tries.set(count + 1)
-        if jit.host().is_x86:
+        if current_target().is_x86:
             code.run("llvm.x86.sse2.pause")
         with code.when(count >= spins):
             now = clock(code)
@@ -173,41 +181,59 @@ def _barrier(module: Module) -> None:
         with _patiently(code, word(context, Context.SPINS).load()) as (leave, test, waited):
             with code.appending(test), code.when(_acquire(flag) >= epoch):
                 code.leave(leave)
-            _fail_if(code.call("gm_poll", [context, int(Request.STALLED), timeout, waited], BOOL))
+            code.fail_if(
+                code.call("gm_poll", [context, int(Request.STALLED), timeout, waited], BOOL)
+            )
             _doze(code, waited)
-    _succeed(code)
+    code.succeed()
     code.finish("gm_barrier")
 
 
 def _tape_entry(module: Module) -> None:
     """The address of an entry, or null. Entries that come into being on the way are zeroed."""
-    code = Function(module, POINTER, POINTER, INDEX, INDEX, INDEX, BOOL, result=POINTER)
-    context, header, position, nbytes, shift, overwritten = code.parameters
+    code = Function(module, *[POINTER] * 3, INDEX, INDEX, INDEX, BOOL, result=POINTER)
+    context, header, window, position, nbytes, shift, overwritten = code.parameters
+    start = Variable(code, POINTER)
+
+    def request(what: Request, subject: Register) -> None:
+        with code.when(
+            call_python(context, what, subject.cast("ptrtoint", INDEX), nbytes << shift)
+        ):
+            code.give(code.constant(0, POINTER))
+
     with code.forever():
         length = header.load()
         current = (position < length).select(position, length)
         chunk = current >> shift
         with code.when(chunk >= word(header, Tape.CHUNKS).load(), rarely=True):
-            address = header.cast("ptrtoint", INDEX)
-            with code.when(call_python(context, Request.GROW, address, nbytes << shift)):
-                code.give(code.constant(0, POINTER))
-        table, before = word(header, Tape.TABLE).load(POINTER), word(header, Tape.CURRENT).load()
-        with code.when(chunk.differs(before), rarely=True):
-            word(header, Tape.CURRENT).store(chunk)
-            with code.when(before >= word(header, Tape.RESIDENT).load()):
-                # A file keeps its pages' contents, so this only lets them leave the process.
-                left, advice = table.at(before, INDEX), code.constant(mmap.MADV_DONTNEED, INT32)
-                code.call("madvise", [left.load(POINTER), nbytes << shift, advice], INT32)
-        entry = table.at(chunk, INDEX).load(POINTER).at((current - (chunk << shift)) * nbytes)
+            request(Request.GROW, header)
+        start.set(word(header, Tape.TABLE).load(POINTER).at(chunk, INDEX).load(POINTER))
+        with code.when(chunk >= word(header, Tape.RESIDENT).load(), rarely=True):
+            mapped = word(window, FileWindow.CHUNK)
+            with code.when(window.load(POINTER).differs(header) | mapped.load().differs(chunk)):
+                window.store(header)
+                mapped.store(chunk)
+                request(Request.MAP, window)
+            start.set(word(window, FileWindow.ADDRESS).load(POINTER))
+        entry = start.get().at((current - (chunk << shift)) * nbytes)
         arrived = current.equals(position)
         with code.when(current.equals(length)):
             header.store(length + 1)
             with code.when(~(arrived & overwritten)):
-                zero, volatile = code.constant(0, BYTE), code.constant(False, BOOL)
-                code.run("llvm.memset", entry, zero, nbytes, volatile)
+                fill(entry, 0, nbytes)
         with code.when(arrived):
             code.give(entry)
     code.finish("gm_tape_entry")
+
+
+def _enter_phase(module: Module) -> None:
+    """Move a call to a `Phase` unless it has left the first, and return the one that it is in."""
+    code = Function(module, POINTER, INDEX, result=INDEX)
+    phase, wanted = code.parameters
+    outcome = code.emit(f"cmpxchg {phase}, i64 {Phase.INTACT:d}, {wanted} seq_cst seq_cst", INDEX)
+    before = code.emit(f"extractvalue {{i64, i1}} {outcome.text}, 0", INDEX)
+    code.give(before.equals(Phase.INTACT).select(wanted, before))
+    code.finish("gm_enter_phase")
 
 
 def _record(module: Module) -> None:
@@ -289,7 +315,17 @@ def _launch(module: Module) -> None:
     code.finish("gm_launch")
 
 
-_FUNCTIONS = (_call_python, _poll, _barrier, _tape_entry, _record, _serve, _signal, _launch)
+_FUNCTIONS = (
+    _call_python,
+    _poll,
+    _barrier,
+    _tape_entry,
+    _enter_phase,
+    _record,
+    _serve,
+    _signal,
+    _launch,
+)
 
 
 def _assembled() -> bytes:
@@ -309,6 +345,9 @@ class Support:
         address, integer = ctypes.c_void_p, ctypes.c_int64
         self.serve = ctypes.CFUNCTYPE(None, address)(self.symbols["gm_serve"])
         self.signal = ctypes.CFUNCTYPE(None, address, integer)(self.symbols["gm_signal"])
+        self.enter_phase = ctypes.CFUNCTYPE(integer, address, integer)(
+            self.symbols["gm_enter_phase"]
+        )
         launcher = ctypes.CFUNCTYPE(integer, address, address, ctypes.py_object)
         self.launch = launcher(self.symbols["gm_launch"])
 

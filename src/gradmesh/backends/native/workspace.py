@@ -1,4 +1,4 @@
-"""The memory that one call of a compiled program works in."""
+"""The contexts and mailboxes that one call of a compiled program works with."""
 
 import ctypes
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import numpy as np
 from gradmesh.backends.native import crew
 from gradmesh.backends.native.host import Host
 from gradmesh.backends.native.image import Image, Source
+from gradmesh.backends.native.scratch import Scratch, idle_scratch
 from gradmesh.backends.native.support import MOST_EVENTS, WORDS, Context, support
 from gradmesh.errors import PeerFailure
 from gradmesh.ir import NDArray
@@ -30,7 +31,11 @@ class Workspace:
         self.host = Host(source, image)
         self._others = max(count, image.team) - 1
         self._cores = source.lowered.mesh.local_cores
-        self._spilling = [chunks for chunks in self.host.chunks if chunks.is_used]
+        self._taping = [chunks for chunks in self.host.chunks if chunks.is_used]
+        self._arena_bytes = [own.arena_bytes for own in image.threads]
+        self._idle_scratch = idle_scratch[source.lowered.mesh]
+        # That of the scratch memory whose addresses the contexts and tapes hold.
+        self._stamp: object = None
         self._memory: list[NDArray] = []
         self._contexts = self._words(WORDS * (count + image.team)).reshape(-1, WORDS)
         self._address = self._contexts.ctypes.data
@@ -41,12 +46,10 @@ class Workspace:
             self._words(1 + 2 * len(own.timed) + 3 * MOST_EVENTS * bool(own.timed))
             for own in image.threads
         ]
-        arenas = [self._words(own.arena_bytes // 8) for own in image.threads]
         fields = self._contexts.T
         fields[Context.ENTRY, :count] = entries
         fields[Context.THREAD] = [*range(count), *range(image.team)]
         fields[Context.THREADS] = [count] * count + [image.team] * image.team
-        fields[Context.ARENA, :count] = [arena.ctypes.data for arena in arenas]
         fields[Context.TAPES, :count] = [chunks.address for chunks in self.host.chunks]
         fields[Context.TIMINGS, :count] = [own.ctypes.data for own in self.timings]
         fields[Context.MAILBOXES] = mailboxes.ctypes.data
@@ -59,8 +62,23 @@ class Workspace:
         self._memory.append(crew.aligned(8 * count).view(np.int64))
         return self._memory[-1]
 
+    def _move_into(self, scratch: Scratch) -> None:
+        for thread, nbytes in enumerate(self._arena_bytes):
+            self._contexts[thread, Context.ARENA] = scratch.arena(thread, nbytes)
+        for chunks in self._taping:
+            chunks.forget()
+        self._stamp = scratch.stamp
+
     def run(self, arrays: tuple[NDArray, ...]) -> None:
         """Run on the inputs' and outputs' blocks. After an exception, the workspace is spent."""
+        try:
+            scratch = self._idle_scratch.pop()
+        except IndexError:
+            scratch = Scratch()
+        if scratch.stamp is not self._stamp:
+            self._move_into(scratch)
+        for chunks in self._taping:
+            chunks.scratch = scratch
         workers = crew.borrow(self._others) if self._others else None
         try:
             if self._cores:
@@ -71,12 +89,16 @@ class Workspace:
         finally:
             if workers:
                 crew.idle.append(workers)
-            for chunks in self._spilling:
+            for chunks in self._taping:
                 chunks.finish_call()
         if failed:
             if self.host.post:
-                _abandoned.append((self._memory, arrays))
+                _abandoned.append((self._memory, scratch, arrays))
+            else:
+                # The traceback would keep what may be all of the machine's memory.
+                scratch.release()
             raise min(self._errors(), key=lambda error: type(error) is PeerFailure)
+        self._idle_scratch.append(scratch)
 
     def _errors(self) -> list[BaseException]:
         errors = []
@@ -86,6 +108,4 @@ class Workspace:
                 ctypes.pythonapi.PyErr_Restore(*map(ctypes.c_void_p, fetched))
             except BaseException as error:
                 errors.append(error)
-        for chunks in self.host.chunks:
-            chunks.release()
         return errors

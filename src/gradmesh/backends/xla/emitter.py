@@ -17,6 +17,7 @@ from gradmesh.backends.xla.rules import lower
 from gradmesh.backends.xla.shapes import fit
 from gradmesh.backends.xla.status import Explanation, Status
 from gradmesh.backends.xla.tapes import Capacities
+from gradmesh.errors import raised_at
 from gradmesh.ir import INDEX, ArrayType, Equation, Shape, Value
 from gradmesh.ir.program import Literal
 from gradmesh.ir.types import is_inexact
@@ -46,6 +47,7 @@ class Emitter:
         self.explanations: dict[int, Explanation] = {HOST_FAILURE: host.error}
         self.host_calls = 0
         self.checks = 0
+        self._source = ""
 
     def begin(self, device: Array) -> None:
         self.device = device
@@ -61,6 +63,7 @@ class Emitter:
 
     def apply(self, equation: Equation, operands: Sequence[Array]) -> Sequence[Array]:
         op, types = equation.op, [result.type for result in equation.results]
+        self._source = equation.source
         if isinstance(op, Callback) and op.function is None:
             return []
         if isinstance(op, NewTape):
@@ -131,8 +134,8 @@ class Emitter:
     def _raise_if(
         self, condition: Array, explanation: Explanation, detail: Array | int = 0
     ) -> None:
-        code = len(self.explanations) + 1
-        self.explanations[code] = explanation
+        code, source = len(self.explanations) + 1, self._source
+        self.explanations[code] = lambda detail: raised_at(source, explanation(detail))
         self._fail(condition, code, detail)
 
     def _access(

@@ -56,7 +56,9 @@ def _remainder(x: Array, y: Array) -> Array:
 
 def _power(x: Array, y: Array) -> Array:
     if x.dtype.kind not in "iu":
-        return jnp.power(x, y)
+        # NumPy takes a square root where one exponent of a half serves all elements.
+        is_root = y == 0.5 if y.size == 1 and x.dtype.kind == "f" else False
+        return jnp.where(is_root, jnp.sqrt(x), jnp.power(x, y))
     # JAX looks at only six bits of an integer exponent.
     x, y = jnp.broadcast_arrays(x, y)
 
@@ -70,6 +72,11 @@ def _power(x: Array, y: Array) -> Array:
 def _sigmoid(x: Array) -> Array:
     decay = jnp.exp(-jnp.abs(x))
     return jnp.where(x < 0, decay, 1) / (1 + decay)
+
+
+def _sech_squared(x: Array) -> Array:
+    decay = jnp.exp(-2 * jnp.abs(x))
+    return 4 * decay / jnp.square(1 + decay)
 
 
 def _log1p(x: Array) -> Array:
@@ -119,6 +126,7 @@ _OWN: dict[str, Callable[..., Array]] = {
     "floor_divide": _floor_divide,
     "pow": _power,
     "remainder": _remainder,
+    "sech_squared": _sech_squared,
     "sigmoid": _sigmoid,
     "sign": lambda x: jnp.where(x == 0, 0, jnp.sign(x)),
     "threefry": _threefry,

@@ -1,0 +1,53 @@
+"""The processor that code is generated for."""
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+# What `GRADMESH_TARGET` may name: LLVM's processor, the features it implies, and its vector bytes.
+NAMED = {
+    "sse2": ("x86-64", ["+sse2"], 16),
+    "avx2": ("x86-64-v3", ["+avx2", "+fma", "+f16c"], 32),
+    "avx512": ("x86-64-v4", ["+avx512f", "+avx512bw", "+avx512dq", "+avx512vl", "+f16c"], 64),
+}
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+
+def current_target() -> Target:
+    return _target(os.environ.get("GRADMESH_TARGET", ""))
+
+
+@cache
+def _target(name: str) -> Target:
+    features = llvm.get_host_cpu_features().flatten()
+    present = features.split(",")
+    width = 64 if "+avx512f" in present else 32 if "+avx" in present else 16
+    host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, width)
+    if not name:
+        return host
+    if name not in NAMED:
+        raise ValueError(f"GRADMESH_TARGET needs one of {list(NAMED)}, got {name!r}")
+    cpu, needed, width = NAMED[name]
+    if set(needed) <= set(present):
+        return Target(host.triple, cpu, ",".join(needed), width)
+    # The loops and tiles are those of the named target, and LLVM splits their vectors.
+    return host._replace(vector_bytes=width)
