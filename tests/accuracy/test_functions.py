@@ -31,6 +31,8 @@ def test_constant_exponents(exponent, dtype):
     got = gm.compile(lambda x: native("pow")(x, dtype(exponent)))(x)
     with np.errstate(all="ignore"):
         exact = x.astype(LONG) ** np.full(x.shape, exponent, LONG)
+        # NumPy takes a square root for this one, which differs at -0 and at minus infinity.
+        exact = np.sqrt(x.astype(LONG)) if exponent == 0.5 else exact
         assert ulps(np.asarray(got), exact).max() <= 4
 
 

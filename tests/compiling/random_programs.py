@@ -14,7 +14,10 @@ SHAPES = [
     [(17,), (130,), (1031,), (16, 16), (33, 17), (5, 70), (6, 9, 19)],
     [(9001,), (96, 96), (101, 75), (7, 1500), (12, 20, 33)],
 ]
-DTYPES = ["float64", "float64", "float32", "int64", "int32"]
+# Large enough to be divided among eight cores, and for their sums to be long.
+LARGE = [(100_008,), (250_001,), (35, 34, 33), (301, 333), (2051, 49), (3, 41_000), (41_001, 3)]
+HALVES = ["float16", "bfloat16"]
+DTYPES = [*["float64", "float32"] * 2, "int64", "int32", "int16", "int8", "uint8", *HALVES]
 INDICES = np.array([0, 5, -1, 2, 5, 11, 3])
 
 
@@ -22,12 +25,13 @@ class Writer:
     """Writes one function's statements. Only the `own` variables may be written to.
 
     Floats pass only through continuous functions that keep them small, so rounding stays rounding.
+    Halves pass only through operations that round in one way, so that their bits must agree.
     """
 
     def __init__(self, rng, shapes, own, dtype, names, depth=0):
         self.rng, self.shapes, self.own = rng, dict(shapes), list(own)
         self.dtype, self.names, self.depth = dtype, names, depth
-        self.exact = dtype.startswith("int")
+        self.exact, self.is_half = "int" in dtype, dtype in HALVES
         self.lines = []
 
     def pick(self, among=None):
@@ -79,11 +83,13 @@ class Writer:
 
     def combined(self, x, y):
         forms = ["({} + {})", "({} - {})", "gm.maximum({}, {})", "gm.where(i % 2 == 0, {}, {})"]
-        forms += (
-            ["({} * {})", "gm.where({0} % 3 == 0, {0}, {1})"]
-            if self.exact
-            else ["gm.sin({} * 0.5 + {})", "(gm.tanh({}) * {})", "({} * 0.5 - {} * 0.25)"]
-        )
+        if self.exact:
+            narrowed = f"gm.astype(gm.astype({{}}, 'int64') * 77 + {{}} >> 2, '{self.dtype}')"
+            forms += ["({} * {})", "gm.where({0} % 3 == 0, {0}, {1})", narrowed]
+        elif self.is_half:
+            forms += ["(gm.clip({}, -1, 1) * {})", "({} * 0.5 - {} * 0.25)"]
+        else:
+            forms += ["gm.sin({} * 0.5 + {})", "(gm.tanh({}) * {})", "({} * 0.5 - {} * 0.25)"]
         return self.rng.choice(forms).format(x, y)
 
     def arithmetic(self, x, shape):
@@ -113,16 +119,20 @@ class Writer:
     def reduction(self, x, shape):
         axis = self.rng.randrange(len(shape))
         total = f"gm.sum({{}}, dtype='{self.dtype}', " if self.exact else "gm.mean({}, "
-        call = self.rng.choice([total, total, "gm.max({}, ", "gm.min({}, "]).format(x)
+        call = self.rng.choice(
+            [*[total] * 2 * (not self.is_half), "gm.max({}, ", "gm.min({}, "]
+        ).format(x)
         reduced = f"{call}axis={self.rng.choice([axis, axis, None])}, keepdims="
         running = f"gm.cumulative_sum({x}, axis={axis}, dtype='{self.dtype}')"
+        if self.is_half:
+            running = f"gm.astype(gm.cumulative_sum({x} > 0, axis={axis}) % 7, '{self.dtype}')"
         return self.rng.choice(
             [
                 f"{reduced}False)",
                 f"{reduced}True)",
                 f"{x} - {reduced}True)",
                 f"{x} - {reduced}True)",
-                running if self.exact else f"{running} / {shape[axis]}",
+                running if self.exact or self.is_half else f"{running} / {shape[axis]}",
             ]
         )
 
@@ -140,7 +150,7 @@ class Writer:
                 if len(own) in (1, 2) and sides[0] == shape[-1] and small:
                     options.append(f"{x} @ {text}")
                     inner.append(shape[-1])
-        if not options:
+        if not options or self.is_half:
             return self.arithmetic(x, shape)
         chosen = self.rng.randrange(len(options))
         return options[chosen] if self.exact else f"gm.tanh({options[chosen]} / {inner[chosen]})"
@@ -158,7 +168,7 @@ class Writer:
         shape = self.shapes[x]
         if roll < 0.2:
             self.lines.append(f"{x} {self.rng.choice(['+=', '-='])} {self.fitting(shape)}")
-        elif roll < 0.3:
+        elif roll < 0.3 and not self.is_half:
             update = self.fitting((len(INDICES), *shape[1:]))
             self.lines.append(f"{x}[...] = gm.add_at({x}, (indices + i) % {shape[0]}, {update})")
         else:
@@ -166,6 +176,22 @@ class Writer:
             target = f"{x}[{distinct if roll < 0.4 else self.key(shape)}]"
             update = self.fitting(self.shape_of(target))
             self.lines.append(f"{target} {self.rng.choice(['=', '=', '+='])} {update}")
+
+    def fan_out(self):
+        """One value that several updates and reductions read, which fuse into one kernel."""
+        x, shared = self.pick(), next(self.names)
+        shape = self.shapes[x]
+        self.lines.append(f"{shared} = {self.arithmetic(x, shape)}")
+        self.shapes[shared] = shape
+        for _ in range(self.rng.randint(2, 5)):
+            term = self.arithmetic(shared, shape) if self.rng.random() < 0.5 else f"({shared} + 1)"
+            targets = [name for name in self.own if self.shapes[name] == shape]
+            if targets and self.rng.random() < 0.6:
+                self.lines.append(f"{self.rng.choice(targets)} += {term}")
+            else:
+                expression, name = self.reduction(term, shape), next(self.names)
+                self.lines.append(f"{name} = {expression}")
+                self.shapes[name] = self.shape_of(expression)
 
     def function(self, header, state, extra=""):
         """Define a function that takes some variables, and returns others of the same shapes."""
@@ -208,6 +234,7 @@ class Writer:
     def statements(self, count):
         for _ in range(count):
             kinds = [self.assign] * 5 + [self.write] * 3 + [self.control] * (2 - self.depth)
+            kinds += [self.fan_out]
             self.rng.choice(kinds)()
 
 
@@ -222,21 +249,30 @@ def namespace(devices):
     return {"gm": gm, "np": np, "place": place, "indices": INDICES}
 
 
+def near_vectors(rng):
+    """Shapes whose last length is within two of a multiple of a vector's."""
+    lengths = [
+        rng.choice([4, 8, 16, 32, 64]) * rng.randint(1, 5) + rng.randint(-2, 2) for _ in "ab"
+    ]
+    return [(*rng.choice([(), (2,), (3,), (11,), (5, 7)]), length) for length in lengths]
+
+
 def random_program(seed):
     """Lines that make the arrays `a`, `b` and `c`, and define `f(a, b, i)`, which captures `c`."""
     rng = random.Random(seed)
-    family, dtype = rng.choice(SHAPES), rng.choice(DTYPES)
+    family = rng.choices([*SHAPES, near_vectors(rng), LARGE], [3, 2, 2, 2, 5, 1])[0]
+    dtype = rng.choice(DTYPES)
     first = rng.choice(family)
     shapes = {"a": first, "b": rng.choice([first, first[::-1]]), "c": rng.choice([first, *family])}
-    scale = 50 if dtype.startswith("int") else 1
+    scale, through = (50, "int64") if "int" in dtype else (1, "float64")
     lines = ["rng = np.random.default_rng(0)"]
     for name, shape in shapes.items():
         axis = rng.choice([None, 0, 0, len(shape) - 1])
-        values = f"(rng.normal(size={shape}) * {scale}).astype('{dtype}')"
+        values = f"(rng.normal(size={shape}) * {scale}).astype('{through}').astype('{dtype}')"
         lines.append(f"{name} = place({values}, {axis})")
     writer = Writer(rng, shapes, shapes, dtype, (f"v{number}" for number in range(10_000)))
-    writer.statements(rng.randint(3, 12))
+    writer.statements(rng.randint(2, 6 if family is LARGE else 10))
     names = list(writer.shapes)
-    results = dict.fromkeys([names[-1], *rng.sample(names, rng.randint(0, 3))])
+    results = dict.fromkeys([names[-1], *rng.sample(names, rng.randint(0, min(6, len(names))))])
     body = ["global c", *writer.lines, "return [", *(f"    {x}," for x in results), "]"]
     return [*lines, "def f(a, b, i):", *(f"    {line}" for line in body)]

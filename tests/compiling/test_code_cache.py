@@ -64,10 +64,11 @@ def test_programs_that_differ_a_little_do_not_share_code(folder):
 
 def test_code_of_another_processor_is_not_used(folder, assembled, monkeypatch):
     call(), call()
-    assert jit.host().features in disk._toolchain()
+    monkeypatch.setenv("GRADMESH_TARGET", "sse2")
+    call()
     monkeypatch.setattr(disk, "_toolchain", lambda: "another")
     call()
-    assert len(assembled) == 2
+    assert len(assembled) == 3
 
 
 def test_a_damaged_entry_is_replaced(folder, assembled):

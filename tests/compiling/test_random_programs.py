@@ -1,14 +1,18 @@
 """Compiled code against eager code. `PROGRAMS=1000:5000 pytest ...` tries other seeds."""
 
 import os
+import random
 
 import numpy as np
 import pytest
 from compiling.random_programs import namespace, random_program
 
 import gradmesh as gm
+from gradmesh.backends import lowering
+from gradmesh.backends.native import image, parallel, polling, target
+from gradmesh.primitives import communication
 
-SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:120").split(":")))
+SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:320").split(":")))
 
 
 def outcome(lines, devices, wrap):
@@ -33,9 +37,11 @@ def difference(lines, devices):
     for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             return f"array {number} is {got.dtype}{got.shape}, not {wanted.dtype}{wanted.shape}"
-        tolerance = {"float32": 2e-3, "float64": 1e-9}.get(got.dtype.name, 0)
-        scale = 1 + max(np.abs(x.astype(float)).max() for x in expected)
-        wrong = ~(np.abs(got - wanted) <= tolerance * scale) if tolerance else got != wanted
+        wrong = (got != wanted) & ((got == got) | (wanted == wanted))
+        if tolerance := {"float32": 5e-4, "float64": 1e-10}.get(got.dtype.name):
+            # Each output has its own scale, but cancelling leaves the rounding of larger ones.
+            residue = 32 * np.finfo(got.dtype).eps * max(np.abs(x).max() for x in expected)
+            wrong &= ~(np.abs(got - wanted) <= tolerance * np.abs(wanted).max() + residue)
         if wrong.any():
             return f"array {number} differs in {wrong.sum()} of {wrong.size} elements"
     return None
@@ -56,10 +62,27 @@ def shrunk(lines, devices):
     return lines
 
 
-@pytest.mark.parametrize("devices", [1, 3])
+def random_machine(seed, monkeypatch):
+    """Choose the processor and the mesh, and return the number of devices."""
+    rng = random.Random(f"machine {seed}")
+    cores = rng.choice([1, 2, 3, 8])
+    monkeypatch.setenv("GRADMESH_CACHE_DIR", "")
+    monkeypatch.setenv("GRADMESH_TARGET", rng.choice([*target.NAMED, "avx512", ""]))
+    monkeypatch.setattr(image, "core_count", lambda: cores)
+    if rng.random() < 0.5:
+        # Small arrays then take the paths of large ones.
+        monkeypatch.setattr(parallel, "LEAST_WORK", 4)
+        monkeypatch.setattr(polling, "LONG_WORK", 1000)
+        monkeypatch.setattr(lowering, "IN_PLACE_BYTES", 0)
+        monkeypatch.setattr(communication, "COPY_LIMIT", 64)
+    return rng.choice([1, 1, 1, 1, 3, 4])
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_compiled_code_agrees_with_eager_code(seed, devices):
+def test_compiled_code_agrees_with_eager_code(seed, monkeypatch, run_by_numpy):
+    devices = random_machine(seed, monkeypatch)
     lines = random_program(seed)
     if difference(lines, devices):
         lines = shrunk(lines, devices)
         pytest.fail("\n".join([difference(lines, devices), *lines]), pytrace=False)
+    assert not run_by_numpy

@@ -166,6 +166,6 @@ def test_an_eager_gradient_of_a_compiled_function():
 
 
 def test_a_derivative_lost_to_math_raises_but_a_constant_does_not():
-    with pytest.raises(gm.TraceError, match=r"float\(\) or math at .*test_control_flow.py"):
+    with pytest.raises(gm.TraceError, match=r"float\(\), math .* drop the derivative"):
         gm.grad(lambda x: math.sin(x))(1.0)
     assert float(gm.grad(lambda x: x if x > 0 else 0.0)(-1.0)) == 0

@@ -189,9 +189,9 @@ def test_a_tape_that_would_outgrow_the_memory_raises(monkeypatch, devices, size,
 
 def test_a_loop_that_only_python_can_run_says_that_it_has_no_checkpoints():
     def grown(x):
-        return gm.while_loop(lambda y: float(y) <= 10, lambda y: y * x, 1.0, checkpoints=2)
+        return gm.while_loop(lambda y: y.item() <= 10, lambda y: y * x, 1.0, checkpoints=2)
 
-    with pytest.warns(RuntimeWarning, match=r"keeps every step.*float\(\)") as caught:
+    with pytest.warns(RuntimeWarning, match=r"keeps every step.*item\(\)") as caught:
         assert float(gm.grad(grown)(2.0)) == 32
     assert caught[0].filename == __file__
 

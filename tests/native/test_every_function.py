@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 from calls import CALLS, EAGER_ONLY, NUMPY, host_inputs
-from helpers import assert_same, layouts
+from helpers import LEFT_TO_NUMPY, assert_same, layouts
 
 import gradmesh as gm
 
@@ -39,7 +39,7 @@ def test_the_table_has_every_function():
 
 
 @pytest.mark.parametrize("name", COMPILED)
-def test_compiled_on_a_random_layout(name):
+def test_compiled_on_a_random_layout(name, run_by_numpy):
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     hosts = used_inputs(name, "float64")
     placed = {
@@ -48,6 +48,7 @@ def test_compiled_on_a_random_layout(name):
     found = gm.compile(lambda given: call(name, gm, given))(placed)
     reference = gm if name in UNDEFINED else NUMPY
     assert_same(found, call(name, reference, hosts), tolerance=1e-9)
+    assert run_by_numpy <= LEFT_TO_NUMPY
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pkgutil
 
 import numpy as np
 import pytest
-from helpers import assert_same, layouts
+from helpers import LEFT_TO_NUMPY, assert_same, layouts
 
 import gradmesh as gm
 from gradmesh import primitives
@@ -52,8 +52,27 @@ def random_layouts(arrays, mesh, rng):
 
 
 @each(EXAMPLES)
-def test_native_code_matches_numpy(op, arrays):
+def test_native_code_matches_numpy(op, arrays, run_by_numpy):
     assert_same(gm.compile(applying(op))(*arrays), expected(op, arrays))
+    assert run_by_numpy == {op.name} & LEFT_TO_NUMPY
+
+
+def another(x):
+    """A second operand that is as valid as the first."""
+    return x * x.dtype.type(0.75) if x.dtype.kind in "fc" else np.flip(x) if x.ndim else x // 2
+
+
+@each([(op, arrays) for op, arrays in EXAMPLES if arrays])
+def test_vmap_matches_a_loop(op, arrays):
+    for mapped in {range(len(arrays)), *(range(p, p + 1) for p in range(len(arrays)))}:
+        second = [np.asarray(another(x)) if p in mapped else x for p, x in enumerate(arrays)]
+        lanes = [arrays, second, arrays]
+        given = [
+            np.stack(x) if p in mapped else x[0] for p, x in enumerate(zip(*lanes, strict=True))
+        ]
+        axes = tuple(0 if p in mapped else None for p in range(len(arrays)))
+        wanted = [np.stack(x) for x in zip(*(expected(op, own) for own in lanes), strict=True)]
+        assert_same(gm.vmap(applying(op), axes)(*given), wanted)
 
 
 @each(EXAMPLES)
@@ -68,11 +87,12 @@ def test_partitioned_matches_whole(op, arrays):
 
 
 @each(EXAMPLES)
-def test_sharded_native_code_matches_numpy(op, arrays):
+def test_sharded_native_code_matches_numpy(op, arrays, run_by_numpy):
     rng = np.random.default_rng(2)
     for mesh in MESHES[: 1 if op.name.islower() or op.name == "Convert" else 2]:
         sharded = map(gm.relayout, arrays, random_layouts(arrays, mesh, rng))
         assert_same(gm.compile(applying(op))(*sharded), expected(op, arrays))
+    assert run_by_numpy <= LEFT_TO_NUMPY
 
 
 def varied(op, arrays):
