@@ -95,8 +95,7 @@ def checkpoints(library, folder):
         weights = {name: gm.relayout(w, rows) for name, w in weights.items()}
         save, load = lambda path: gm.save(path, weights), gm.load
     else:
-        from safetensors.numpy import load_file as load
-        from safetensors.numpy import save_file
+        from safetensors.numpy import load_file as load, save_file
 
         def save(path):
             save_file(weights, path)

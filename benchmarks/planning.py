@@ -16,10 +16,10 @@ from workloads import descend, softmax
 
 import gradmesh as gm
 from gradmesh.api.sharding.explain import Report
-from gradmesh.backends.lowering import Lowered
+from gradmesh.backends.lowered import Lowered
 from gradmesh.ir import ArrayType, trace
 from gradmesh.layout import job
-from gradmesh.transforms.sharing import share_memory
+from gradmesh.transforms.collectives.to_messages import share_memory
 from gradmesh.transforms.simplify import simplify
 
 BATCH, LENGTH, HEADS, DEPTH, LAYERS = 1024, 512, 32, 64, 2

@@ -19,10 +19,12 @@ def checked(monkeypatch):
 @pytest.fixture
 def run_by_numpy(monkeypatch):
     """The names of the operations that machine code hands back to NumPy."""
-    from gradmesh.backends.native import host
+    from gradmesh.backends.native.runtime import python_calls
 
-    names, evaluate = set(), host._evaluate
-    monkeypatch.setattr(host, "_evaluate", lambda op, *x: (names.add(op.name), evaluate(op, *x)))
+    names, evaluate = set(), python_calls._evaluate
+    monkeypatch.setattr(
+        python_calls, "_evaluate", lambda op, *x: (names.add(op.name), evaluate(op, *x))
+    )
     return names
 
 

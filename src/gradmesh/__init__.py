@@ -4,34 +4,78 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-from gradmesh.api import testing as testing
-from gradmesh.api import tree as tree
+from gradmesh.api import (
+    methods as _methods,  # noqa: F401
+    random as random,
+    testing as testing,
+    tree as tree,
+)
 from gradmesh.api.array import Array as Array
-from gradmesh.api.collectives.namespace import *
-from gradmesh.api.compiling.namespace import *
-from gradmesh.api.differentiation.namespace import *
-from gradmesh.api.sharding.namespace import *
-from gradmesh.api.standard import fft as fft
-from gradmesh.api.standard import linalg as linalg
-from gradmesh.api.standard.datatypes import __array_api_version__ as __array_api_version__
-from gradmesh.api.standard.datatypes import __array_namespace_info__ as __array_namespace_info__
-from gradmesh.api.standard.namespace import *
-from gradmesh.errors import CheckpointError as CheckpointError
-from gradmesh.errors import CollectiveMismatch as CollectiveMismatch
-from gradmesh.errors import CollectiveTimeout as CollectiveTimeout
-from gradmesh.errors import Error as Error
-from gradmesh.errors import LayoutError as LayoutError
-from gradmesh.errors import PeerFailure as PeerFailure
-from gradmesh.errors import SpoiledArray as SpoiledArray
-from gradmesh.errors import TraceError as TraceError
-from gradmesh.layout import Layout as Layout
-from gradmesh.layout import Mesh as Mesh
+from gradmesh.api.autodiff.custom_derivatives import (
+    checkpoint as checkpoint,
+    custom_jvp as custom_jvp,
+    custom_vjp as custom_vjp,
+)
+from gradmesh.api.autodiff.fixed_point import fixed_point as fixed_point
+from gradmesh.api.autodiff.gradients import (
+    grad as grad,
+    jvp as jvp,
+    stop_gradient as stop_gradient,
+    value_and_grad as value_and_grad,
+    vjp as vjp,
+)
+from gradmesh.api.autodiff.jacobians import hessian as hessian, jacobian as jacobian
+from gradmesh.api.autodiff.vmap import vmap as vmap
+from gradmesh.api.collectives.communicator import Communicator as Communicator
+from gradmesh.api.collectives.per_device import per_device as per_device
+from gradmesh.api.collectives.run import run as run
+from gradmesh.api.compile.asynchronous import asynchronous as asynchronous, wait as wait
+from gradmesh.api.compile.callback import callback as callback
+from gradmesh.api.compile.compiled import compile as compile
+from gradmesh.api.control.branches import cond as cond, switch as switch
+from gradmesh.api.control.loops import scan as scan, while_loop as while_loop
+from gradmesh.api.sharding.defaults import (
+    default_layout as default_layout,
+    default_mesh as default_mesh,
+)
+from gradmesh.api.sharding.pack import pack as pack, unpack as unpack
+from gradmesh.api.sharding.relayout import relayout as relayout
+from gradmesh.api.sharding.sparse import SparseArray as SparseArray
+from gradmesh.api.standard import fft as fft, linalg as linalg
+from gradmesh.api.standard.constants import *
+from gradmesh.api.standard.creation import *
+from gradmesh.api.standard.datatypes import *
+from gradmesh.api.standard.datatypes import (
+    __array_api_version__ as __array_api_version__,
+    __array_namespace_info__ as __array_namespace_info__,
+)
+from gradmesh.api.standard.dlpack import *
+from gradmesh.api.standard.einsum import *
+from gradmesh.api.standard.elementary import *
+from gradmesh.api.standard.elementwise import *
+from gradmesh.api.standard.indexing import *
+from gradmesh.api.standard.manipulation import *
+from gradmesh.api.standard.products import *
+from gradmesh.api.standard.searching import *
+from gradmesh.api.standard.statistics import *
+from gradmesh.backends.plan_cache import stats as stats
+from gradmesh.errors import (
+    CheckpointError as CheckpointError,
+    CollectiveMismatch as CollectiveMismatch,
+    CollectiveTimeout as CollectiveTimeout,
+    Error as Error,
+    LayoutError as LayoutError,
+    PeerFailure as PeerFailure,
+    SpoiledArray as SpoiledArray,
+    TraceError as TraceError,
+)
+from gradmesh.layout import Layout as Layout, Mesh as Mesh
+from gradmesh.layout.job import process_count as process_count, process_index as process_index
 from gradmesh.runtime import processes as _processes
 
 if _typing.TYPE_CHECKING:
     from gradmesh import data as data
-    from gradmesh.storage import load as load
-    from gradmesh.storage import save as save
+    from gradmesh.storage import load as load, save as save
 else:
     # Files and datasets would add a sixth to the time of the import.
     _ON_FIRST_USE = {"data": "data", "load": "storage", "save": "storage"}
@@ -49,7 +93,7 @@ else:
 __version__ = "0.1.0"
 
 # So that `import gradmesh.linalg` works, as it does for NumPy.
-for _module in (fft, linalg, random, testing, tree):  # noqa: F405
+for _module in (fft, linalg, random, testing, tree):
     _sys.modules[f"{__name__}.{_module.__name__.rpartition('.')[2]}"] = _module
 
 # At import, so that a process that ends early is missed by the others at once.

@@ -10,8 +10,7 @@ import time
 import numpy as np
 import pytest
 from helpers import passes_in_job, vectors, whole
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import gradmesh as gm
 from gradmesh.data import Dataset, Spec, distribute, distribute_from_function

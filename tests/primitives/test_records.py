@@ -10,8 +10,8 @@ from helpers import LEFT_TO_NUMPY, assert_same, layouts
 import gradmesh as gm
 from gradmesh import primitives
 from gradmesh.api.operands import value_of
-from gradmesh.backends.lowering import Lowered
-from gradmesh.backends.reference import ReferenceExecutable
+from gradmesh.backends.eager.by_device import ReferenceExecutable
+from gradmesh.backends.lowered import Lowered
 from gradmesh.ir import ArrayType, Constant, Primitive, bind, trace
 
 for module in pkgutil.iter_modules(primitives.__path__):

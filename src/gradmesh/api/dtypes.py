@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.ir import BOOL, INDEX, DType, NDArray
-from gradmesh.ir.types import BFLOAT16, FLOAT32, FLOAT64, is_inexact, kind
+from gradmesh.ir import BOOL, FLOAT32, FLOAT64, INDEX, DType, NDArray, is_inexact
+from gradmesh.ir.types import BFLOAT16, kind
 
 FLOAT16: DType = np.dtype(np.float16)
 COMPLEX128: DType = np.dtype(np.complex128)

@@ -9,11 +9,10 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import NUMBER_DTYPES, as_dtype, promote, unmasked
-from gradmesh.ir import INDEX, Constant, DType, Shape, Value, literal
-from gradmesh.ir.program import Literal
-from gradmesh.primitives import scalar
-from gradmesh.primitives.calls import require
-from gradmesh.primitives.elementwise import convert
+from gradmesh.ir import INDEX, Constant, DType, Literal, Shape, Value, literal
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.elementwise import convert
+from gradmesh.primitives.control.calls import require
 from gradmesh.runtime import memory
 
 

@@ -1,7 +1,5 @@
 """Finding out, by reference counts, that nothing else can see an array or its memory."""
 
-from __future__ import annotations
-
 import sys
 from types import SimpleNamespace
 from typing import Any

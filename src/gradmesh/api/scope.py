@@ -5,18 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradmesh.errors import TraceError
-from gradmesh.ir import Builder, Constant, Value, Var
-from gradmesh.ir.builder import building, escaped_error
-from gradmesh.ir.builder import is_eager as is_eager
-
-if TYPE_CHECKING:
-    from gradmesh.api.array import Array
+from gradmesh.ir import Builder, Constant, Value, Var, building, is_eager as is_eager
+from gradmesh.ir.builder import escaped_error
 
 _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
 current_scope = _current.get
+
+
+class Cell:
+    """What an array holds: its value, and the scope that made it."""
+
+    __slots__ = ("_scope", "_value")
+    _scope: Scope | None
+    _value: Value
+
+    def _read(self) -> Value:
+        scope = current_scope()
+        return self._value if scope is None or scope is self._scope else scope.read(self)
+
+    def _write(self, value: Value) -> None:
+        scope = current_scope()
+        if scope is None or scope is self._scope:
+            self._value = value
+        else:
+            scope.write(self, value)
 
 
 class Scope:
@@ -34,13 +49,13 @@ class Scope:
         finally:
             _current.reset(token)
 
-    def read(self, array: Array) -> Value:
+    def read(self, array: Cell) -> Value:
         """The value of an array made outside."""
         if self.parent is None or array._scope is self.parent:
             return array._value
         return self.parent.read(array)
 
-    def write(self, array: Array, value: Value) -> None:
+    def write(self, array: Cell, value: Value) -> None:
         raise TraceError(
             f"{self.what} cannot write to an array from outside it; pass the array in and "
             "return it, or write to a copy()"
@@ -48,22 +63,22 @@ class Scope:
 
 
 class CompileScope(Scope):
-    """Arrays from outside become inputs, and writes to them become outputs."""
+    """Cells from outside become inputs, and writes to them become outputs."""
 
     def __init__(self, builder: Builder) -> None:
         super().__init__("a compiled function")
         self._builder = builder
-        self.captured: list[Array] = []
+        self.captured: list[Cell] = []
         self.latest: dict[int, Value] = {}
 
-    def read(self, array: Array) -> Value:
+    def read(self, array: Cell) -> Value:
         if id(array) not in self.latest:
             value = concrete(array._value)
             self.captured.append(array)
             self.latest[id(array)] = self._builder.input(value.type, like=value.layout)
         return self.latest[id(array)]
 
-    def write(self, array: Array, value: Value) -> None:
+    def write(self, array: Cell, value: Value) -> None:
         self.read(array)
         self.latest[id(array)] = value
 

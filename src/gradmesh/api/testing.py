@@ -1,7 +1,5 @@
 """Checking derivatives against finite differences."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,11 +7,11 @@ import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
-from gradmesh.api.differentiation.gradients import jvp, vjp
+from gradmesh.api.autodiff.gradients import jvp, vjp
 from gradmesh.api.operands import as_array
 from gradmesh.api.standard.creation import asarray
 from gradmesh.api.standard.statistics import sum
-from gradmesh.ir.types import is_inexact
+from gradmesh.ir import is_inexact
 
 __all__ = ["check_gradients"]
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradmesh.backends.lowering import checksum
+from gradmesh.backends.lowered import checksum
 from gradmesh.backends.transfer import assemble
 from gradmesh.errors import LayoutError
 from gradmesh.ir import ArrayType, Constant, NDArray
 from gradmesh.layout import Box, Layout, box_slices
-from gradmesh.primitives.shards import arrange
+from gradmesh.primitives.communication.shard_arrangement import arrange
 from gradmesh.runtime import memory
-from gradmesh.runtime.post import gather
+from gradmesh.runtime.messenger import gather
 
 
 def from_components(components: Sequence[NDArray], layout: Layout) -> Constant:

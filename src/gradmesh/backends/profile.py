@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradmesh.backends.lowering import Lowered
+from gradmesh.backends.lowered import Lowered
 from gradmesh.errors import LayoutError
 from gradmesh.ir import Constant
 from gradmesh.layout.job import process_index
@@ -32,7 +32,7 @@ class Profile:
     """
 
     def __init__(self, lowered: Lowered, inputs: Sequence[Constant]) -> None:
-        from gradmesh.backends.native import NativeExecutable
+        from gradmesh.backends.native.executable import NativeExecutable
 
         if lowered.mesh.backend != "native":
             raise LayoutError("profile needs the native backend; on XLA, use jax.profiler")

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.backends.lowering import checksum
+from gradmesh.backends.lowered import checksum
 from gradmesh.errors import LayoutError
 from gradmesh.ir import ArrayType, Constant, NDArray
 from gradmesh.layout import NO_MESH, Box, Layout, Mesh, box_shape, box_slices, overlap, relative
 from gradmesh.layout.job import process_count, process_index
-from gradmesh.primitives.communication import Remote
+from gradmesh.primitives.communication.messages import Remote
 from gradmesh.runtime import memory
-from gradmesh.runtime.post import Post, gather
+from gradmesh.runtime.messenger import Messenger, gather
 
 
 def move(x: Constant, layout: Layout) -> Constant:
@@ -103,5 +103,5 @@ def _trade(
         tuple((own, target) for target, _ in sent),
         tuple((source, own, ArrayType(x.shape, np.dtype(x.dtype))) for source, x in received),
     )
-    with Post(mesh, "a move between meshes", identity.replace(" ", "")) as post:
-        post.trade(op, [x for _, x in sent], [x for _, x in received])
+    with Messenger(mesh, "a move between meshes", identity.replace(" ", "")) as messenger:
+        messenger.trade(op, [x for _, x in sent], [x for _, x in received])

@@ -19,7 +19,7 @@ def _version(package: str, extra: str = "") -> str:
 def run(options: argparse.Namespace) -> int:
     from threadpoolctl import threadpool_info
 
-    from gradmesh.backends.native import disk
+    from gradmesh.backends.native import disk_cache
     from gradmesh.backends.native.target import current_target
 
     host = current_target()
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
         "MPI": f"{_version('mpi4py', 'mpi')}; launcher: {find_mpiexec() or 'none found'}",
         "XLA": _version("jax", "xla"),
         "tables": _version("pyarrow", "data"),
-        "code cache": disk.location() or "off",
+        "code cache": disk_cache.location() or "off",
     }
     print("\n".join(f"{name:12}{value}" for name, value in rows.items()))
     return 0

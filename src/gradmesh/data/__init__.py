@@ -7,10 +7,5 @@ from gradmesh.data.pipelines import InputContext, distribute_from_function
 from gradmesh.data.spec import Spec
 
 __all__ = [
-    "DataIterator",
-    "Dataset",
-    "InputContext",
-    "Spec",
-    "distribute",
-    "distribute_from_function",
-]
+    "DataIterator", "Dataset", "InputContext", "Spec", "distribute", "distribute_from_function",
+]  # fmt: skip

@@ -1,7 +1,5 @@
 """`distribute_from_function`: batches that each process makes for its own replicas."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +21,7 @@ from gradmesh.data.stage import Epoch, Size
 from gradmesh.errors import LayoutError
 from gradmesh.ir import ArrayType, NDArray
 from gradmesh.layout.job import process_index
-from gradmesh.runtime.post import gather
+from gradmesh.runtime.messenger import gather
 
 WHAT = "distribute_from_function"
 

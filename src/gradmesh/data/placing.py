@@ -14,7 +14,7 @@ from gradmesh.data.spec import Spec
 from gradmesh.errors import LayoutError
 from gradmesh.ir import ArrayType, Constant, DType, NDArray, Shape
 from gradmesh.layout import Box, Interval, Layout, box_slices
-from gradmesh.transforms.propagate import common_mesh
+from gradmesh.transforms.sharding.propagate import common_mesh
 
 
 def is_numeric(dtype: DType) -> bool:

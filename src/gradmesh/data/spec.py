@@ -1,7 +1,5 @@
 """The shapes and dtypes of a dataset's elements."""
 
-from __future__ import annotations
-
 from gradmesh.ir import DType
 from gradmesh.layout import Layout
 

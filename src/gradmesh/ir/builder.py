@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gradmesh.errors import TraceError
-from gradmesh.ir.program import Environment, Equation, Literal, Program, Value, Var
-from gradmesh.ir.source import current_source
+from gradmesh.ir.program import Equation, Program
+from gradmesh.ir.source_lines import current_source
 from gradmesh.ir.types import ArrayType, is_inexact
+from gradmesh.ir.values import Literal, Value, Values, Var
 from gradmesh.layout import Layout
 
 if TYPE_CHECKING:
     from gradmesh.ir.primitive import Primitive
 
-Executor = Callable[["Primitive", Sequence[Value]], Sequence[Value]]
+Executor = Callable[["Primitive", Values], Values]
 
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 current_builder = _current.get
@@ -31,7 +32,7 @@ def set_executor(executor: Executor) -> None:
     _execute = executor
 
 
-def bind(op: Primitive, *operands: Value) -> Sequence[Value]:
+def bind(op: Primitive, *operands: Value) -> Values:
     """Apply `op` and return all its results."""
     builder = _current.get()
     return _execute(op, operands) if builder is None else builder.apply(op, operands)
@@ -78,7 +79,7 @@ class Builder:
         self.equations: list[Equation] = []
         self.captured: dict[Value, Var] = {}
         self.models: dict[Var, Value | Layout] = {}
-        self._seen: dict[tuple[object, ...], Sequence[Value]] = {}
+        self._seen: dict[tuple[object, ...], Values] = {}
 
     def input(
         self, type: ArrayType, known: Value | None = None, like: Value | Layout | None = None
@@ -96,7 +97,7 @@ class Builder:
     def owns(self, value: Value) -> bool:
         return isinstance(value, Var) and value.builder is self
 
-    def apply(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+    def apply(self, op: Primitive, operands: Values) -> Values:
         if op.has_effects or op.is_unique:
             return self.record(op, [self.lift(value) for value in operands])
         key = (op, *operands)
@@ -104,7 +105,7 @@ class Builder:
             results = self._seen[key] = self._simplest(op, operands)
         return results
 
-    def _simplest(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+    def _simplest(self, op: Primitive, operands: Values) -> Values:
         types = op.infer(*(value.type for value in operands))
         if op.cheap and operands and not types[0].shape:
             scalars = [value.whole() for value in operands if isinstance(value, Literal)]
@@ -116,7 +117,7 @@ class Builder:
         return self.record(op, [self.lift(value) for value in operands], types)
 
     def record(
-        self, op: Primitive, operands: Sequence[Value], types: Sequence[ArrayType] | None = None
+        self, op: Primitive, operands: Values, types: Sequence[ArrayType] | None = None
     ) -> Sequence[Var]:
         if types is None:
             types = op.infer(*(value.type for value in operands))
@@ -135,11 +136,15 @@ class Builder:
             self.captured[value] = Var(value.type, self)
         return self.captured[value]
 
-    def capture_all(self, values: Sequence[Value]) -> list[Var]:
+    def release(self) -> None:
+        """Let go of the values from outside, which the cycles through a builder would keep."""
+        self.captured, self.models, self._seen = {}, {}, {}
+
+    def capture_all(self, values: Values) -> list[Var]:
         """An input for each outside value, whether or not it was used."""
         return [self.captured.get(value) or Var(value.type, self) for value in values]
 
-    def finish(self, outputs: Sequence[Value]) -> tuple[Program, list[Value]]:
+    def finish(self, outputs: Values) -> tuple[Program, list[Value]]:
         """The program, and the outside values to pass after its declared inputs."""
         outputs = [self.lift(value) for value in outputs]
         inputs = [*self.inputs, *self.captured.values()]
@@ -149,13 +154,13 @@ class Builder:
 class PartialBuilder(Builder):
     """Records only what depends on its inputs, and leaves the rest to the enclosing context."""
 
-    def apply(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+    def apply(self, op: Primitive, operands: Values) -> Values:
         if any(self.owns(value) for value in operands):
             return self.apply_dependent(op, operands)
         with building(self.parent):
             return bind(op, *operands)
 
-    def apply_dependent(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+    def apply_dependent(self, op: Primitive, operands: Values) -> Values:
         return super().apply(op, operands)
 
 
@@ -193,7 +198,7 @@ class RunningBuilder(PartialBuilder):
             return value.known
         return value
 
-    def apply_dependent(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+    def apply_dependent(self, op: Primitive, operands: Values) -> Values:
         with building(self.parent):
             values = bind(op, *map(self.known, operands))
         results = self.record(op, [self.lift(v) for v in operands], [v.type for v in values])
@@ -203,17 +208,9 @@ class RunningBuilder(PartialBuilder):
 
 
 def trace(
-    function: Callable[..., Sequence[Value]], types: Sequence[ArrayType]
+    function: Callable[..., Values], types: Sequence[ArrayType]
 ) -> tuple[Program, list[Value]]:
     """Record a function of values. Returns the program and the values that it captured."""
     builder = Builder()
     with building(builder):
         return builder.finish(function(*[builder.input(type) for type in types]))
-
-
-def evaluate(program: Program, inputs: Sequence[Value]) -> list[Value]:
-    """Apply a program's operations in the current context."""
-    values = Environment(zip(program.inputs, inputs, strict=True))
-    for equation in program.replay():
-        values.write(equation.results, bind(equation.op, *values.read(equation.operands)))
-    return values.read(program.outputs)

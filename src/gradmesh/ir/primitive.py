@@ -4,24 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from gradmesh.errors import TraceError
 from gradmesh.ir.builder import bind
-from gradmesh.ir.program import Program, Value
+from gradmesh.ir.program import Program
 from gradmesh.ir.types import ArrayType, NDArray, Shape
+from gradmesh.ir.values import Value, Values
 from gradmesh.layout import Interval, Layout, Mesh
 
 # A tangent or cotangent. None is a zero that costs nothing.
 Tangent = Value | None
+Tangents = Sequence[Tangent]
 # A term of a cotangent, summed over any axes that its operand was broadcast along; or a function
 # that adds one to the running total, so that the transpose of a small read is a small write.
 Contribution = Value | Callable[[Value], Value]
 # The factor of each axis of one array. None marks an axis that must be whole.
 Labels = Sequence[int | None]
 Example = tuple["Primitive", Sequence[NDArray]]
+
+
+class Lane(NamedTuple):
+    """A value under `vmap`, and whether its first axis is the batch."""
+
+    value: Value
+    batched: bool
+
+
+# Results under `vmap`, which are batched unless they are lanes that say otherwise.
+Batched = Sequence[Lane | Value] | None
 
 
 @dataclass(frozen=True)
@@ -86,6 +99,20 @@ class Primitive:
     is_unique: ClassVar[bool] = False
     # Its result is its first operand with some elements changed, and may take that one's memory.
     updates_in_place: ClassVar[bool] = False
+    # Each element of its result depends on the matching elements of its operands alone.
+    is_elementwise: ClassVar[bool] = False
+    # It raises for some values, so all replicas must run all of it.
+    checks_values: ClassVar[bool] = False
+    # It returns its first operand, and does no work.
+    is_identity: ClassVar[bool] = False
+    # Whatever its operands, it is worth taking out of a loop. See `may_hoist`.
+    hoists: ClassVar[bool] = False
+    # It only repeats or scales elements, so a cotangent's mask can wait until after its transpose.
+    passes_masks: ClassVar[bool] = False
+    # Its first operand is a table, of which its second names the few elements to read.
+    reads_table: ClassVar[bool] = False
+    # NumPy's work on each byte, against an addition's. At 0, eager code does not divide it.
+    eager_work: ClassVar[int] = 0
     # It has a meaning only on shards, and so none in NumPy.
     needs_devices: ClassVar[bool] = False
 
@@ -102,6 +129,21 @@ class Primitive:
     def has_effects(self) -> bool:
         """Whether it must run exactly once and in order, even if nothing reads its results."""
         return any(body.has_effects for body in self.bodies)
+
+    @property
+    def ufunc(self) -> np.ufunc | None:
+        """Its meaning, if that can write straight into a given array."""
+        return None
+
+    @property
+    def selects(self) -> bool:
+        """Whether it gives its second operand where its first holds, and elsewhere its third."""
+        return False
+
+    @property
+    def keeps_zeros(self) -> bool:
+        """Whether its transpose maps zeros to zeros, whatever its other operands hold."""
+        return False
 
     def __call__(self, *operands: Value) -> Value:
         """Apply an operation that has one result."""
@@ -123,6 +165,30 @@ class Primitive:
         """A simpler way to the same bits, if the operands' definitions allow one."""
         return None
 
+    def is_view(self, *types: Any, **_: Any) -> bool:
+        """Whether `evaluate` takes no time, since it gives a view."""
+        return False
+
+    def element_reads(self, x: ArrayType, made: int, wanted: int) -> int:
+        """How many elements of an operand are read, to read `wanted` of the `made` elements."""
+        return made if self.is_elementwise or self.reads_table else x.size
+
+    def may_hoist(self, *types: Any, **_: Any) -> bool:
+        """Whether it can run before a loop that may never start, with no more memory."""
+        return self.hoists
+
+    def hoisted(self, starts: Value, *operands: Value) -> Values:
+        """Emit it before a loop. It must not fail unless that `starts`."""
+        return bind(self, *operands)
+
+    def vmap(self, size: int, *operands: Any) -> Batched:
+        """Emit it for `size` lanes. With None, `vmap` goes by its factors, or else loops."""
+        return None
+
+    def for_replicas(self) -> Primitive:
+        """The operation as several devices run it, if all must get the same bits."""
+        return self
+
     def factors(self, *types: Any, **_: Any) -> Factors:
         """How it may be split. By default it needs whole operands."""
         return Factors(
@@ -138,21 +204,19 @@ class Primitive:
         """The operands whose pending sums may pass through, all together."""
         return ()
 
-    def localize(self, site: Site, *shards: Value) -> Sequence[Value]:
+    def localize(self, site: Site, *shards: Value) -> Values:
         """Emit one device's part, given operands that are split as the factors say."""
-        return bind(self, *shards)
+        return bind(self.for_replicas() if site.replicated else self, *shards)
 
     def differentiable(self, count: int) -> Sequence[int]:
         """Which of `count` operands can pass a derivative on, if they are inexact."""
         return range(count)
 
-    def jvp(
-        self, operands: Sequence[Value], results: Sequence[Value], tangents: Sequence[Tangent]
-    ) -> Sequence[Tangent]:
+    def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:
         """The results' tangents. The rule must be linear in `tangents`."""
         raise TraceError(f"{self.name} has no derivative; use gm.stop_gradient on its input")
 
-    def transpose(self, cotangent: Value, operands: Sequence[Value], position: int) -> Contribution:
+    def transpose(self, cotangent: Value, operands: Values, position: int) -> Contribution:
         """What a linear use of the operation adds to the cotangent of one operand.
 
         Of the operands in which the use is linear, only the types may be read.

@@ -4,15 +4,16 @@ import dataclasses
 from collections.abc import Iterator
 
 from gradmesh.ir.primitive import Primitive
-from gradmesh.ir.program import Constant, Program, Value
+from gradmesh.ir.program import Program
 from gradmesh.ir.types import ArrayType
+from gradmesh.ir.values import Constant, Value
 
 
 def format_program(program: Program) -> str:
     return "\n".join(_lines(program, {}, ""))
 
 
-def _lines(program: Program, names: dict[Value | int, str], indent: str) -> Iterator[str]:
+def _lines(program: Program, names: dict[object, str], indent: str) -> Iterator[str]:
     def use(value: Value) -> str:
         if not isinstance(value, Constant):
             return names[value]
@@ -22,9 +23,9 @@ def _lines(program: Program, names: dict[Value | int, str], indent: str) -> Iter
 
     def define(value: Value) -> str:
         # Families are numbered as the process goes, so they get names of their own here.
-        family = value.type.tape
-        label = " spilling" * (family < 0) + f" t{len(names)}"
-        tape = names.setdefault(family, label) if family else ""
+        tape = ""
+        if family := value.type.tape:
+            tape = names.setdefault(family, " spilling" * family.spills + f" t{len(names)}")
         return f"{names.setdefault(value, f'v{len(names)}')}: {value.type}{tape}"
 
     yield f"{indent}program({', '.join(map(define, program.inputs))})"

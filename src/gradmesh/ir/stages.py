@@ -1,7 +1,10 @@
-"""What happens to a program after each stage of the compiler."""
+"""Printing and verifying a program after each stage of the compiler."""
 
 import os
+import sys
+from collections.abc import Callable
 
+from gradmesh.ir.printing import format_program
 from gradmesh.ir.program import Program
 from gradmesh.ir.verify import verify
 
@@ -11,8 +14,19 @@ def is_checking() -> bool:
     return os.environ.get("GRADMESH_CHECK", "0") not in ("", "0")
 
 
+def shown_stages() -> list[str]:
+    return os.environ.get("GRADMESH_SHOW", "").replace(",", " ").split()
+
+
+def show(stage: str, text: Callable[[], str]) -> None:
+    """Print the result of a stage, if `GRADMESH_SHOW` asks for it."""
+    if not {stage, "all"}.isdisjoint(shown_stages()):
+        print(f"== {stage} ==\n{text()}", file=sys.stderr)
+
+
 def after(stage: str, program: Program) -> Program:
     """Hand on the result of a stage."""
+    show(stage, lambda: format_program(program))
     if is_checking():
         try:
             verify(program)

@@ -28,15 +28,20 @@ def is_inexact(dtype: DType) -> bool:
     return kind(dtype) in "fc"
 
 
-class ArrayType(NamedTuple):
-    """An array, or with `tape` set, a growing sequence of such arrays.
+class TapeFamily(NamedTuple):
+    """A tape, its later versions and its derivatives, which share a layout."""
 
-    `tape` numbers a family: a tape, its later versions and its derivatives, which share a layout.
-    """
+    number: int
+    # Whether its tapes may go to disk.
+    spills: bool
+
+
+class ArrayType(NamedTuple):
+    """An array, or with `tape` set, a growing sequence of such arrays."""
 
     shape: Shape
     dtype: DType
-    tape: int = 0
+    tape: TapeFamily | None = None
 
     @property
     def ndim(self) -> int:

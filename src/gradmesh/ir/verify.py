@@ -1,6 +1,7 @@
 """The checked mode's verifier of programs."""
 
-from gradmesh.ir.program import Literal, Program, Value
+from gradmesh.ir.program import Program
+from gradmesh.ir.values import Literal, Value
 
 
 def require(holds: bool, fault: str) -> None:

@@ -5,17 +5,6 @@ from gradmesh.layout.layout import UNPLACED, Axes, Layout
 from gradmesh.layout.mesh import NO_MESH, Mesh
 
 __all__ = [
-    "NO_MESH",
-    "UNPLACED",
-    "Axes",
-    "Box",
-    "Interval",
-    "Layout",
-    "Mesh",
-    "box_shape",
-    "box_slices",
-    "cut",
-    "cuts",
-    "overlap",
-    "relative",
-]
+    "NO_MESH", "UNPLACED", "Axes", "Box", "Interval", "Layout", "Mesh", "box_shape", "box_slices",
+    "cut", "cuts", "overlap", "relative",
+]  # fmt: skip

@@ -24,14 +24,14 @@ class Groups:
         return Groups(mesh, (tuple(range(mesh.size)),))
 
     @cached_property
-    def _homes(self) -> dict[int, tuple[int, ...]]:
+    def _group_of(self) -> dict[int, tuple[int, ...]]:
         return {device: group for group in self.members for device in group}
 
     def of(self, device: int) -> tuple[int, ...]:
-        return self._homes[device]
+        return self._group_of[device]
 
     def rank(self, device: int) -> int:
-        return self._homes[device].index(device)
+        return self._group_of[device].index(device)
 
     @cached_property
     def dims(self) -> tuple[str, ...]:
@@ -42,12 +42,14 @@ class Groups:
     @cached_property
     def closed_dims(self) -> tuple[str, ...]:
         """The dimensions along which a step never leaves a group."""
-        mesh, homes = self.mesh, self._homes
-        starts = {d: [mesh.device_id(mesh.coords(n) | {d: 0}) for n in homes] for d in self.dims}
+        mesh, group_of = self.mesh, self._group_of
+        starts = {d: [mesh.device_id(mesh.coords(n) | {d: 0}) for n in group_of] for d in self.dims}
         return tuple(
             name
             for name, firsts in starts.items()
-            if all(homes[first] is own for first, own in zip(firsts, homes.values(), strict=True))
+            if all(
+                group_of[first] is own for first, own in zip(firsts, group_of.values(), strict=True)
+            )
         )
 
     def along(self, dims: Sequence[str]) -> Groups:

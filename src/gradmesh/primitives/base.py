@@ -1,21 +1,28 @@
 """What the records share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from gradmesh.ir import ArrayType, NDArray, Primitive, Tangent, Value, Var
-from gradmesh.ir.primitive import Contribution
-from gradmesh.ir.program import Literal
+from gradmesh.ir import ArrayType, Literal, NDArray, Value, Values, Var
+from gradmesh.ir.primitive import Contribution, Primitive, Tangents
 
 P = TypeVar("P", bound=Primitive)
 
 
-class Linear(Primitive):
-    """An operation that is linear in its one operand, and so is its own derivative."""
+class LinearInFirst(Primitive):
+    """An operation that is linear in its first operand, and so is its own derivative."""
+
+    def differentiable(self, count: int) -> Sequence[int]:
+        return (0,)
+
+    def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:
+        return [tangents[0] and self(tangents[0], *operands[1:])]
+
+
+class Linear(LinearInFirst):
+    """One that has no other operand."""
 
     cheap = True
 
@@ -23,12 +30,10 @@ class Linear(Primitive):
         """The transposed operation, for an operand of type `x`."""
         raise TypeError(f"{self.name} has no transpose")
 
-    def jvp(
-        self, operands: Sequence[Value], results: Sequence[Value], tangents: Sequence[Tangent]
-    ) -> Sequence[Tangent]:
-        return [tangents[0] and self(tangents[0])]
+    def element_reads(self, x: ArrayType, made: int, wanted: int) -> int:
+        return made if self.is_elementwise else wanted * min(x.size, made) // made
 
-    def transpose(self, cotangent: Value, operands: Sequence[Value], position: int) -> Contribution:
+    def transpose(self, cotangent: Value, operands: Values, position: int) -> Contribution:
         return self.adjoint(cotangent, operands[0].type)
 
 
@@ -37,6 +42,9 @@ class Rearrangement(Linear):
 
     def additive(self, x: ArrayType) -> Sequence[int]:
         return (0,)
+
+    def is_view(self, x: ArrayType) -> bool:
+        return True
 
 
 def sample(rng: np.random.Generator, *shape: int, dtype: Any = np.float64) -> NDArray:

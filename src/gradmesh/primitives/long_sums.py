@@ -13,6 +13,8 @@ from gradmesh.ir import DType, NDArray
 
 # A chain this long has a relative error of about 1e-6 on random terms, as BLAS's products do.
 LONGEST_CHAIN = 1024
+# A product's blocks have this many terms, which is what the first cache holds of the widest panel.
+SUM_BLOCK = 160
 
 
 def is_long(terms: int, dtype: DType) -> bool:

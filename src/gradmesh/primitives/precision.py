@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gradmesh.ir import DType
-from gradmesh.ir.types import FLOAT32, HALVES
+from gradmesh.ir import FLOAT32, DType
+from gradmesh.ir.types import HALVES
 
 _WORKING = dict.fromkeys(HALVES, FLOAT32)
 

@@ -18,19 +18,19 @@ MOST_IDLE_BYTES = 1 << 28
 _PAGE = 4096
 
 
-class Block(mmap.mmap):
+class Pages(mmap.mmap):
     """Pages that one array at a time uses."""
 
 
-_idle: deque[Block] = deque()
+_idle: deque[Pages] = deque()
 # Arrays that start at the same place in a page compete for the same cache sets.
 _offsets = itertools.cycle([line * 448 % _PAGE for line in range(64)])
 
 
-def fresh_block(nbytes: int) -> Block:
+def fresh_block(nbytes: int) -> Pages:
     """Zeroed pages, which cost nothing until they are touched."""
     try:
-        block = Block(-1, max(1, nbytes), mmap.MAP_PRIVATE)
+        block = Pages(-1, max(1, nbytes), mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {nbytes:,} bytes") from None
     if nbytes >= 1 << 22:
@@ -45,12 +45,12 @@ def _drop(nbytes: int) -> None:
             nbytes -= len(_idle.popleft())
 
 
-def _release(block: Block) -> None:
+def _release(block: Pages) -> None:
     _idle.append(block)
     _drop(sum(map(len, _idle.copy())) - MOST_IDLE_BYTES)
 
 
-def _take(nbytes: int) -> Block:
+def _take(nbytes: int) -> Pages:
     for block in reversed(_idle.copy()):
         if len(block) == nbytes:
             with contextlib.suppress(ValueError, IndexError, RuntimeError):
@@ -82,7 +82,7 @@ def copied(array: NDArray) -> NDArray:
 
 def owns_memory(array: NDArray) -> bool:
     """Whether every other array over the same memory holds a reference to this one."""
-    return array.flags.owndata or isinstance(array.base, Block)
+    return array.flags.owndata or isinstance(array.base, Pages)
 
 
 def _fields(path: Path) -> dict[str, int]:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from gradmesh.errors import Error
 from gradmesh.layout import job
 from gradmesh.runtime import blas
-from gradmesh.runtime.link import Link
+from gradmesh.runtime.mpi_link import Link
 
 # Where MPICH, Open MPI and srun put the number of processes that they started.
 _COUNTS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")

@@ -119,7 +119,7 @@ def run_together(
     abort: Callable[[BaseException, int], None] = lambda error, thread: None,
     supervised: bool = False,
 ) -> list[T]:
-    """Call `job(thread)` on `count` threads. The first real exception is raised again.
+    """CollectiveCall `job(thread)` on `count` threads. The first real exception is raised again.
 
     When one raises, `abort` must release the others. This thread runs the first job, unless they
     are `supervised`: then it stays free, and so can give up on a job that does not end.

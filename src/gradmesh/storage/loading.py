@@ -14,7 +14,7 @@ import numpy as np
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.dtypes import as_dtype
-from gradmesh.backends.storage import Storage
+from gradmesh.backends.shard_memory import Storage
 from gradmesh.errors import CheckpointError, LayoutError
 from gradmesh.ir import ArrayType, NDArray
 from gradmesh.layout import UNPLACED, Box, Layout, box_shape, box_slices, overlap, relative

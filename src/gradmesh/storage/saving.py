@@ -14,12 +14,12 @@ import numpy as np
 
 from gradmesh.api.array import Array
 from gradmesh.api.dtypes import host_array
-from gradmesh.backends.lowering import checksum
+from gradmesh.backends.lowered import checksum
 from gradmesh.errors import CheckpointError
 from gradmesh.ir import Constant, NDArray
 from gradmesh.layout import UNPLACED, Box
 from gradmesh.layout.job import process_count, process_index
-from gradmesh.runtime.post import gather
+from gradmesh.runtime.messenger import gather
 from gradmesh.storage import index, outline, tensors
 
 # Writing may take far longer than any collective, and a process that fails says so.

@@ -21,7 +21,7 @@ from gradmesh.errors import CheckpointError
 from gradmesh.ir import ArrayType, NDArray
 from gradmesh.ir.types import BFLOAT16
 from gradmesh.layout.job import core_count
-from gradmesh.runtime.link import raw
+from gradmesh.runtime.mpi_link import raw
 from gradmesh.storage.errors import damaged
 
 T = TypeVar("T")

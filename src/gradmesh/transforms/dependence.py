@@ -9,10 +9,9 @@ from functools import reduce
 from operator import or_
 from weakref import WeakKeyDictionary
 
-from gradmesh.ir import Equation, Program, Value
-from gradmesh.ir.types import is_inexact
-from gradmesh.primitives.calls import Call
-from gradmesh.primitives.control import Loop, Switch
+from gradmesh.ir import Equation, Program, Value, is_inexact
+from gradmesh.primitives.control.calls import Call
+from gradmesh.primitives.control.loop_switch import Loop, Switch
 
 _known: dict[bool, WeakKeyDictionary[Program, list[int]]] = {
     False: WeakKeyDictionary(),

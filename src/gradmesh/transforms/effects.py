@@ -1,10 +1,13 @@
-"""Keeping callbacks from running again when a program is recomputed."""
+"""Keeping callbacks from running again when a program is recomputed.
+
+y = sin(x); callback(print, y); z = y * 2   ->   y = sin(x); z = y * 2
+"""
 
 from dataclasses import replace
 
 from gradmesh.ir import Equation, Primitive, Program
-from gradmesh.primitives.callback import Callback
-from gradmesh.primitives.calls import CompiledCall
+from gradmesh.primitives.control.callback import Callback
+from gradmesh.primitives.control.calls import CompiledCall
 from gradmesh.transforms.simplify import is_open, map_bodies
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from gradmesh.ir import Equation, Program, Value
-from gradmesh.primitives.control import Loop, Switch
+from gradmesh.primitives.control.loop_switch import Loop, Switch
 
 _known: WeakKeyDictionary[Program, list[int | None]] = WeakKeyDictionary()
 

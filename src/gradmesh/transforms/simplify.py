@@ -1,5 +1,7 @@
 """Removing work: dead code, unchanging loop state, and what a loop computes again and again.
 
+    Loop(x): t = w * 2; x = x + t; unused = sin(x)   ->   t = w * 2; Loop(x): x = x + t
+
 Sharing and each primitive's own rewrites happen whenever a program is built.
 """
 
@@ -8,18 +10,11 @@ from dataclasses import replace
 from functools import partial
 from weakref import WeakSet
 
-from gradmesh.ir import Equation, Primitive, Program, Value, bind, trace
-from gradmesh.ir.program import Environment, replay
-from gradmesh.ir.source import source_line
-from gradmesh.ir.stages import after
-from gradmesh.primitives import scalar
-from gradmesh.primitives.calls import Call
-from gradmesh.primitives.control import Loop, Switch, switch
-from gradmesh.primitives.dot import Dot
-from gradmesh.primitives.elementwise import CheckIndex, Pointwise
-from gradmesh.primitives.movement import Reshape, Transpose
-from gradmesh.primitives.placement import Constraint
-from gradmesh.primitives.reduction import Reduce
+from gradmesh.ir import Environment, Equation, Program, Value, Values, evaluate, rewrite
+from gradmesh.ir.builder import bind, trace
+from gradmesh.ir.primitive import Primitive
+from gradmesh.primitives.control.calls import Call
+from gradmesh.primitives.control.loop_switch import Loop, Switch, switch
 from gradmesh.transforms.dependence import behind, mask_of, positions, result_sources, union
 
 # Each level of a nested derivative prunes again, and must not look through all those inside it.
@@ -31,29 +26,21 @@ def simplify(program: Program, keep_calls: bool = False) -> Program:
 
     Calls are inlined, which loses their custom derivatives, unless `keep_calls` is set.
     """
-    program = prune(after("trace", program))
+    program = prune(program)
     if not keep_calls and any(isinstance(equation.op, Call) for equation in program.walk()):
-        program = _retraced(program, _inlined)
+        program = _inlined(program)
     if any(equation.op.bodies for equation in program.equations):
-        program = _retraced(program, _rebuild)
-    return after("simplify", program)
+        program = prune(rewrite(program, _rebuild))
+    return program
 
 
-def _retraced(program: Program, emit: Callable[[Program, Sequence[Value]], list[Value]]) -> Program:
-    return prune(trace(lambda *inputs: emit(program, inputs), program.input_types)[0])
+def _inlined(program: Program) -> Program:
+    def inline(equation: Equation, operands: list[Value]) -> Values:
+        if isinstance(op := equation.op, Call):
+            return evaluate(op.branches[0], operands[1:], inline)
+        return bind(map_bodies(op, _inlined), *operands)
 
-
-def _inlined(program: Program, inputs: Sequence[Value]) -> list[Value]:
-    values = Environment(zip(program.inputs, inputs, strict=True))
-    for equation in program.replay():
-        op, operands = equation.op, values.read(equation.operands)
-        results: Sequence[Value]
-        if isinstance(op, Call):
-            results = _inlined(op.branches[0], operands[1:])
-        else:
-            results = bind(map_bodies(op, lambda body: _retraced(body, _inlined)), *operands)
-        values.write(equation.results, results)
-    return values.read(program.outputs)
+    return prune(rewrite(program, inline))
 
 
 def is_open(op: Primitive) -> bool:
@@ -68,7 +55,7 @@ def map_bodies(op: Primitive, change: Callable[[Program], Program]) -> Primitive
     return replace(op, branches=tuple(map(change, op.branches))) if isinstance(op, Switch) else op
 
 
-def prune(program: Program, outputs: Sequence[Value] | None = None) -> Program:
+def prune(program: Program, outputs: Values | None = None) -> Program:
     """Drop what neither the outputs nor an effect need."""
     outputs = program.outputs if outputs is None else outputs
     if program in _pruned and list(outputs) == list(program.outputs):
@@ -110,50 +97,31 @@ def _prune_bodies(equation: Equation, needed: set[Value]) -> Equation:
     )
 
 
-def _rebuild(program: Program, inputs: Sequence[Value]) -> list[Value]:
-    values = Environment(zip(program.inputs, inputs, strict=True))
-    _emit(program.equations, values)
-    return values.read(program.outputs)
+def _rebuild(equation: Equation, operands: list[Value]) -> Values:
+    op = equation.op
+    if isinstance(op, Switch) and is_open(op):
+        branches = [partial(evaluate, branch, operands[1:], _rebuild) for branch in op.branches]
+        return switch(operands[0], branches, type(op))
+    return _rebuild_loop(op, operands) if isinstance(op, Loop) else bind(op, *operands)
 
 
-def _emit(equations: Sequence[Equation], values: Environment) -> None:
-    for equation in replay(equations):
-        op, operands = equation.op, values.read(equation.operands)
-        if isinstance(op, Loop):
-            results = _rebuild_loop(op, operands)
-        elif isinstance(op, Switch) and is_open(op):
-            results = _rebuild_switch(op, operands[0], operands[1:])
-        else:
-            results = bind(op, *operands)
-        values.write(equation.results, results)
-
-
-def _rebuild_switch(op: Switch, index: Value, operands: Sequence[Value]) -> Sequence[Value]:
-    return switch(index, [partial(_rebuild, branch, operands) for branch in op.branches], type(op))
-
-
-def _rebuild_loop(op: Loop, operands: Sequence[Value]) -> Sequence[Value]:
+def _rebuild_loop(op: Loop, operands: Values) -> Values:
     body = op.body
     changing = [p for p in range(op.carried) if p == 0 or body.outputs[p] is not body.inputs[p]]
-    values = Environment(zip(body.inputs, operands, strict=True))
+    values = Environment(body.inputs, operands)
     varying: set[Value] = {body.inputs[position] for position in changing}
     inside = []
     for equation in body.equations:
-        if _may_hoist(equation) and varying.isdisjoint(equation.operands):
-            if isinstance(equation.op, CheckIndex):
-                # A loop that never starts must not fail.
-                with source_line(equation.source):
-                    index = scalar.where(operands[0], values[equation.operands[0]], 0)
-                    values.write(equation.results, [equation.op(index)])
-            else:
-                _emit([equation], values)
+        types = [value.type for value in equation.operands]
+        if varying.isdisjoint(equation.operands) and equation.op.may_hoist(*types):
+            values.replay([equation], lambda own, given: own.op.hoisted(operands[0], *given))
         else:
             inside.append(equation)
             varying.update(equation.results)
 
     def step(*state: Value) -> list[Value]:
         values.write([body.inputs[position] for position in changing], state)
-        _emit(inside, values)
+        values.replay(inside, _rebuild)
         return values.read([body.outputs[position] for position in changing])
 
     state = [operands[position] for position in changing]
@@ -162,19 +130,7 @@ def _rebuild_loop(op: Loop, operands: Sequence[Value]) -> Sequence[Value]:
     return [final.get(position, operands[position]) for position in range(op.carried)]
 
 
-def _may_hoist(equation: Equation) -> bool:
-    """Whether it can run before a loop that may never start, and needs no more memory there."""
-    op = equation.op
-    if isinstance(op, CheckIndex):
-        return op.size <= op.length
-    if isinstance(op, Pointwise):
-        if op is scalar.power and equation.results[0].dtype.kind == "i":
-            return False
-        return any(value.shape == equation.results[0].shape for value in equation.operands)
-    return isinstance(op, Dot | Reduce | Reshape | Transpose | Constraint)
-
-
-def without_unused(program: Program, captured: Sequence[Value]) -> tuple[Program, list[Value]]:
+def without_unused(program: Program, captured: Values) -> tuple[Program, list[Value]]:
     """Prune a traced program, and drop the captured values that it then does not read."""
     program = prune(program)
     used = {*program.outputs, *(x for equation in program.equations for x in equation.operands)}

@@ -12,7 +12,7 @@ from gradmesh.api.array import ArrayLike
 from gradmesh.api.operands import as_axis
 from gradmesh.layout import cut
 from gradmesh.layout.groups import Groups
-from gradmesh.runtime.collectives import REDUCTIONS, Call
+from gradmesh.runtime.numpy_collectives import REDUCTIONS, CollectiveCall
 
 ALGORITHMS = ("auto", "latency", "bandwidth")
 
@@ -40,7 +40,7 @@ class Device(Protocol):
     def number(self, find: Any, groups: Groups, static: bool = False) -> Any:
         """`find(device id)` for this device. Unless it is `static`, that may be a traced scalar."""
 
-    def perform(self, groups: Groups, call: Call, x: ArrayLike, options: Options) -> Any:
+    def perform(self, groups: Groups, call: CollectiveCall, x: ArrayLike, options: Options) -> Any:
         """Take part in a collective."""
 
 
@@ -87,30 +87,34 @@ class Communicator:
 
     def all_reduce(self, x: ArrayLike, op: str = "sum", **options: Unpack[Options]) -> Any:
         """The `sum`, `prod`, `min`, `max` or `mean` of all ranks' arrays, element by element."""
-        return self._perform(Call("all_reduce", _reduction(op)), x, options)
+        return self._perform(CollectiveCall("all_reduce", _reduction(op)), x, options)
 
     def reduce_scatter(
         self, x: ArrayLike, op: str = "sum", axis: int = 0, **options: Unpack[Options]
     ) -> Any:
         """This rank's cut, along `axis`, of what `all_reduce` would give."""
-        return self._perform(Call("reduce_scatter", _reduction(op), _axis(axis, x)), x, options)
+        return self._perform(
+            CollectiveCall("reduce_scatter", _reduction(op), _axis(axis, x)), x, options
+        )
 
     def all_gather(self, x: ArrayLike, axis: int = 0, **options: Unpack[Options]) -> Any:
         """All ranks' arrays joined along `axis`, on which their lengths may differ."""
-        return self._perform(Call("all_gather", axis=_axis(axis, x)), x, options)
+        return self._perform(CollectiveCall("all_gather", axis=_axis(axis, x)), x, options)
 
     def all_to_all(
         self, x: ArrayLike, split_axis: int = 0, concat_axis: int = 0, **options: Unpack[Options]
     ) -> Any:
         """Send cut `j` of `split_axis` to rank `j`, and join what comes along `concat_axis`."""
-        call = Call(
+        call = CollectiveCall(
             "all_to_all", split_axis=_axis(split_axis, x), concat_axis=_axis(concat_axis, x)
         )
         return self._perform(call, x, options)
 
     def broadcast(self, x: ArrayLike = None, root: int = 0, **options: Unpack[Options]) -> Any:
         """The root's array. Under `run`, the other ranks may pass `None`."""
-        return self._perform(Call("broadcast", root=self._rank("broadcast", root)), x, options)
+        return self._perform(
+            CollectiveCall("broadcast", root=self._rank("broadcast", root)), x, options
+        )
 
     def permute(
         self, x: ArrayLike, pairs: Iterable[tuple[int, int]], **options: Unpack[Options]
@@ -119,18 +123,18 @@ class Communicator:
         routes = sorted((self._rank("permute", a), self._rank("permute", b)) for a, b in pairs)
         if len({target for _, target in routes}) < len(routes):
             raise ValueError(f"permute needs at most one source for each destination, got {routes}")
-        return self._perform(Call("permute", pairs=tuple(routes)), x, options)
+        return self._perform(CollectiveCall("permute", pairs=tuple(routes)), x, options)
 
     def barrier(self, **options: Unpack[Options]) -> Any:
         """Wait until all ranks have come this far."""
-        return self._perform(Call("barrier"), None, options)
+        return self._perform(CollectiveCall("barrier"), None, options)
 
     def _rank(self, what: str, rank: int) -> int:
         if not 0 <= operator.index(rank) < self.size:
             raise ValueError(f"{what} needs ranks from 0 to {self.size - 1}, got {rank}")
         return operator.index(rank)
 
-    def _perform(self, call: Call, x: ArrayLike, options: Options) -> Any:
+    def _perform(self, call: CollectiveCall, x: ArrayLike, options: Options) -> Any:
         if x is None and call.kind not in ("broadcast", "barrier"):
             raise TypeError(f"{call.kind} needs an array on every rank, got None")
         if options:
@@ -139,7 +143,7 @@ class Communicator:
         return self._device.perform(self._groups, call, x, options)
 
 
-def _check(call: Call, options: Options) -> None:
+def _check(call: CollectiveCall, options: Options) -> None:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"{call.kind} takes {list(Options.__annotations__)}, got {sorted(unknown)}")
     if (algorithm := options.get("algorithm", "auto")) not in ALGORITHMS:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
-from gradmesh.backends.eager import execute_together
+from gradmesh.backends.eager.execute import execute_together
 from gradmesh.ir import Value, current_builder
 from gradmesh.layout import Layout, Mesh
-from gradmesh.primitives.placement import Relayout
+from gradmesh.primitives.arrays.layout_constraints import Relayout
 
 _default: ContextVar[Layout | None] = ContextVar("default_layout", default=None)
 current_default = _default.get

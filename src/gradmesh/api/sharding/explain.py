@@ -4,20 +4,20 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gradmesh.backends.lowering import Lowered
-from gradmesh.ir import ArrayType, Program, Value
+from gradmesh.backends.lowered import Lowered
+from gradmesh.ir import ArrayType, Program, Value, Values
 from gradmesh.layout import Layout, Mesh
-from gradmesh.primitives.communication import Collective
-from gradmesh.primitives.control import Loop
+from gradmesh.primitives.communication.collectives import Collective
+from gradmesh.primitives.control.loop_switch import Loop
 from gradmesh.transforms.in_place import updated_operands
-from gradmesh.transforms.partition import partition
+from gradmesh.transforms.sharding.partition import partition
 
 # On a larger mesh, a few devices stand for all.
 MOST_EXAMINED = 16
 
 
 @dataclass(frozen=True)
-class Communication:
+class ReportedCollective:
     """One collective of a program.
 
     Attributes:
@@ -35,17 +35,17 @@ class Communication:
     depth: int
 
 
-def _collectives(program: Program, depth: int = 0) -> Iterator[Communication]:
+def _collectives(program: Program, depth: int = 0) -> Iterator[ReportedCollective]:
     for equation in program.equations:
         op = equation.op
         if isinstance(op, Collective):
             nbytes = op.nbytes(*(value.type for value in equation.operands))
-            yield Communication(op.kind, op.dims, nbytes, equation.source, depth)
+            yield ReportedCollective(op.kind, op.dims, nbytes, equation.source, depth)
         for body in op.bodies:
             yield from _collectives(body, depth + 1)
 
 
-def _peak_bytes(program: Program, writable: Sequence[Value] = ()) -> int:
+def _peak_bytes(program: Program, writable: Values = ()) -> int:
     """The most bytes of values alive at once, beyond the inputs, of which some may be updated."""
     alive: dict[Value, int] = dict.fromkeys(writable, 0)
     total = peak = 0

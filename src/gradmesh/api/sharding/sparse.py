@@ -1,7 +1,5 @@
 """Sparse matrices whose rows are split over a mesh."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -19,14 +17,14 @@ from gradmesh.backends.transfer import move
 from gradmesh.errors import LayoutError
 from gradmesh.ir import INDEX, ArrayType, Constant, DType, Shape, Value, trace
 from gradmesh.layout import Layout, box_shape
-from gradmesh.primitives import scalar
-from gradmesh.primitives.elementwise import convert
-from gradmesh.primitives.indexing import Gather, Scatter
-from gradmesh.primitives.movement import full, reshape
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.elementwise import convert
+from gradmesh.primitives.arrays.gather_scatter import Gather, Scatter
+from gradmesh.primitives.arrays.movement import full, reshape
+from gradmesh.primitives.communication.shard_arrangement import arrange
 from gradmesh.primitives.precision import working
-from gradmesh.primitives.shards import arrange
-from gradmesh.runtime.post import gather
-from gradmesh.transforms.per_device import bind_per_device
+from gradmesh.runtime.messenger import gather
+from gradmesh.transforms.sharding.per_device import bind_per_device
 
 
 class SparseArray:

@@ -7,27 +7,10 @@ import numpy as np
 from gradmesh.ir.types import BFLOAT16
 
 __all__ = [
-    "bfloat16",
-    "bool",
-    "complex64",
-    "complex128",
-    "e",
-    "float16",
-    "float32",
-    "float64",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "nan",
-    "newaxis",
-    "pi",
-    "uint8",
-    "uint16",
-    "uint32",
+    "bfloat16", "bool", "complex64", "complex128", "e", "float16", "float32", "float64", "inf",
+    "int8", "int16", "int32", "int64", "nan", "newaxis", "pi", "uint8", "uint16", "uint32",
     "uint64",
-]
+]  # fmt: skip
 
 newaxis = None
 bool = np.dtype(np.bool)

@@ -11,37 +11,22 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype, floating
 from gradmesh.api.operands import as_lengths, cast, common_dtype, value_of
 from gradmesh.api.sharding.defaults import default_layout, made_by_default, placed_by_default
-from gradmesh.api.sharding.placement import relayout
-from gradmesh.api.standard.fusing import fused
+from gradmesh.api.sharding.relayout import relayout
+from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.manipulation import broadcast_arrays, reshape, stack
-from gradmesh.backends.fused import FUSED_SIZE, execute_fused
-from gradmesh.ir import INDEX, Constant, NDArray, Value, current_builder
-from gradmesh.ir.types import FLOAT64
+from gradmesh.backends.eager.execute import FUSED_SIZE, execute_together
+from gradmesh.ir import FLOAT64, INDEX, Constant, NDArray, Value, current_builder
 from gradmesh.layout import NO_MESH, Layout, Mesh
-from gradmesh.primitives import scalar
-from gradmesh.primitives.elementwise import convert
-from gradmesh.primitives.matrices import above_diagonal
-from gradmesh.primitives.movement import Iota, broadcast_to
-from gradmesh.primitives.placement import LayoutLike
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.elementwise import convert
+from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.primitives.arrays.movement import Iota, broadcast_to
+from gradmesh.primitives.linalg.matrix import above_diagonal
 
 __all__ = [
-    "arange",
-    "asarray",
-    "astype",
-    "empty",
-    "empty_like",
-    "eye",
-    "full",
-    "full_like",
-    "linspace",
-    "meshgrid",
-    "ones",
-    "ones_like",
-    "tril",
-    "triu",
-    "zeros",
-    "zeros_like",
-]
+    "arange", "asarray", "astype", "empty", "empty_like", "eye", "full", "full_like", "linspace",
+    "meshgrid", "ones", "ones_like", "tril", "triu", "zeros", "zeros_like",
+]  # fmt: skip
 
 Device = Mesh | Layout | None
 ShapeLike = int | Sequence[int]
@@ -62,7 +47,7 @@ def made_on(device: Device, make: Callable[[], Value], computed: int = 0) -> Arr
         with default_layout(None if device == NO_MESH else _layout(device)):
             return made_on(None, make, computed)
     if computed >= FUSED_SIZE and current_builder() is None:
-        return Array(execute_fused(lambda: placed_by_default(make()), "making an array"))
+        return Array(execute_together(lambda: placed_by_default(make()), "making an array", True))
     return Array(made_by_default(make))
 
 

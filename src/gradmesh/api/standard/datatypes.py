@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from gradmesh.api.array import API_VERSIONS, Array
+from gradmesh.api.array import Array
 from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED, as_dtype, promote
 from gradmesh.api.operands import is_weak
 from gradmesh.api.sharding.defaults import current_default
@@ -14,13 +14,10 @@ from gradmesh.ir.types import HALVES, kind
 from gradmesh.layout import NO_MESH, Mesh
 
 __all__ = [
-    "can_cast",
-    "finfo",
-    "iinfo",
-    "isdtype",
-    "result_type",
-]
+    "can_cast", "finfo", "iinfo", "isdtype", "result_type",
+]  # fmt: skip
 
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 __array_api_version__ = API_VERSIONS[-1]
 _KINDS = {
     "bool": "b",

@@ -3,46 +3,27 @@
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import floating
 from gradmesh.api.operands import common_dtype, value_of
-from gradmesh.api.standard.elementwise import apply, flat_where_zero, not_equal, plainly, where
-from gradmesh.api.standard.lengths import is_sum_of_squares
+from gradmesh.api.standard.elementwise import (
+    apply,
+    flat_where_zero,
+    not_equal,
+    where,
+    without_promotion,
+)
+from gradmesh.api.standard.sums_of_squares import is_sum_of_squares
 from gradmesh.ir import current_builder
-from gradmesh.primitives import scalar
-from gradmesh.primitives.elementwise import Elementwise
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.elementwise import Elementwise
 
 __all__ = [
-    "acos",
-    "acosh",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "copysign",
-    "cos",
-    "cosh",
-    "erf",
-    "exp",
-    "expm1",
-    "hypot",
-    "isfinite",
-    "isinf",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
-    "sigmoid",
-    "signbit",
-    "sin",
-    "sinh",
-    "sqrt",
-    "tan",
-    "tanh",
-]
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "copysign", "cos", "cosh", "erf",
+    "exp", "expm1", "hypot", "isfinite", "isinf", "log", "log1p", "log2", "log10", "logaddexp",
+    "sigmoid", "signbit", "sin", "sinh", "sqrt", "tan", "tanh",
+]  # fmt: skip
 
 
 def _floating(op: Elementwise, *operands: ArrayLike) -> Array:
-    result = plainly(op, *operands)
+    result = without_promotion(op, *operands)
     return apply(op, floating(common_dtype(*operands)), *operands) if result is None else result
 
 

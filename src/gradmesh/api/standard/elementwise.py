@@ -5,64 +5,28 @@ from typing import Any, overload
 
 import numpy as np
 
-import gradmesh.api as api
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import floating
 from gradmesh.api.operands import as_array, cast, common_dtype, is_weak, value_of
-from gradmesh.api.standard.fusing import fused
-from gradmesh.api.standard.lengths import is_sum_of_squares
-from gradmesh.ir import BOOL, INDEX, DType, bind, current_builder
-from gradmesh.ir.types import FLOAT32, FLOAT64, HALVES, is_inexact, kind
-from gradmesh.primitives import scalar
-from gradmesh.primitives.elementwise import Bitcast, Elementwise, convert
-from gradmesh.primitives.movement import full
-from gradmesh.primitives.placement import LayoutLike
+from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.api.standard.index_keys import nonzero
+from gradmesh.api.standard.sums_of_squares import is_sum_of_squares
+from gradmesh.ir import BOOL, FLOAT32, FLOAT64, INDEX, DType, bind, current_builder, is_inexact
+from gradmesh.ir.types import HALVES, kind
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.elementwise import Bitcast, Elementwise, convert
+from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.primitives.arrays.movement import full
 from gradmesh.primitives.precision import real_dtype, working
 
 __all__ = [
-    "abs",
-    "add",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "ceil",
-    "clip",
-    "conj",
-    "divide",
-    "equal",
-    "floor",
-    "floor_divide",
-    "greater",
-    "greater_equal",
-    "imag",
-    "isnan",
-    "less",
-    "less_equal",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "maximum",
-    "minimum",
-    "multiply",
-    "negative",
-    "nextafter",
-    "not_equal",
-    "positive",
-    "pow",
-    "real",
-    "reciprocal",
-    "remainder",
-    "round",
-    "sign",
-    "square",
-    "subtract",
-    "trunc",
-    "where",
-]
+    "abs", "add", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "ceil", "clip", "conj", "divide", "equal", "floor",
+    "floor_divide", "greater", "greater_equal", "imag", "isnan", "less", "less_equal",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "multiply",
+    "negative", "nextafter", "not_equal", "positive", "pow", "real", "reciprocal", "remainder",
+    "round", "sign", "square", "subtract", "trunc", "where",
+]  # fmt: skip
 
 
 def apply(op: Elementwise, dtype: DType, *operands: ArrayLike) -> Array:
@@ -76,7 +40,7 @@ def apply(op: Elementwise, dtype: DType, *operands: ArrayLike) -> Array:
     return Array(result, all(map(is_weak, operands)))
 
 
-def plainly(op: Elementwise, x1: ArrayLike, x2: ArrayLike = None) -> Array | None:
+def without_promotion(op: Elementwise, x1: ArrayLike, x2: ArrayLike = None) -> Array | None:
     """The usual case, with no promotion to think about: floats of one dtype, or a Python number."""
     if type(x1) is not Array or "f" not in op.kinds:
         return None
@@ -92,7 +56,7 @@ def plainly(op: Elementwise, x1: ArrayLike, x2: ArrayLike = None) -> Array | Non
 
 
 def _promoting(op: Elementwise, *operands: ArrayLike) -> Array:
-    result = plainly(op, *operands)
+    result = without_promotion(op, *operands)
     return apply(op, common_dtype(*operands), *operands) if result is None else result
 
 
@@ -102,7 +66,7 @@ def _rounding(op: Elementwise, x: ArrayLike) -> Array:
 
 def _comparing(op: Elementwise, x1: ArrayLike, x2: ArrayLike) -> Array:
     """Integers compare exactly, also where no dtype holds both."""
-    if (result := plainly(op, x1, x2)) is not None:
+    if (result := without_promotion(op, x1, x2)) is not None:
         return result
     dtype, kinds = common_dtype(x1, x2), [common_dtype(x).kind for x in (x1, x2)]
     if dtype.kind in "iu":
@@ -288,7 +252,7 @@ def isnan(x: ArrayLike, /) -> Array:
 
 def divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 / x2`."""
-    if (result := plainly(scalar.divide, x1, x2)) is not None:
+    if (result := without_promotion(scalar.divide, x1, x2)) is not None:
         return result
     dtype = common_dtype(x1, x2)
     return apply(scalar.divide, dtype if is_inexact(dtype) else FLOAT64, x1, x2)
@@ -322,7 +286,7 @@ def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array: ...
 def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -> Any:
     """`x1` where the condition holds, and `x2` elsewhere. With neither, `nonzero`, as in NumPy."""
     if x1 is None and x2 is None:
-        return api.standard.searching.nonzero(condition)
+        return nonzero(condition)
     dtype = common_dtype(x1, x2)
     chosen = scalar.where(convert(value_of(condition), BOOL), cast(x1, dtype), cast(x2, dtype))
     return Array(chosen, all(map(is_weak, (condition, x1, x2))))

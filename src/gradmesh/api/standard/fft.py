@@ -9,32 +9,19 @@ from gradmesh.api.operands import as_axes, as_axis, as_shape, cast, common_dtype
 from gradmesh.api.standard.creation import Device, made_on
 from gradmesh.api.standard.elementwise import conj
 from gradmesh.api.standard.manipulation import roll
-from gradmesh.ir import Value
-from gradmesh.ir.types import FLOAT64, is_inexact
-from gradmesh.primitives import scalar
-from gradmesh.primitives.elementwise import convert
-from gradmesh.primitives.library import SWAPPED_NORMS, Fourier
-from gradmesh.primitives.movement import Iota, move_axis
-from gradmesh.primitives.placement import LayoutLike
+from gradmesh.ir import FLOAT64, Value, is_inexact
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.elementwise import convert
+from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.primitives.arrays.movement import Iota, move_axis
+from gradmesh.primitives.arrays.window import Span, window
+from gradmesh.primitives.linalg.fourier import SWAPPED_NORMS, Fourier
 from gradmesh.primitives.precision import complex_dtype, working
-from gradmesh.primitives.window import Span, window
 
 __all__ = [
-    "fft",
-    "fftfreq",
-    "fftn",
-    "fftshift",
-    "hfft",
-    "ifft",
-    "ifftn",
-    "ifftshift",
-    "ihfft",
-    "irfft",
-    "irfftn",
-    "rfft",
-    "rfftfreq",
-    "rfftn",
-]
+    "fft", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifftn", "ifftshift", "ihfft", "irfft",
+    "irfftn", "rfft", "rfftfreq", "rfftn",
+]  # fmt: skip
 
 Lengths = Sequence[int] | None
 

@@ -11,20 +11,20 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_axis, as_lengths, cast, common_dtype, value_of
 from gradmesh.api.ownership import is_private
 from gradmesh.api.scope import concrete, current_scope, untraced
-from gradmesh.api.standard.fusing import fused
+from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.api.standard.index_keys import Run, Selection, entries_of, is_mask, positions, select
 from gradmesh.api.standard.manipulation import flat
-from gradmesh.api.standard.selection import Run, Selection, entries_of, is_mask, positions, select
 from gradmesh.ir import BOOL, INDEX, Constant, DType, Shape, Value, current_builder, literal
-from gradmesh.ir.program import Spoiled
 from gradmesh.ir.types import kind
-from gradmesh.primitives import scalar
-from gradmesh.primitives.boxes import DynamicSlice, DynamicUpdate, Overwrite
-from gradmesh.primitives.elementwise import convert
-from gradmesh.primitives.indexing import Gather, Mode, Scatter, gather_along
-from gradmesh.primitives.movement import Flip, broadcast_to, iota, reshape, transpose
-from gradmesh.primitives.placement import LayoutLike
+from gradmesh.ir.values import Spoiled
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.boxes import DynamicSlice, DynamicUpdate, Overwrite
+from gradmesh.primitives.arrays.elementwise import convert
+from gradmesh.primitives.arrays.gather_scatter import Gather, Mode, Scatter, gather_along
+from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.primitives.arrays.movement import Flip, broadcast_to, iota, reshape, transpose
+from gradmesh.primitives.arrays.window import Stride, crop, dilate
 from gradmesh.primitives.precision import working
-from gradmesh.primitives.window import Stride, crop, dilate
 
 __all__ = ["add_at", "dynamic_slice", "dynamic_update_slice", "take", "take_along_axis"]
 
@@ -165,8 +165,9 @@ def write(x: Array, key: Any, update: ArrayLike) -> None:
         is_here = layout.mesh.is_local and layout.mesh.backend == "native"
         if is_here and (not source.layout.mesh.dims or source.layout.mesh == layout.mesh):
             # Nothing else can see this memory, so the write costs only what it changes.
-            concrete(x._value).whole()[key] = source.whole()
-            concrete(x._value).device_copy = None
+            whole = concrete(x._value).whole()
+            whole[key] = source.whole()
+            x._value = Constant(x._value.type, layout, whole)
             return
     old = value_of(x)
     x._write(

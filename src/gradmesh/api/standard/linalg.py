@@ -10,46 +10,23 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_array, as_axes, cast, common_dtype, value_of
 from gradmesh.api.standard import elementary, elementwise, statistics
+from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.creation import eye
-from gradmesh.api.standard.fusing import fused
 from gradmesh.api.standard.manipulation import broadcast_arrays, broadcast_to, moveaxis, stack
 from gradmesh.api.standard.products import matmul, matrix_transpose, tensordot, vecdot
-from gradmesh.ir import DType, Primitive, bind
-from gradmesh.ir.types import FLOAT64, HALVES, is_inexact
+from gradmesh.ir import FLOAT64, DType, Primitive, bind, is_inexact
+from gradmesh.ir.types import HALVES
 from gradmesh.layout import NO_MESH
-from gradmesh.primitives import linalg
-from gradmesh.primitives.indexing import Gather
-from gradmesh.primitives.movement import Iota
+from gradmesh.primitives.arrays.gather_scatter import Gather
+from gradmesh.primitives.arrays.movement import Iota
+from gradmesh.primitives.linalg import decompositions
 from gradmesh.primitives.precision import real_dtype, working
 
 __all__ = [
-    "cholesky",
-    "cross",
-    "det",
-    "diagonal",
-    "eig",
-    "eigh",
-    "eigvals",
-    "eigvalsh",
-    "inv",
-    "matmul",
-    "matrix_norm",
-    "matrix_power",
-    "matrix_rank",
-    "matrix_transpose",
-    "norm",
-    "outer",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "svd",
-    "svdvals",
-    "tensordot",
-    "trace",
-    "vecdot",
-    "vector_norm",
-]
+    "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",
+    "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "norm", "outer", "pinv", "qr",
+    "slogdet", "solve", "svd", "svdvals", "tensordot", "trace", "vecdot", "vector_norm",
+]  # fmt: skip
 
 
 class EigResult(NamedTuple):
@@ -96,37 +73,47 @@ def _call(op: Primitive, *arrays: Array, extra: Sequence[Array] = ()) -> list[Ar
 def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Array:
     """The lower, or upper, factor of positive definite matrices, from that triangle of them."""
     x = _matrices("cholesky", x)
-    return _call(linalg.Cholesky(), x.mT)[0].mT if upper else _call(linalg.Cholesky(), x)[0]
+    return (
+        _call(decompositions.Cholesky(), x.mT)[0].mT
+        if upper
+        else _call(decompositions.Cholesky(), x)[0]
+    )
 
 
 def det(x: ArrayLike, /) -> Array:
     """The determinant."""
-    return _call(linalg.Determinant(), _matrices("det", x))[0]
+    return _call(decompositions.Determinant(), _matrices("det", x))[0]
 
 
 def slogdet(x: ArrayLike, /) -> SlogdetResult:
     """The determinant's sign, and the logarithm of its size."""
-    return SlogdetResult(*_call(linalg.Determinant(logarithm=True), _matrices("slogdet", x)))
+    return SlogdetResult(
+        *_call(decompositions.Determinant(logarithm=True), _matrices("slogdet", x))
+    )
 
 
 def eig(x: ArrayLike, /) -> EigResult:
     """The eigenvalues and eigenvectors, as complex numbers."""
-    return EigResult(*_call(linalg.Eigen(hermitian=False, vectors=True), _matrices("eig", x)))
+    return EigResult(
+        *_call(decompositions.Eigen(hermitian=False, vectors=True), _matrices("eig", x))
+    )
 
 
 def eigvals(x: ArrayLike, /) -> Array:
     """The eigenvalues, as complex numbers."""
-    return _call(linalg.Eigen(hermitian=False, vectors=False), _matrices("eigvals", x))[0]
+    return _call(decompositions.Eigen(hermitian=False, vectors=False), _matrices("eigvals", x))[0]
 
 
 def eigh(x: ArrayLike, /) -> EigResult:
     """The ascending eigenvalues and the eigenvectors of Hermitian matrices' lower triangles."""
-    return EigResult(*_call(linalg.Eigen(hermitian=True, vectors=True), _matrices("eigh", x)))
+    return EigResult(
+        *_call(decompositions.Eigen(hermitian=True, vectors=True), _matrices("eigh", x))
+    )
 
 
 def eigvalsh(x: ArrayLike, /) -> Array:
     """The eigenvalues that `eigh` gives."""
-    return _call(linalg.Eigen(hermitian=True, vectors=False), _matrices("eigvalsh", x))[0]
+    return _call(decompositions.Eigen(hermitian=True, vectors=False), _matrices("eigvalsh", x))[0]
 
 
 def solve(x1: ArrayLike, x2: ArrayLike, /) -> Array:
@@ -137,7 +124,9 @@ def solve(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     if b.ndim < 2 or b.shape[-2] != a.shape[-1]:
         raise ValueError(f"solve needs {a.shape[-1]} rows on the right, got shape {b.shape}")
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return _call(linalg.Solve(), *(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))[0]
+    return _call(decompositions.Solve(), *(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))[
+        0
+    ]
 
 
 def _identity(x: Array) -> Array:
@@ -154,18 +143,18 @@ def qr(x: ArrayLike, /, mode: str = "reduced") -> QRResult:
     """An orthonormal `Q` and an upper triangular `R`, `"reduced"` or `"complete"`."""
     if mode not in ("reduced", "complete"):
         raise ValueError(f"qr needs the mode 'reduced' or 'complete', got {mode!r}")
-    return QRResult(*_call(linalg.Qr(mode == "complete"), _matrices("qr", x, square=False)))
+    return QRResult(*_call(decompositions.Qr(mode == "complete"), _matrices("qr", x, square=False)))
 
 
 def svd(x: ArrayLike, /, full_matrices: bool = True) -> SVDResult:
     """The singular value decomposition."""
-    op = linalg.Svd("complete" if full_matrices else "reduced")
+    op = decompositions.Svd("complete" if full_matrices else "reduced")
     return SVDResult(*_call(op, _matrices("svd", x, square=False)))
 
 
 def svdvals(x: ArrayLike, /) -> Array:
     """The singular values, from the largest."""
-    return _call(linalg.Svd("values"), _matrices("svdvals", x, square=False))[0]
+    return _call(decompositions.Svd("values"), _matrices("svdvals", x, square=False))[0]
 
 
 def _tolerance(x: Array, rtol: ArrayLike) -> Array:
@@ -177,7 +166,7 @@ def _tolerance(x: Array, rtol: ArrayLike) -> Array:
 def pinv(x: ArrayLike, /, *, rtol: ArrayLike = None) -> Array:
     """The pseudo-inverse, without singular values up to `rtol` times the largest."""
     x = _matrices("pinv", x, square=False)
-    return _call(linalg.PseudoInverse(), x, extra=[_tolerance(x, rtol)])[0]
+    return _call(decompositions.PseudoInverse(), x, extra=[_tolerance(x, rtol)])[0]
 
 
 def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike = None) -> Array:

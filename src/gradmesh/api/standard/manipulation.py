@@ -10,30 +10,17 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_axes, as_axis, as_lengths, as_shape, cast, promoted, value_of
 from gradmesh.api.scope import known
-from gradmesh.api.sharding.placement import on_host
+from gradmesh.api.sharding.relayout import on_host
 from gradmesh.ir import INDEX, Shape, Value
-from gradmesh.primitives import movement, scalar, window
-from gradmesh.primitives.indexing import Gather
-from gradmesh.primitives.placement import LayoutLike
+from gradmesh.primitives.arrays import movement, scalar, window
+from gradmesh.primitives.arrays.gather_scatter import Gather
+from gradmesh.primitives.arrays.layout_constraints import LayoutLike
 
 __all__ = [
-    "broadcast_arrays",
-    "broadcast_shapes",
-    "broadcast_to",
-    "concat",
-    "expand_dims",
-    "flip",
-    "moveaxis",
-    "pad",
-    "permute_dims",
-    "repeat",
-    "reshape",
-    "roll",
-    "squeeze",
-    "stack",
-    "tile",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "concat", "expand_dims", "flip",
+    "moveaxis", "pad", "permute_dims", "repeat", "reshape", "roll", "squeeze", "stack", "tile",
     "unstack",
-]
+]  # fmt: skip
 
 Axes = int | Sequence[int]
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")

@@ -7,10 +7,10 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_axes, as_axis, promoted, value_of
 from gradmesh.ir import Value
-from gradmesh.primitives import scalar
-from gradmesh.primitives.dot import Dot
-from gradmesh.primitives.elementwise import convert
-from gradmesh.primitives.movement import move_axis, reshape, transpose
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.elementwise import convert
+from gradmesh.primitives.arrays.movement import move_axis, reshape, transpose
+from gradmesh.primitives.linalg.dot import Dot
 from gradmesh.primitives.precision import working
 
 __all__ = ["matmul", "matrix_transpose", "tensordot", "vecdot"]

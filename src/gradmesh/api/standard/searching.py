@@ -7,41 +7,35 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_array, as_axis, cast, common_dtype, promoted, value_of
 from gradmesh.api.scope import known
-from gradmesh.api.sharding.placement import on_host, relayout
+from gradmesh.api.sharding.relayout import on_host, relayout
 from gradmesh.api.standard import statistics
+from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.creation import zeros_like
 from gradmesh.api.standard.elementwise import minimum
-from gradmesh.api.standard.fusing import fused
+from gradmesh.api.standard.index_keys import nonzero, replicated_beside
 from gradmesh.api.standard.indexing import dynamic_slice, take
 from gradmesh.api.standard.manipulation import concat, flat
-from gradmesh.backends.fused import FUSED_SIZE
-from gradmesh.ir import BOOL, INDEX, Constant, NDArray, Value, current_builder
+from gradmesh.backends.eager.execute import FUSED_SIZE
+from gradmesh.ir import BOOL, INDEX, Constant, Value, current_builder
 from gradmesh.layout import UNPLACED, Layout
-from gradmesh.primitives import scalar
-from gradmesh.primitives.elementwise import StopGradient, convert
-from gradmesh.primitives.indexing import Gather
-from gradmesh.primitives.movement import Flip, iota
-from gradmesh.primitives.ordering import Search, Sort
-from gradmesh.primitives.placement import LayoutLike
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.elementwise import StopGradient, convert
+from gradmesh.primitives.arrays.gather_scatter import Gather
+from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.primitives.arrays.movement import Flip, iota
+from gradmesh.primitives.arrays.sorting import Search, Sort
 from gradmesh.primitives.precision import working
 
 __all__ = [
-    "argmax",
-    "argmin",
-    "argsort",
-    "isin",
-    "nonzero",
-    "searchsorted",
-    "sort",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-]
+    "argmax", "argmin", "argsort", "isin", "nonzero", "searchsorted", "sort", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values",
+]  # fmt: skip
 
+# A block that is read twice fits in the first cache.
 _BLOCK = 4096
-# Comparing with each of this many members is faster than searching among them.
-_FEW = 32
+# A search costs as much as comparing with hundreds of members, but one kernel holds only about
+# 700 operations, four for each member.
+_FEW = 128
 
 
 def _wide(x: ArrayLike) -> Value:
@@ -160,17 +154,6 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
     )
 
 
-def _beside(x: Array, found: NDArray) -> Array:
-    """A result that each process worked out alike, replicated over the mesh of `x`."""
-    return Array(Constant.of(found, Layout([], x.layout.mesh)))
-
-
-def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
-    """For each axis, the positions of the elements that are not zero."""
-    x = as_array(x)
-    return tuple(_beside(x, own) for own in np.nonzero(on_host("nonzero", Array(cast(x, BOOL)))))
-
-
 class UniqueAll(NamedTuple):
     values: Array
     indices: Array
@@ -194,7 +177,7 @@ def _unique(x: ArrayLike, **wanted: Any) -> list[Array]:
     is_differentiated = not isinstance(value_of(x), Constant)
     if not is_differentiated or wanted.get("return_index"):
         found = np.unique(host, equal_nan=False, **wanted)
-        values, *others = [_beside(x, own) for own in (found if wanted else [found])]
+        values, *others = [replicated_beside(x, own) for own in (found if wanted else [found])]
         return [take(x, others[0]) if is_differentiated else values.astype(x.dtype), *others]
     values, _, *others = _unique(x, return_index=True, **wanted)
     return [values, *others]

@@ -11,34 +11,20 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype, floating
 from gradmesh.api.operands import as_axes, as_axis, cast, common_dtype, value_of
 from gradmesh.api.standard import elementary, elementwise
-from gradmesh.api.standard.fusing import fused
+from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.manipulation import broadcast_to, concat, flat
-from gradmesh.ir import BOOL, INDEX, DType
-from gradmesh.ir.types import FLOAT64, is_inexact
-from gradmesh.primitives.elementwise import StopGradient, convert
-from gradmesh.primitives.movement import full, reshape
-from gradmesh.primitives.ordering import Cumulative
+from gradmesh.ir import BOOL, FLOAT64, INDEX, DType, is_inexact
+from gradmesh.primitives.arrays.cumulative import Cumulative
+from gradmesh.primitives.arrays.elementwise import StopGradient, convert
+from gradmesh.primitives.arrays.movement import full, reshape
+from gradmesh.primitives.arrays.reduction import kept_shape, reduce
+from gradmesh.primitives.arrays.window import concatenate, crop_axis
 from gradmesh.primitives.precision import real_dtype, working
-from gradmesh.primitives.reduction import kept_shape, reduce
-from gradmesh.primitives.window import concatenate, crop_axis
 
 __all__ = [
-    "all",
-    "any",
-    "count_nonzero",
-    "cumulative_prod",
-    "cumulative_sum",
-    "diff",
-    "logsumexp",
-    "max",
-    "mean",
-    "min",
-    "prod",
-    "softmax",
-    "std",
-    "sum",
-    "var",
-]
+    "all", "any", "count_nonzero", "cumulative_prod", "cumulative_sum", "diff", "logsumexp", "max",
+    "mean", "min", "prod", "softmax", "std", "sum", "var",
+]  # fmt: skip
 
 Axis = int | Sequence[int] | None
 

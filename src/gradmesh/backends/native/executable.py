@@ -6,13 +6,14 @@ from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 
-from gradmesh.backends.lowering import Lowered
-from gradmesh.backends.native import guards, jit
-from gradmesh.backends.native.image import Source
-from gradmesh.backends.native.overwriting import current_phase
-from gradmesh.backends.native.scratch import idle_scratch
-from gradmesh.backends.native.support import support
-from gradmesh.backends.native.workspace import Workspace
+from gradmesh.backends.lowered import Lowered
+from gradmesh.backends.native.codegen import ThreadPrograms
+from gradmesh.backends.native.emit.support import support
+from gradmesh.backends.native.llvm import jit
+from gradmesh.backends.native.runtime.ctrl_c import current_phase
+from gradmesh.backends.native.runtime.guarded_calls import guarded
+from gradmesh.backends.native.runtime.scratch import idle_scratch
+from gradmesh.backends.native.runtime.workspace import Workspace
 from gradmesh.ir import Constant, NDArray
 from gradmesh.ir.stages import is_checking
 from gradmesh.runtime import memory
@@ -23,7 +24,7 @@ class NativeExecutable:
     """With `timed`, the code records when each of its statements ran."""
 
     def __init__(self, lowered: Lowered, timed: bool = False) -> None:
-        self.source = source = Source(lowered)
+        self.source = source = ThreadPrograms(lowered)
         self.image = image = source.generate(timed=True) if timed else source.image()
         names = [f"thread{number}" for number in range(len(image.threads))]
         self._library = jit.load(image.code, names, support().symbols)
@@ -84,7 +85,9 @@ class NativeExecutable:
             if self._limits_blas:
                 scopes.enter_context(single_threaded_blas())
             if self.image.talks:
-                workspace.host.post = scopes.enter_context(self.source.lowered.post(inputs))
+                workspace.host.messenger = scopes.enter_context(
+                    self.source.lowered.messenger(inputs)
+                )
             if self._is_checked:
                 arrays = scopes.enter_context(self._guarded(arrays))
             workspace.run(arrays)
@@ -93,4 +96,4 @@ class NativeExecutable:
         owners = [p for p, storage in enumerate(self.source.inputs) for _ in storage.shapes]
         overwritten = self.source.lowered.in_place.values()
         new = range(len(owners), len(arrays) - self._overwrites)
-        return guards.guarded(arrays, [n for n, p in enumerate(owners) if p in overwritten], new)
+        return guarded(arrays, [n for n, p in enumerate(owners) if p in overwritten], new)

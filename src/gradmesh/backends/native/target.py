@@ -2,9 +2,12 @@
 
 import os
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+
+from gradmesh.ir import DType
 
 # What `GRADMESH_TARGET` may name: LLVM's processor, the features it implies, and its vector bytes.
 NAMED = {
@@ -19,9 +22,14 @@ class Target(NamedTuple):
     cpu: str
     features: str
     vector_bytes: int
+    first_cache_bytes: int
+    second_cache_bytes: int
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.itemsize
 
     @property
     def is_x86(self) -> bool:
@@ -36,18 +44,29 @@ def current_target() -> Target:
     return _target(os.environ.get("GRADMESH_TARGET", ""))
 
 
+def _cache_sizes() -> list[int]:
+    """As Linux lists them: data first, then instructions, then the second level."""
+    folder = Path("/sys/devices/system/cpu/cpu0/cache")
+    try:
+        return [int((folder / f"index{n}/size").read_text().strip("K\n")) << 10 for n in (0, 2)]
+    except (OSError, ValueError):
+        return [32 << 10, 512 << 10]
+
+
 @cache
 def _target(name: str) -> Target:
     features = llvm.get_host_cpu_features().flatten()
     present = features.split(",")
     width = 64 if "+avx512f" in present else 32 if "+avx" in present else 16
-    host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, width)
+    host = Target(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), features, width, *_cache_sizes()
+    )
     if not name:
         return host
     if name not in NAMED:
         raise ValueError(f"GRADMESH_TARGET needs one of {list(NAMED)}, got {name!r}")
     cpu, needed, width = NAMED[name]
     if set(needed) <= set(present):
-        return Target(host.triple, cpu, ",".join(needed), width)
+        return host._replace(cpu=cpu, features=",".join(needed), vector_bytes=width)
     # The loops and tiles are those of the named target, and LLVM splits their vectors.
     return host._replace(vector_bytes=width)

@@ -11,11 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gradmesh.backends.xla.lockstep import Rows
 from gradmesh.backends.xla.rules import reduce
 from gradmesh.backends.xla.shapes import enclosing, fit
-from gradmesh.backends.xla.team import Rows
 from gradmesh.ir import Equation, Shape
-from gradmesh.primitives.communication import AllGather, AllReduce, Exchange, ReduceScatter
+from gradmesh.primitives.communication.collectives import (
+    AllGather,
+    AllReduce,
+    Exchange,
+    ReduceScatter,
+)
 
 Groups = Sequence[Sequence[int]]
 

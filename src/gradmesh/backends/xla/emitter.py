@@ -12,20 +12,18 @@ import numpy as np
 from jax import Array, lax
 
 from gradmesh.backends.xla import indexing, linalg
-from gradmesh.backends.xla.host import Host
+from gradmesh.backends.xla.python_calls import Host
 from gradmesh.backends.xla.rules import lower
 from gradmesh.backends.xla.shapes import fit
 from gradmesh.backends.xla.status import Explanation, Status
 from gradmesh.backends.xla.tapes import Capacities
 from gradmesh.errors import raised_at
-from gradmesh.ir import INDEX, ArrayType, Equation, Shape, Value
-from gradmesh.ir.program import Literal
-from gradmesh.ir.types import is_inexact
-from gradmesh.primitives.callback import Callback
-from gradmesh.primitives.calls import Insist
-from gradmesh.primitives.elementwise import CheckIndex, out_of_bounds
-from gradmesh.primitives.scalar import add, multiply, power, subtract
-from gradmesh.primitives.tape import NewTape, ReadTape, WriteTape
+from gradmesh.ir import INDEX, ArrayType, Equation, Literal, Shape, Value, is_inexact
+from gradmesh.primitives.arrays.elementwise import CheckIndex, out_of_bounds
+from gradmesh.primitives.arrays.scalar import add, multiply, power, subtract
+from gradmesh.primitives.control.callback import Callback
+from gradmesh.primitives.control.calls import Insist
+from gradmesh.primitives.control.tape import NewTape, ReadTape, WriteTape
 
 HOST_FAILURE = 1
 

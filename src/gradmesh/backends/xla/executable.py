@@ -14,22 +14,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradmesh.backends.lowering import Lowered
+from gradmesh.backends.lowered import Lowered
 from gradmesh.backends.xla import job
 from gradmesh.backends.xla.collectives import Wires
+from gradmesh.backends.xla.device_storage import DeviceConstant, DeviceStorage
 from gradmesh.backends.xla.devices import Backlog, grid_of, refuse_fork
 from gradmesh.backends.xla.emitter import Emitter
-from gradmesh.backends.xla.host import Host, serving
-from gradmesh.backends.xla.spread import Spread
-from gradmesh.backends.xla.storage import DeviceConstant, Storage
+from gradmesh.backends.xla.lockstep import Team
+from gradmesh.backends.xla.python_calls import Host, serving
+from gradmesh.backends.xla.shard_map import Spread
 from gradmesh.backends.xla.tapes import Capacities
-from gradmesh.backends.xla.team import Team
 from gradmesh.errors import Error
 from gradmesh.ir import Constant
 from gradmesh.layout import Layout, box_slices
-from gradmesh.runtime.watch import compiling
-from gradmesh.transforms.partition import partition
-from gradmesh.transforms.sharing import share_memory
+from gradmesh.runtime.deadlines import compiling
+from gradmesh.transforms.collectives.to_messages import share_memory
+from gradmesh.transforms.sharding.partition import partition
 
 _FOREVER_SECONDS = 10**9
 _OPTIONS: dict[str, Any] = {
@@ -72,10 +72,11 @@ class XlaExecutable:
         self._lowered = lowered
         self._grid = grid = grid_of(mesh)
         self._inputs = [
-            Storage(grid, *x) for x in zip(program.input_types, lowered.input_layouts, strict=True)
+            DeviceStorage(grid, *x)
+            for x in zip(program.input_types, lowered.input_layouts, strict=True)
         ]
         self._outputs = [
-            Storage(grid, *x)
+            DeviceStorage(grid, *x)
             for x in zip(program.output_types, lowered.output_layouts, strict=True)
         ]
         self._has_wide_inputs = any(type.dtype.itemsize >= 8 for type in program.input_types)
@@ -148,7 +149,7 @@ class XlaExecutable:
                 f"{self._lowered.what} cannot run on an XLA mesh from within gm.callback, while "
                 "its devices wait; compute with the NumPy arrays that the callback gets"
             )
-        arrays = list(map(Storage.on_devices, self._inputs, inputs))
+        arrays = list(map(DeviceStorage.on_devices, self._inputs, inputs))
         with _turn:
             if self._lowered.talks:
                 job.meet(self._lowered, inputs)
@@ -187,7 +188,7 @@ class XlaExecutable:
                     self._code = self._compile()
 
 
-def _assemble(storage: Storage, shards: Sequence[Array]) -> Array:
+def _assemble(storage: DeviceStorage, shards: Sequence[Array]) -> Array:
     whole = jnp.zeros(storage.shape, storage.type.dtype)
     for box, shard in dict(zip(storage.boxes, shards, strict=True)).items():
         whole = lax.dynamic_update_slice(whole, shard, [start for start, _ in box])

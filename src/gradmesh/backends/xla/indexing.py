@@ -14,8 +14,8 @@ from jax import Array, lax
 
 from gradmesh.backends.xla.shapes import fit
 from gradmesh.ir import INDEX, Shape
-from gradmesh.primitives.boxes import DynamicSlice, DynamicUpdate, Overwrite
-from gradmesh.primitives.indexing import NOTHING, Gather, Indexed, Mode, Scatter
+from gradmesh.primitives.arrays.boxes import DynamicSlice, DynamicUpdate, Overwrite
+from gradmesh.primitives.arrays.gather_scatter import NOTHING, Gather, Indexed, Mode, Scatter
 from gradmesh.primitives.precision import working
 
 Write = DynamicUpdate | Overwrite | Scatter

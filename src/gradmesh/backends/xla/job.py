@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from gradmesh.backends.lowering import Lowered
+from gradmesh.backends.lowered import Lowered
 from gradmesh.errors import Error
 from gradmesh.ir import BOOL, ArrayType, Constant
 from gradmesh.layout.job import process_count, process_index
-from gradmesh.primitives.communication import Remote
+from gradmesh.primitives.communication.messages import Remote
 from gradmesh.runtime import processes
-from gradmesh.runtime.post import gather
+from gradmesh.runtime.messenger import gather
 
 _LOOPBACK = "127.0.0.1"
 
@@ -61,5 +61,5 @@ def meet(lowered: Lowered, inputs: Sequence[Constant]) -> None:
     own, empty = devices[0], np.empty(nothing.shape, nothing.dtype)
     peers = [first for first in range(0, lowered.mesh.size, len(devices)) if first != own]
     op = Remote(tuple((own, p) for p in peers), tuple((p, own, nothing) for p in peers))
-    with lowered.post(inputs) as post:
-        post.trade(op, [empty] * len(peers), [empty] * len(peers))
+    with lowered.messenger(inputs) as messenger:
+        messenger.trade(op, [empty] * len(peers), [empty] * len(peers))

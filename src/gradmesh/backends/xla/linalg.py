@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradmesh.backends.xla.rules import lower
-from gradmesh.primitives.linalg import Cholesky, Determinant, Eigen, Qr, Solve, Svd
+from gradmesh.primitives.linalg.decompositions import Cholesky, Determinant, Eigen, Qr, Solve, Svd
 
 # NumPy raises `LinAlgError` for some operands of these.
 Fallible = Solve | Cholesky | Eigen | Svd

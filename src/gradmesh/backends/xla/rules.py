@@ -9,15 +9,16 @@ from jax import Array, lax
 
 from gradmesh.backends.xla.scalars import convert, scalar_rule
 from gradmesh.ir import INDEX, Primitive
-from gradmesh.primitives.dot import Dot
-from gradmesh.primitives.elementwise import Bitcast, Convert, Elementwise, StopGradient
-from gradmesh.primitives.library import Fourier
-from gradmesh.primitives.movement import Broadcast, Flip, Iota, Reshape, Transpose
-from gradmesh.primitives.ordering import Cumulative, Search, Sort
-from gradmesh.primitives.placement import Constraint
+from gradmesh.primitives.arrays.cumulative import Cumulative
+from gradmesh.primitives.arrays.elementwise import Bitcast, Convert, Elementwise, StopGradient
+from gradmesh.primitives.arrays.layout_constraints import Constraint
+from gradmesh.primitives.arrays.movement import Broadcast, Flip, Iota, Reshape, Transpose
+from gradmesh.primitives.arrays.reduction import Reduce, identity
+from gradmesh.primitives.arrays.sorting import Search, Sort
+from gradmesh.primitives.arrays.window import Concatenate, Stride, Window
+from gradmesh.primitives.linalg.dot import Dot
+from gradmesh.primitives.linalg.fourier import Fourier
 from gradmesh.primitives.precision import working
-from gradmesh.primitives.reduction import Reduce, identity
-from gradmesh.primitives.window import Concatenate, Stride, Window
 
 
 @singledispatch

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from gradmesh.ir import DType
-from gradmesh.primitives.elementwise import Elementwise
-from gradmesh.primitives.random import UINT32, UINT64, threefry_words
+from gradmesh.primitives.arrays.elementwise import Elementwise
+from gradmesh.primitives.arrays.threefry import UINT32, UINT64, threefry_words
 
 
 def scalar_rule(op: Elementwise, dtype: DType) -> Callable[..., Array] | None:

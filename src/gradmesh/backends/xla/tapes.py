@@ -10,8 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from gradmesh.ir import ArrayType, Program, Value
-from gradmesh.primitives.control import Loop
-from gradmesh.primitives.tape import NewTape, ReadTape, WriteTape
+from gradmesh.ir.types import TapeFamily
+from gradmesh.primitives.control.loop_switch import Loop
+from gradmesh.primitives.control.tape import NewTape, ReadTape, WriteTape
+
+Family = TapeFamily | None
 
 # The first guess gives the tapes of a program this much memory, or this many entries.
 FIRST_BYTES = 1 << 24
@@ -52,17 +55,17 @@ class Capacities:
             self._guesses[other] = max(self._guesses[other], position + position // 2 + 1)
 
 
-def _families(values: Iterable[Value]) -> set[int]:
+def _families(values: Iterable[Value]) -> set[Family]:
     return {value.type.tape for value in values if value.type.tape}
 
 
-def _appends(program: Program) -> dict[int, float]:
+def _appends(program: Program) -> dict[Family, float]:
     """For each family, the most entries that one run of the program appends to one tape."""
     # Several versions of a tape may be written in turn, or a tape and its tangent side by side.
     added: dict[Value, float] = defaultdict(float)
-    most: dict[int, float] = {}
+    most: dict[Family, float] = {}
     for equation in program.equations:
-        op, inner = equation.op, dict[int, float]()
+        op, inner = equation.op, dict[Family, float]()
         for body in op.bodies:
             for family, count in _appends(body).items():
                 inner[family] = max(count, inner.get(family, 0))
@@ -77,13 +80,13 @@ def _appends(program: Program) -> dict[int, float]:
     return most
 
 
-def _read_together(program: Program) -> dict[int, set[int]]:
+def _read_together(program: Program) -> dict[Family, set[Family]]:
     """For each family, those that are read at the same positions."""
-    by_position: dict[Value, set[int]] = defaultdict(set)
+    by_position: dict[Value, set[Family]] = defaultdict(set)
     for equation in program.walk():
         if isinstance(equation.op, ReadTape):
             by_position[equation.operands[1]].add(equation.operands[0].type.tape)
-    companions: dict[int, set[int]] = defaultdict(set)
+    companions: dict[Family, set[Family]] = defaultdict(set)
     for families in by_position.values():
         for family in families:
             companions[family] |= families

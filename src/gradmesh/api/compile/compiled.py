@@ -1,0 +1,169 @@
+"""`compile`: tracing a function once for each signature, and calling its machine code."""
+
+import functools
+import types
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api import tree
+from gradmesh.api.array import Array
+from gradmesh.api.compile.signature import (
+    Static,
+    difference,
+    is_static,
+    static_positions,
+    unwrapped,
+)
+from gradmesh.api.compile.specialization import Specialization
+from gradmesh.api.dtypes import NUMBER_DTYPES, host_array
+from gradmesh.api.operands import as_array
+from gradmesh.api.scope import concrete, is_eager
+from gradmesh.api.sharding.defaults import current_default
+from gradmesh.api.sharding.explain import Report
+from gradmesh.api.sharding.relayout import relayout
+from gradmesh.backends.plan_cache import MOST_PROGRAMS, Cache
+from gradmesh.backends.profile import Profile
+from gradmesh.errors import brief_traceback
+from gradmesh.ir import ArrayType, Constant, current_builder
+from gradmesh.layout import UNPLACED
+
+# A function that has been traced this often says why.
+MANY_TRACES = 8
+_NUMBER_TYPES = {
+    cls: ArrayType((), dtype) for cls, dtype in NUMBER_DTYPES.items() if cls is not bool
+}
+_USUAL_LEAVES = frozenset([Array, np.ndarray, int, float])
+
+
+@functools.cache
+def _flat_structure(count: int) -> tree.Structure:
+    """The structure of a call with only leaves as arguments, which then needs no flattening."""
+    return tree.flatten(((0,) * count, {}))[1]
+
+
+class Compiled:
+    """A function that runs as machine code. See `compile`."""
+
+    def __init__(self, function: Callable[..., Any], static: Sequence[str], outputs: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._name: str = getattr(function, "__name__", "a compiled function")
+        self._function = function
+        self._outputs = outputs
+        self._static = frozenset(static)
+        self._static_positions = static_positions(function, self._static) if static else frozenset()
+        self._cache: Cache[Hashable, Specialization] = Cache(MOST_PROGRAMS)
+        self._last_traced: Sequence[Any] = ()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call the Python function, and give its results their layouts."""
+        result = self._function(*args, **kwargs)
+        if self._outputs is None:
+            return result
+        leaves, structure = tree.flatten(result)
+        pairs = zip(leaves, tree.spread(self._outputs, structure, "outputs="), strict=True)
+        return structure.unflatten([x if own is None else relayout(x, own) for x, own in pairs])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            leaves, structure, orders = self._flatten(args, kwargs)
+            if current_builder() is None:
+                specialization, inputs = self._specialize(leaves, structure, orders)
+                return specialization(leaves, inputs)
+            found = self._specialize(leaves, structure, orders)[0] if is_eager() else None
+            if found and found.differentiable:
+                return found.under_derivative(leaves)
+            own = [
+                unwrapped(x) if isinstance(x, Array) or is_static(x) else as_array(x)
+                for x in leaves
+            ]
+            return self._run(*structure.unflatten(own))
+        except Exception as error:
+            error.__traceback__ = brief_traceback(error)
+            raise
+
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
+        """The layouts, communication and memory of such a call, without running it."""
+        return Report(self._specialize(*self._flatten(args, kwargs))[0].lowered)
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Run such a call with timers. Its results and writes are dropped."""
+        specialization, inputs = self._specialize(*self._flatten(args, kwargs))
+        return Profile(specialization.lowered, specialization.inputs(inputs))
+
+    def _flatten(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Sequence[Any], tree.Structure, Hashable]:
+        if self._static:
+            args = [Static(x) if p in self._static_positions else x for p, x in enumerate(args)]
+            kwargs = {name: Static(x) if name in self._static else x for name, x in kwargs.items()}
+        if not kwargs and _USUAL_LEAVES.issuperset(map(type, args)):
+            return args, _flat_structure(len(args)), ()
+        return tree.flatten_ordered((args, kwargs))
+
+    def _specialize(
+        self, leaves: Sequence[Any], structure: tree.Structure, orders: Hashable
+    ) -> tuple[Specialization, list[Constant]]:
+        inputs: list[Constant] = []
+        signature: list[object] = [structure, orders, current_default()]
+        for leaf in leaves:
+            if type(leaf) is Array:
+                value, weak = leaf._value, leaf.weak
+                if type(value) is not Constant:
+                    value = concrete(value)
+            elif number := _NUMBER_TYPES.get(type(leaf)):
+                value, weak = Constant(number, UNPLACED, np.array(leaf, number.dtype)), True
+            elif is_static(leaf):
+                signature.append((type(leaf), leaf))
+                continue
+            else:
+                value, weak = self._host_input(leaf), False
+            inputs.append(value)
+            signature.append((value.type, value.layout.key, weak))
+        key = tuple(signature)
+        found = self._cache.get(key)
+        if found is None or found.is_stale():
+            found = Specialization(self._name, self._run, leaves, structure, inputs)
+            self._cache.put(key, found)
+            self._note_trace(key)
+        return found, inputs
+
+    def _note_trace(self, signature: Sequence[Any]) -> None:
+        if self._cache.misses == MANY_TRACES:
+            warnings.warn(
+                f"{self._name} has been compiled {MANY_TRACES} times, now because "
+                f"{difference(self._function, self._last_traced, signature)}; pad arrays to a few "
+                "shapes, and keep values that change out of static=",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        self._last_traced = signature
+
+    def _host_input(self, leaf: Any) -> Constant:
+        """Not a copy: the call only reads it, and ends before the caller can write to it."""
+        if not isinstance(leaf, int | float | complex) and not hasattr(leaf, "__array__"):
+            raise TypeError(
+                f"{self._name} takes arrays, numbers and trees of them, got a "
+                f"{type(leaf).__name__}; name its parameter in static=, or use gm.tree.register"
+            )
+        return Constant.of(host_array(leaf))
+
+
+def compile(
+    fn: Callable[..., Any], *, static: str | Sequence[str] = (), outputs: Any = None
+) -> Compiled:
+    """Trace `fn` once for each signature, and run it as machine code.
+
+    Args:
+        fn: A function of trees of arrays and numbers. Bools, strings and `None` are static.
+        static: The names of parameters whose values are fixed when tracing.
+        outputs: A layout, or a tree of them, for the results.
+    """
+    if not callable(fn):
+        raise TypeError(f"compile needs a function, got {fn!r}")
+    return Compiled(fn, [static] if isinstance(static, str) else static, outputs)

@@ -1,0 +1,264 @@
+"""`while_loop` and `scan`. Outside `compile` they are Python's own loops."""
+
+import operator
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from gradmesh.api import tree
+from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.control.branches import one_value
+from gradmesh.api.control.memory_guard import MemoryGuard
+from gradmesh.api.control.state import State
+from gradmesh.api.operands import cast
+from gradmesh.api.scope import Scope, is_eager
+from gradmesh.api.standard.manipulation import stack
+from gradmesh.backends.plan_cache import Cache
+from gradmesh.errors import TraceError
+from gradmesh.ir import BOOL, INDEX, ArrayType, Equation, Value, Values, evaluate, literal
+from gradmesh.ir.builder import Builder, building, current_builder, trace
+from gradmesh.ir.printing import format_program
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.boxes import row, with_row
+from gradmesh.primitives.arrays.movement import full
+from gradmesh.primitives.control import loop_switch
+from gradmesh.transforms.autodiff.reverse_calls import compiled_call
+from gradmesh.transforms.simplify import is_open
+
+_COUNTER = ArrayType((), INDEX)
+
+
+class _CompiledLoop(NamedTuple):
+    call: Callable[[Values], Values] | None
+    # The call serves any mesh.
+    mesh: None = None
+
+
+# Eager code traces a loop at every call. Each entry keeps the memory of its checkpoints.
+_loops: Cache[Hashable, _CompiledLoop] = Cache(limit=8)
+
+
+def _limit(maximum_iterations: ArrayLike) -> Value:
+    limit = one_value(maximum_iterations, "maximum_iterations")
+    if limit.dtype.kind not in "iu":
+        raise TypeError(f"maximum_iterations needs an integer, got {limit.dtype}")
+    return cast(limit, INDEX)
+
+
+def _slots(what: str, checkpoints: int | None) -> int | None:
+    if checkpoints is not None and operator.index(checkpoints) < 1:
+        raise ValueError(
+            f"{what} needs checkpoints of at least 1, got {checkpoints}; None keeps every step"
+        )
+    return checkpoints and operator.index(checkpoints)
+
+
+def _compiled_under_grad(run: Callable[[], Any]) -> State | None:
+    """Run a loop compiled if an eager derivative, which would keep every step, is being taken.
+
+    Gives None in any other context, and for a loop that only Python can run.
+    """
+    if current_builder() is None or not is_eager():
+        return None
+    builder = Builder()
+    try:
+        with building(builder):
+            result = State.of(run())
+    except TraceError as error:
+        warnings.warn(
+            "this loop cannot be compiled, so its derivative keeps every step in memory, whatever "
+            f"checkpoints= and swap_memory= say: {error}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return None
+    program, captured = builder.finish(result.values)
+    key = (format_program(program), *map(_identity, program.walk()))
+    call = (_loops.get(key) or _loops.put(key, _CompiledLoop(compiled_call(program)))).call
+    return call and result.holding(call(captured))
+
+
+def _identity(equation: Equation) -> Hashable:
+    """What a program's text leaves out, such as the functions that an operation holds."""
+    return equation.source, None if is_open(equation.op) else equation.op
+
+
+class LoopBody:
+    """A loop's body, traced for the dtypes at which its weak state settles.
+
+    `body(state, *extras)` returns the next state and a tree of outputs.
+    """
+
+    def __init__(
+        self,
+        what: str,
+        body: Callable[..., tuple[Any, Any]],
+        init: Any,
+        extras: Sequence[ArrayType],
+    ) -> None:
+        self.init = State.of(init)
+        while True:
+            builder = Builder()
+            with building(builder), Scope(f"the body of {what}").entered():
+                inputs = [builder.input(x.type, like=x) for x in self.init.values]
+                before = self.init.holding(inputs)
+                state, outputs = body(before.tree(), *[builder.input(type) for type in extras])
+                after = State.of(state).joined(before, what, "state").placed_like(before)
+                self.outputs = State.of(outputs)
+                self._program, self._captured = builder.finish(
+                    [*after.values, *self.outputs.values]
+                )
+            if after.signature == self.init.signature:
+                break
+            values = map(cast, self.init.arrays(), [value.dtype for value in after.values])
+            self.init = after.holding(list(values))
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        return evaluate(self._program, [*inputs, *self._captured])
+
+
+def while_loop(
+    cond: Callable[[Any], ArrayLike],
+    body: Callable[[Any], Any],
+    init: Any,
+    *,
+    maximum_iterations: ArrayLike = None,
+    checkpoints: int | None = None,
+    swap_memory: bool = False,
+) -> Any:
+    """Replace the state by `body(state)` while `cond(state)` holds, and return the last state.
+
+    Gradients pass through it with no bound on the number of trips.
+
+    Args:
+        cond: Gives one boolean from the state.
+        body: Gives the next state. It may write to the state that it gets.
+        init: The first state: a tree of arrays and numbers.
+        maximum_iterations: Ends the loop early. It may be traced.
+        checkpoints: For a first derivative, keep at most this many states and recompute the rest.
+        swap_memory: Let a compiled loop's history spill to temporary files.
+    """
+    slots = _slots("while_loop", checkpoints)
+    if (slots or swap_memory) and (
+        compiled := _compiled_under_grad(
+            lambda: while_loop(
+                cond,
+                body,
+                init,
+                maximum_iterations=maximum_iterations,
+                checkpoints=slots,
+                swap_memory=swap_memory,
+            )
+        )
+    ):
+        return compiled.tree()
+
+    def goes_on(state: State, trips: Value) -> Value:
+        holds = cast(one_value(cond(state.tree()), "while_loop's condition"), BOOL)
+        return holds if limit is None else scalar.bitwise_and(holds, scalar.less(trips, limit))
+
+    limit = None if maximum_iterations is None else _limit(maximum_iterations)
+    if is_eager():
+        state, count, guard = State.of(init), 0, MemoryGuard()
+        while Array(goes_on(state, literal(count, INDEX))):
+            state, count = State.of(body(state.tree())).placed_like(state), count + 1
+            guard.check()
+        return state.tree()
+
+    step = LoopBody("while_loop", lambda state: (body(state), None), init, [])
+    types = [_COUNTER, *(value.type for value in step.init.values)]
+    with Scope("the condition of while_loop").entered():
+        test, captured = trace(lambda trips, *x: [goes_on(step.init.holding(x), trips)], types)
+
+    def tested(*values: Value) -> list[Value]:
+        return [*evaluate(test, [*values, *captured]), *values]
+
+    results = loop_switch.loop(
+        lambda _, trips, *values: tested(scalar.add(trips, 1), *step(*values)),
+        tested(literal(0, INDEX), *step.init.values),
+        checkpoints=slots,
+        spills=swap_memory,
+    )
+    return step.init.holding(results[2:]).tree()
+
+
+def _scan_length(xs: State, length: int | None) -> int:
+    lengths = {x.shape[0] if x.ndim else None for x in xs.values}
+    lengths |= set() if length is None else {operator.index(length)}
+    found = lengths.pop() if len(lengths) == 1 else None
+    if found is None or found < 0:
+        raise ValueError(
+            f"scan needs one length, from length= or the first axis of xs, got length={length} "
+            f"and shapes {[x.shape for x in xs.values]}"
+        )
+    return found
+
+
+def scan(
+    body: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+    checkpoints: int | None = None,
+) -> tuple[Any, Any]:
+    """Run `carry, y = body(carry, x)` for each row `x` of `xs`; return the carry and stacked `y`.
+
+    Args:
+        body: Gives the next carry and an output.
+        init: The first carry.
+        xs: A tree of arrays with a common first axis, or `None`.
+        length: The number of steps, if `xs` does not give it.
+        reverse: Go from the last row to the first. Outputs keep the order of the rows.
+        checkpoints: For a first derivative, keep at most this many carries and recompute the rest.
+    """
+    slots = _slots("scan", checkpoints)
+    if slots and (
+        compiled := _compiled_under_grad(
+            lambda: scan(body, init, xs, length=length, reverse=reverse, checkpoints=slots)
+        )
+    ):
+        carry, stacked = compiled.tree()
+        return carry, stacked
+    rows = State.of(xs)
+    count = _scan_length(rows, length)
+
+    def rows_at(position: Value) -> list[Value]:
+        return [row(x, position) for x in rows.values]
+
+    def call(carry: Any, *current: Value) -> tuple[Any, Any]:
+        result = body(carry, rows.holding(current).tree())
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"scan's body must return (carry, y), got {result!r}")
+        return result[0], result[1]
+
+    if is_eager() and count:
+        state, ys, guard = State.of(init), [], MemoryGuard()
+        for position in reversed(range(count)) if reverse else range(count):
+            carry, y = call(state.tree(), *rows_at(literal(position, INDEX)))
+            state = State.of(carry).placed_like(state)
+            ys.append(State.of(y).tree())
+            guard.check()
+        return state.tree(), tree.map(lambda *y: stack(y), *(ys[::-1] if reverse else ys))
+
+    step = LoopBody("scan", call, init, [x.type.with_shape(x.shape[1:]) for x in rows.values])
+    carried = len(step.init.values)
+
+    def advance(_: Value, trips: Value, *values: Value) -> list[Value]:
+        position = scalar.subtract(count - 1, trips) if reverse else trips
+        results = step(*values[:carried], *rows_at(position))
+        stacks = [
+            with_row(stacked, position, y, "fresh")
+            for stacked, y in zip(values[carried:], results[carried:], strict=True)
+        ]
+        trips = scalar.add(trips, 1)
+        return [scalar.less(trips, count), trips, *results[:carried], *stacks]
+
+    empty = [full(y.type.with_shape((count, *y.shape)), 0) for y in step.outputs.values]
+    final: Values = [*step.init.values, *empty]
+    if count:
+        start = [literal(True, BOOL), literal(0, INDEX), *final]
+        final = loop_switch.loop(advance, start, count, slots)[2:]
+    stacked = tree.unflatten(step.outputs.structure, map(Array, final[carried:]))
+    return step.init.holding(final[:carried]).tree(), stacked

@@ -1,0 +1,98 @@
+"""The trees that loops carry and branches return."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api import tree
+from gradmesh.api.array import Array
+from gradmesh.api.operands import as_array, cast, common_dtype, value_of
+from gradmesh.errors import TraceError
+from gradmesh.ir import Values
+from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+
+
+class State:
+    """A tree of arrays as values. Each `tree()` has new boxes, so that writes stay local."""
+
+    def __init__(self, structure: tree.Structure, values: Values, weak: Sequence[bool]) -> None:
+        self.structure = structure
+        self.values = values
+        self.weak = weak
+
+    @staticmethod
+    def of(nested: Any) -> State:
+        leaves, structure = tree.flatten(nested)
+        arrays = list(map(as_array, leaves))
+        return State(structure, list(map(value_of, arrays)), [x.weak for x in arrays])
+
+    def holding(self, values: Values) -> State:
+        return State(self.structure, values, self.weak)
+
+    def arrays(self) -> list[Array]:
+        return list(map(Array, self.values, self.weak))
+
+    def tree(self) -> Any:
+        return tree.unflatten(self.structure, self.arrays())
+
+    @property
+    def signature(self) -> list[object]:
+        return [(value.type, weak) for value, weak in zip(self.values, self.weak, strict=True)]
+
+    def joined(self, other: State, what: str, root: str) -> State:
+        """These values, with weak ones in the dtype that they share with the other state's."""
+        if other.structure != self.structure:
+            raise TraceError(
+                f"{what} needs one structure for {root}, got {self.structure} and {other.structure}"
+            )
+        values, weak = [], []
+        for position, (x, y) in enumerate(zip(self.arrays(), other.arrays(), strict=True)):
+            dtype = common_dtype(x, y)
+            if x.shape != y.shape or any(not z.weak and z.dtype != dtype for z in (x, y)):
+                raise TraceError(
+                    f"{what} needs one shape and dtype for "
+                    f"{tree.paths(self.structure, root)[position]} when compiled, got "
+                    f"{x._value.type} and {y._value.type}; use astype, or a buffer of fixed size"
+                )
+            values.append(cast(x, dtype))
+            weak.append(x.weak and y.weak)
+        return State(self.structure, values, weak)
+
+    def placed_like(self, before: State) -> State:
+        """Each value in the layout that it had before, as long as its rank is the same."""
+        if before.structure != self.structure:
+            return self
+        return self.holding(
+            [
+                LayoutLike(optional=True)(new, old)
+                if new is not old and new.ndim == old.ndim > 0
+                else new
+                for new, old in zip(self.values, before.values, strict=True)
+            ]
+        )
+
+
+class Arguments:
+    """A tree whose arrays are taken as values, while other leaves stay as they are.
+
+    With `numbers`, NumPy arrays and Python's floats count as arrays too.
+    """
+
+    def __init__(self, nested: Any, numbers: bool = False) -> None:
+        kinds = (Array, np.ndarray, np.inexact, float, complex) if numbers else (Array,)
+        self._leaves, self._structure = tree.flatten(nested)
+        self._places = [p for p, leaf in enumerate(self._leaves) if isinstance(leaf, kinds)]
+        self._state = State.of([self._leaves[place] for place in self._places])
+        self.values = self._state.values
+
+    def holding(self, values: Values) -> Any:
+        """The tree, with these values in its arrays."""
+        arrays = dict(zip(self._places, self._state.holding(values).arrays(), strict=True))
+        leaves = [arrays.get(place, leaf) for place, leaf in enumerate(self._leaves)]
+        return tree.unflatten(self._structure, leaves)
+
+    def copied(self) -> Any:
+        return self.holding(self.values)

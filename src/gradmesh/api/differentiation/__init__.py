@@ -1,1 +1,0 @@
-"""Derivatives, and the control flow that they pass through."""

@@ -1,0 +1,27 @@
+"""Functions that are several primitives each, and so are compiled for large eager arrays."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
+from gradmesh.api.array import Array
+from gradmesh.api.operands import value_of
+from gradmesh.backends.eager.execute import FUSED_SIZE, execute_together
+from gradmesh.ir import current_builder
+
+P = ParamSpec("P")
+
+
+def fused(function: Callable[P, Array]) -> Callable[P, Array]:
+    """For a function that can be traced. A sum in it may change its order."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Array:
+        x = args[0] if args else None
+        if type(x) is not Array or x.size < FUSED_SIZE or current_builder() is not None:
+            return function(*args, **kwargs)
+        return Array(
+            execute_together(lambda: value_of(function(*args, **kwargs)), function.__name__, True)
+        )
+
+    return wrapper

@@ -1,0 +1,165 @@
+"""What a NumPy-style key selects."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.dtypes import unmasked
+from gradmesh.api.operands import as_array, cast, value_of
+from gradmesh.api.sharding.relayout import on_host
+from gradmesh.api.standard.manipulation import stack
+from gradmesh.ir import BOOL, INDEX, Constant, Literal, NDArray, Shape, Value, literal
+from gradmesh.layout import Layout
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.elementwise import CheckIndex, convert, out_of_bounds
+from gradmesh.primitives.arrays.movement import broadcast_to
+
+
+class Run(NamedTuple):
+    """`size` positions of one axis, `step` apart. `start` is a value if it is found at run time."""
+
+    start: int | Value
+    size: int
+    step: int = 1
+
+
+class Selection(NamedTuple):
+    """A key as steps: reshape to `source`, take a run of each axis, then index some by arrays.
+
+    Attributes:
+        arrays: Index arrays of one shape, by axis.
+        in_front: Whether their axes come first in the result, since slices lie between them.
+        shape: That of the result.
+    """
+
+    source: Shape
+    runs: list[Run]
+    arrays: dict[int, Value]
+    in_front: bool
+    shape: Shape
+
+
+def positions(index: ArrayLike, length: int, size: int = 1) -> Value:
+    """Checked indices that count from the start."""
+    value = value_of(index)
+    if value.dtype.kind not in "iu" and value.type.size:
+        raise IndexError(f"indices must be integers, got {value.dtype}")
+    if value.dtype == np.uint64:
+        value = scalar.minimum(value, np.iinfo(INDEX).max)
+    return CheckIndex(length, size)(convert(value, INDEX))
+
+
+def _entry(entry: Any) -> Any:
+    """A slice, `None`, `...`, an `int` or an array."""
+    if entry is None or entry is ... or isinstance(entry, slice | Array):
+        return entry
+    if isinstance(entry, list | tuple) and any(isinstance(x, Array) for x in entry):
+        return stack(entry)
+    if isinstance(entry, int | np.integer) and not isinstance(entry, bool):
+        return int(entry)
+    host = unmasked(entry)
+    if host.dtype.kind not in "biu" and host.size:
+        if hasattr(entry, "__index__") and not host.ndim and host.dtype == object:
+            return operator.index(entry)
+        raise IndexError(
+            f"an index must be an integer, a slice, ..., None or an array, got {entry!r}"
+        )
+    return host
+
+
+def is_mask(entry: Any) -> bool:
+    return isinstance(entry, Array | np.ndarray) and entry.dtype == BOOL
+
+
+def entries_of(key: Any, shape: Shape) -> list[tuple[Any, Shape]]:
+    """Each entry of a key, with the lengths of the axes that it covers. One is `...`."""
+    entries = list(map(_entry, key if isinstance(key, tuple) else [key]))
+    ellipses = sum(entry is ... for entry in entries)
+    if ellipses > 1:
+        raise IndexError("a key can have only one ellipsis")
+    entries += [...] * (not ellipses)
+    counts = [x.ndim if is_mask(x) else int(x is not None and x is not ...) for x in entries]
+    if sum(counts) > len(shape):
+        raise IndexError(f"too many indices for an array of {len(shape)} axes: got {sum(counts)}")
+    covered, axis = [], 0
+    for entry, count in zip(entries, counts, strict=True):
+        lengths = shape[axis : axis + (len(shape) - sum(counts) if entry is ... else count)]
+        if is_mask(entry) and any(
+            n not in (0, own) for n, own in zip(entry.shape, lengths, strict=True)
+        ):
+            raise IndexError(
+                f"a mask of shape {entry.shape} does not match axes of lengths {lengths}"
+            )
+        covered.append((entry, lengths))
+        axis += len(lengths)
+    return covered
+
+
+def _scalar_run(entry: Any, length: int) -> Run:
+    if not isinstance(entry, int):
+        start = positions(entry, length)
+        if not length:
+            raise out_of_bounds(0, 0)
+        return Run(int(start.whole()) if isinstance(start, Literal) else start, 1)
+    if not -length <= entry < length:
+        raise out_of_bounds(entry, length)
+    return Run(entry % length, 1)
+
+
+def select(key: Any, shape: Shape, scatters: bool = False) -> Selection:
+    """The steps for a key. With `scatters`, single positions count as index arrays too."""
+    entries = entries_of(key, shape)
+    is_advanced = scatters or any(is_mask(x) or getattr(x, "ndim", 0) for x, _ in entries)
+    source: list[int] = []
+    runs: list[Run] = []
+    arrays: dict[int, Value] = {}
+    kept: list[int] = []
+    advanced, place = [], 0
+    for number, (entry, lengths) in enumerate(entries):
+        lengths = lengths or (1,) * (entry is not ...)
+        own = [Run(0, length) for length in lengths]
+        if isinstance(entry, slice):
+            span = range(lengths[0])[entry]
+            own = [
+                Run(span.start, len(span), span.step if len(span) > 1 else 1) if span else Run(0, 0)
+            ]
+        if entry is None or entry is ... or isinstance(entry, slice):
+            kept += [run.size for run in own]
+        elif not is_advanced:
+            own = [_scalar_run(entry, lengths[0])]
+        else:
+            advanced.append(number)
+            place = len(kept)
+            if is_mask(entry):
+                found = list(map(value_of, np.nonzero(np.atleast_1d(on_host("x[mask]", entry)))))
+            elif isinstance(entry, int):
+                found = [literal(_scalar_run(entry, lengths[0]).start, INDEX)]
+            else:
+                found = [positions(entry, lengths[0])]
+            arrays.update(enumerate(found, len(source)))
+        source += lengths
+        runs += own
+    in_front = bool(advanced) and advanced[-1] - advanced[0] >= len(advanced)
+    try:
+        block = np.broadcast_shapes(*(index.shape for index in arrays.values())) if arrays else ()
+    except ValueError:
+        shapes = [index.shape for index in arrays.values()]
+        raise IndexError(f"index arrays must broadcast together, got shapes {shapes}") from None
+    place = 0 if in_front else place
+    arrays = {axis: broadcast_to(index, block) for axis, index in arrays.items()}
+    return Selection(tuple(source), runs, arrays, in_front, (*kept[:place], *block, *kept[place:]))
+
+
+def replicated_beside(x: Array, found: NDArray) -> Array:
+    """A result that each process worked out alike, replicated over the mesh of `x`."""
+    return Array(Constant.of(found, Layout([], x.layout.mesh)))
+
+
+def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
+    """For each axis, the positions of the elements that are not zero."""
+    x = as_array(x)
+    return tuple(
+        replicated_beside(x, own) for own in np.nonzero(on_host("nonzero", Array(cast(x, BOOL))))
+    )

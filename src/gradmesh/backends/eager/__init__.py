@@ -1,0 +1,1 @@
+"""Running operations at once."""

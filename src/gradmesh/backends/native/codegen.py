@@ -1,0 +1,169 @@
+"""From a planned program to machine code, and the little else that is needed to run it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from gradmesh.backends.lowered import Lowered
+from gradmesh.backends.native import disk_cache
+from gradmesh.backends.native.emit.driver import Driver
+from gradmesh.backends.native.ir.expressions import Buffer
+from gradmesh.backends.native.ir.printing import format_block
+from gradmesh.backends.native.ir.tensors import View
+from gradmesh.backends.native.ir.verify import verify_block
+from gradmesh.backends.native.llvm import jit
+from gradmesh.backends.native.llvm.writer import Module
+from gradmesh.backends.native.lower.barriers import FLAG_BYTES, slot_offsets
+from gradmesh.backends.native.lower.equations import lower_device
+from gradmesh.backends.native.schedule import divide_among_cores
+from gradmesh.backends.shard_memory import Storage
+from gradmesh.ir import ArrayType, Equation, Program
+from gradmesh.ir.stages import is_checking, show, shown_stages
+from gradmesh.layout import NO_MESH, Box, box_shape
+from gradmesh.layout.job import core_count
+from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.communication.messages import Share
+from gradmesh.transforms.collectives.devices_per_thread import multiplex, teams
+from gradmesh.transforms.collectives.to_messages import share_memory
+from gradmesh.transforms.sharding.divide_replicas import narrowed
+
+
+class Thread(NamedTuple):
+    """What one thread's code needs. Operations are positions in `ThreadPrograms.equations`.
+
+    Attributes:
+        calls: For each call into Python, its operation, one from its source line, and each array's
+            shape, dtype and strides.
+        tapes: For each tape, the operation that opens it and whether it may go to disk.
+        timed: For each statement that is timed, its kind and its source line.
+    """
+
+    arena_bytes: int
+    calls: list[tuple[int, int, list[tuple[list[int], str, list[int]]]]]
+    tapes: list[tuple[int, bool]]
+    timed: list[tuple[str, str]]
+
+
+class Image(NamedTuple):
+    """`team` is the number of threads among which a lone device divides its kernels, if any."""
+
+    threads: list[Thread]
+    mailbox_bytes: int
+    team: int
+    talks: bool
+    code: bytes
+
+    def encode(self) -> bytes:
+        return json.dumps(self[:-1]).encode() + b"\n" + self.code
+
+    @staticmethod
+    def decode(stored: bytes) -> Image:
+        header, code = stored.split(b"\n", 1)
+        threads, mailbox_bytes, team, talks = json.loads(header)
+        return Image([Thread(*thread) for thread in threads], mailbox_bytes, team, talks, code)
+
+
+class ThreadPrograms:
+    """A program as this process's threads run it.
+
+    A call passes one tuple of arrays: the blocks of the inputs, then those of the new outputs,
+    and then, if it overwrites any input, the word that holds its `Phase`.
+    """
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered, mesh = lowered, lowered.mesh
+        self.inputs = list(map(Storage, lowered.program.input_types, lowered.input_layouts))
+        self.outputs = list(map(Storage, lowered.program.output_types, lowered.output_layouts))
+        self.cores = core_count()
+        count = len(mesh.local_device_ids)
+        self.teams = teams(count, count if mesh.devices else self.cores)
+
+    @cached_property
+    def programs(self) -> list[Program]:
+        programs = share_memory(self.lowered.device_programs, self.lowered.mesh.local_device_ids)
+        parts = [[x.written_part(device) for x in self.outputs] for device in range(len(programs))]
+        return multiplex(list(map(narrowed, programs, parts)), len(self.teams))
+
+    @cached_property
+    def equations(self) -> list[list[Equation]]:
+        # A tape of complex numbers is added to by NumPy, with no equation of its own.
+        return [[*program.walk(), Equation(scalar.add, (), (), "")] for program in self.programs]
+
+    def image(self) -> Image:
+        lowered = self.lowered
+        # The key does not cover the rules of a primitive from another package.
+        if shown_stages() or not all(
+            type(e.op).__module__.startswith("gradmesh.") for e in lowered.program.walk()
+        ):
+            return self.generate()
+        key = f"{lowered.fingerprint} {lowered.mesh.local_device_ids} {self.cores} {is_checking()}"
+        return Image.decode(disk_cache.cached(key, lambda: self.generate().encode()))
+
+    def generate(self, timed: bool = False) -> Image:
+        module, helpers = Module(), dict[Any, str]()
+        threads, team = [], 0
+        for number, program in enumerate(self.programs):
+            external: dict[Buffer, tuple[int, int]] = {}
+            block = lower_device(program, *self._views(self.teams[number], external))
+            divide_among_cores.plan(block, self.cores if self.lowered.mesh == NO_MESH else 1)
+            team = divide_among_cores.team_size(block)
+            show("statements", partial(format_block, block))
+            if is_checking():
+                verify_block(block)
+            driver = Driver(module, f"thread{number}", block, external, helpers, timed)
+            threads.append(_describe(driver, self.equations[number]))
+        show("llvm", module.__str__)
+        ends = [slot_offsets(e.op)[-1] for e in self.programs[0].walk() if isinstance(e.op, Share)]
+        mailbox_bytes = -(-max(ends, default=FLAG_BYTES) // 128) * 128
+        return Image(threads, mailbox_bytes, team, self.lowered.talks, jit.assemble(str(module)))
+
+    def _views(
+        self, devices: Sequence[int], external: dict[Buffer, tuple[int, int]]
+    ) -> tuple[list[View], list[View], Buffer]:
+        in_place, first_block, count = self.lowered.in_place, {}, 0
+        for storage in (
+            *self.inputs,
+            *(x for p, x in enumerate(self.outputs) if p not in in_place),
+        ):
+            first_block[storage], count = count, count + len(storage.shapes)
+
+        def view(storage: Storage, device: int, part: Box | None = None) -> View:
+            block, offset, strides = storage.locate(device, part)
+            dtype, buffer = storage.type.dtype, Buffer()
+            external[buffer] = first_block[storage] + block, offset * dtype.itemsize
+            return View(ArrayType(box_shape(part or storage.shard(device)), dtype), buffer, strides)
+
+        inputs: list[View] = []
+        outputs: list[View] = []
+        for device in devices:
+            own = [view(storage, device) for storage in self.inputs]
+            inputs += own
+            for position, storage in enumerate(self.outputs):
+                if (part := storage.written_part(device)) is not None:
+                    is_new = position not in in_place
+                    outputs.append(
+                        view(storage, device, part) if is_new else own[in_place[position]]
+                    )
+        external[phase := Buffer()] = count, 0
+        return inputs, outputs, phase
+
+
+def _describe(driver: Driver, equations: Sequence[Equation]) -> Thread:
+    positions = {id(equation.op): position for position, equation in enumerate(equations)}
+    lines = {equation.source: position for position, equation in enumerate(equations)}
+    calls = [
+        (
+            positions[id(call.op)],
+            lines[call.source],
+            [
+                (list(x.shape), x.dtype.name, list(x.strides))
+                for x in (*call.operands, *call.results)
+            ],
+        )
+        for call in driver.host_calls
+    ]
+    tapes = [(positions[id(tape.op)], tape.spills) for tape in driver.tapes]
+    return Thread(driver.arena.nbytes, calls, tapes, driver.timed)

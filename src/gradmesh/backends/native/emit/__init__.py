@@ -1,0 +1,1 @@
+"""From planned statements to LLVM's text."""

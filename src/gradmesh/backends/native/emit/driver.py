@@ -1,0 +1,241 @@
+"""Emitting the function that runs one device's statements: its loops, branches and barriers."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from gradmesh.backends.native.emit import guards
+from gradmesh.backends.native.emit.kernels import emit_kernel
+from gradmesh.backends.native.emit.matmul import emit_product
+from gradmesh.backends.native.emit.parallel import emit_parallel
+from gradmesh.backends.native.emit.polling import POLL_WORK, Poller
+from gradmesh.backends.native.emit.support import (
+    CHUNK_BYTES,
+    TAPE_WORDS,
+    Context,
+    FileWindow,
+    Phase,
+    call_python,
+    clock,
+    mailbox,
+    word,
+)
+from gradmesh.backends.native.ir.expressions import Buffer
+from gradmesh.backends.native.ir.statements import (
+    Barrier,
+    BeginOverwrite,
+    Block,
+    Choice,
+    HostCall,
+    Kernel,
+    Offset,
+    OpenTape,
+    Outbox,
+    Parallel,
+    Product,
+    Statement,
+    TapeEntry,
+    While,
+)
+from gradmesh.backends.native.ir.tensors import View
+from gradmesh.backends.native.llvm.writer import POINTER, Function, Module, Register, Variable
+from gradmesh.backends.native.schedule.arena import Arena
+from gradmesh.ir import BOOL, INDEX
+from gradmesh.primitives.communication.messages import Remote
+from gradmesh.primitives.control.callback import Callback
+
+# Where CPython keeps a tuple's items, and NumPy an array's data pointer.
+_ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
+
+
+class Driver:
+    """Writes one thread's function as it is made.
+
+    Attributes:
+        host_calls: What each request number of the program stands for.
+        tapes: The statement that opens each tape, in the order of their headers.
+        timed: The kind and source line of each statement whose time is recorded.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        name: str,
+        block: Block,
+        external: Mapping[Buffer, tuple[int, int]],
+        helpers: dict[Any, str],
+        is_timed: bool,
+    ) -> None:
+        """`external` gives buffers as a position among the call's arrays and a byte offset."""
+        self.arena = Arena(block)
+        self.host_calls: list[HostCall] = []
+        self.tapes: list[OpenTape] = []
+        timed = [s for s in block.walk() if is_timed and _kind(s)]
+        self.timed = [(_kind(statement), statement.source) for statement in timed]
+        self._timers = {statement: number for number, statement in enumerate(timed)}
+        self._code = code = Function(module, POINTER, result=BOOL)
+        self._context = code.parameters[0]
+        self._external = external
+        self._helpers = helpers
+        self._pointers: dict[Buffer, Variable] = {}
+        self._base = word(self._context, Context.ARENA).load(POINTER)
+        self._poller = Poller(self._context)
+        self._prologue = code.place()
+        self._run(block)
+        code.succeed()
+        code.finish(name)
+
+    def _pointer(self, buffer: Buffer) -> Register:
+        if buffer in self._pointers:
+            return self._pointers[buffer].get()
+        if buffer in self._external:
+            position, offset = self._external[buffer]
+            items = word(self._context, Context.ARRAYS).load(POINTER).at(_ITEMS + 8 * position)
+            return items.load(POINTER).at(_DATA).load(POINTER).at(offset)
+        return self._base.at(self.arena.offsets[buffer])
+
+    def _point(self, buffer: Buffer, address: Register) -> None:
+        if buffer not in self._pointers:
+            self._pointers[buffer] = Variable(self._code, POINTER)
+        self._pointers[buffer].set(address)
+
+    def _point_all(self, sources: Mapping[Buffer, Buffer]) -> None:
+        for buffer, address in {b: self._pointer(source) for b, source in sources.items()}.items():
+            self._point(buffer, address)
+
+    def _address(self, view: View) -> Register:
+        return self._pointer(view.buffer).at(view.offset, view.dtype)
+
+    def _scalar(self, view: View) -> Any:
+        return self._address(view).load(view.dtype)
+
+    def _run(self, block: Block) -> None:
+        for statement in block.statements:
+            for buffer in self.arena.born[statement] if self.arena.is_guarded else ():
+                guards.set_around(self._pointer(buffer), buffer.nbytes or 0)
+            start = clock(self._code) if statement in self._timers else None
+            self._emit(statement)
+            if start is not None:
+                number = self._timers[statement]
+                self._code.run("gm_record", self._context, number, len(self._timers), start)
+            for buffer in self.arena.dying[statement] if self.arena.is_guarded else ():
+                guards.check_around(self._context, self._pointer(buffer), buffer.nbytes or 0)
+            # Thousands of smaller statements in a row take only milliseconds.
+            if statement.work >= POLL_WORK // 16:
+                self._poller.spend(statement.work)
+
+    @functools.singledispatchmethod
+    def _emit(self, statement: Statement) -> None:
+        raise TypeError(f"the driver cannot emit {statement}")
+
+    @_emit.register
+    def _kernel(self, kernel: Kernel) -> None:
+        routine, buffers = emit_kernel(self._code.module, kernel)
+        routine.call(self._context, list(map(self._pointer, buffers)))
+
+    @_emit.register
+    def _product(self, product: Product) -> None:
+        routine = emit_product(self._code.module, product, self._helpers)
+        addresses = map(self._address, (product.result, product.left, product.right))
+        routine.call(self._context, [*addresses, self._pointer(product.scratch)])
+
+    @_emit.register
+    def _parallel(self, statement: Parallel) -> None:
+        self._code.fail_if(emit_parallel(self._context, statement, self._pointer, self._helpers))
+
+    @_emit.register
+    def _begin_overwrite(self, begin: BeginOverwrite) -> None:
+        arguments = [self._pointer(begin.phase), int(Phase.OVERWRITING)]
+        self._code.fail_if(self._code.call("gm_enter_phase", arguments, INDEX).equals(Phase.HALTED))
+
+    @_emit.register
+    def _offset(self, offset: Offset) -> None:
+        distance = self._scalar(offset.count) * offset.stride
+        self._point(offset.pointer, self._pointer(offset.base).at(distance))
+
+    @_emit.register
+    def _open_tape(self, tape: OpenTape) -> None:
+        header = word(
+            word(self._context, Context.TAPES).load(POINTER), TAPE_WORDS * len(self.tapes)
+        )
+        self.tapes.append(tape)
+        header.store(self._code.constant(0))
+        self._address(tape.handle).store(header)
+
+    @_emit.register
+    def _tape_entry(self, entry: TapeEntry) -> None:
+        code, nbytes = self._code, entry.nbytes + -entry.nbytes % (64 if entry.nbytes > 256 else 8)
+        header, position = self._address(entry.handle).load(POINTER), self._scalar(entry.position)
+        shift = min(12, (CHUNK_BYTES // max(1, nbytes) // 2).bit_length())
+        overwritten = code.constant(entry.overwritten, BOOL)
+        window = code.stack(f"[{len(FileWindow)} x i64]")
+        with code.appending(self._prologue):
+            window.store(code.constant(0))
+        arguments = [self._context, header, window, position, nbytes, shift, overwritten]
+        address = code.call("gm_tape_entry", arguments, POINTER)
+        self._code.fail_if(address.equals(0))
+        self._point(entry.pointer, address)
+
+    def _next_outbox(self) -> Register:
+        thread, epoch = (word(self._context, f).load() for f in (Context.THREAD, Context.EPOCH))
+        return mailbox(self._context, thread, epoch + 1)
+
+    @_emit.register
+    def _outbox(self, outbox: Outbox) -> None:
+        self._point(outbox.pointer, self._next_outbox().at(outbox.offset))
+
+    @_emit.register
+    def _barrier(self, barrier: Barrier) -> None:
+        for offset, view in barrier.lent:
+            self._next_outbox().at(offset).store(self._address(view))
+        nanoseconds = int(min((barrier.timeout or 0) * 1e9, 2**62))
+        self._code.fail_if(self._code.call("gm_barrier", [self._context, nanoseconds], BOOL))
+        for pointer, thread, offset in barrier.received:
+            slot = mailbox(self._context, thread, word(self._context, Context.EPOCH).load()).at(
+                offset
+            )
+            self._point(pointer, slot.load(POINTER) if barrier.indirect else slot)
+
+    @_emit.register
+    def _host_call(self, call: HostCall) -> None:
+        code, views = self._code, [*call.operands, *call.results]
+        if call.op == Callback(None) or (isinstance(call.op, Remote) and not views):
+            return
+        with code.when(
+            self._scalar(call.condition) if call.condition else code.constant(True, BOOL)
+        ):
+            addresses = code.stack(f"[{len(views)} x ptr]")
+            for position, view in enumerate(views):
+                word(addresses, position).store(self._address(view))
+            request, table = len(self.host_calls), addresses.cast("ptrtoint", INDEX)
+            self._code.fail_if(call_python(self._context, request, table, len(call.operands)))
+        self.host_calls.append(call)
+
+    @_emit.register
+    def _while(self, loop: While) -> None:
+        code = self._code
+        self._point_all(loop.initial)
+        with code.forever() as leave:
+            with code.when(~self._scalar(loop.condition)):
+                code.leave(leave)
+            self._point_all(loop.aliases)
+            self._run(loop.body)
+            self._point_all(loop.rotation)
+            self._poller.spend(loop.work + sum(statement.work for statement in loop.body.walk()))
+
+    @_emit.register
+    def _choice(self, choice: Choice) -> None:
+        index = self._scalar(choice.index)
+        for number, branch in enumerate(choice.branches):
+            with self._code.when(index.equals(number)):
+                self._run(branch)
+
+
+def _kind(statement: Statement) -> str:
+    """A statement's name in a profile, if it has one."""
+    if isinstance(statement, Parallel):
+        return _kind(statement.parts[0])
+    if isinstance(statement, HostCall):
+        op = statement.op
+        return "" if statement.condition else "messages" if isinstance(op, Remote) else op.name
+    return {Kernel: "kernel", Product: "product", Barrier: "collective"}.get(type(statement), "")

@@ -1,0 +1,55 @@
+"""Emitting the hand-over of a parallel statement's parts to a team of threads."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gradmesh.backends.native.emit import matmul
+from gradmesh.backends.native.emit.kernels import emit_kernel
+from gradmesh.backends.native.emit.support import WORDS, Context, word
+from gradmesh.backends.native.ir.expressions import Buffer
+from gradmesh.backends.native.ir.statements import Parallel, Product
+from gradmesh.backends.native.llvm.writer import POINTER, Function, Register
+from gradmesh.ir import BOOL, INDEX
+
+
+def emit_parallel(
+    context: Register,
+    statement: Parallel,
+    pointer: Callable[[Buffer], Register],
+    helpers: dict[Any, str],
+) -> Register:
+    """Run the parts on the team, whose contexts follow this one. Returns whether that failed."""
+    code = context.code
+    task = Function(code.module, POINTER, result=BOOL)
+    thread = word(task.parameters[0], Context.THREAD).load()
+    table = word(task.parameters[0], Context.ARRAYS).load(POINTER)
+    positions: dict[Buffer, int] = {}
+
+    def argument(buffer: Buffer) -> Register:
+        return word(table, positions.setdefault(buffer, len(positions))).load(POINTER)
+
+    for number, part in enumerate(statement.parts):
+        if isinstance(part, Product):
+            with task.when(thread.equals(number)):
+                views = part.result, part.left, part.right
+                addresses = [argument(x.buffer).at(x.offset, x.dtype) for x in views]
+                routine = matmul.emit_product(code.module, part, helpers)
+                routine.call(task.parameters[0], [*addresses, argument(part.scratch)])
+        elif statement.split:
+            axis, bounds = statement.split
+            routine, buffers = emit_kernel(code.module, part, axis)
+            for own, interval in enumerate(bounds):
+                with task.when(thread.equals(own)):
+                    addresses = [argument(b).at(own * statement.strides.get(b, 0)) for b in buffers]
+                    routine.call(task.parameters[0], [*interval, *addresses])
+    task.succeed()
+
+    arguments, team = code.stack(f"[{len(positions)} x ptr]"), word(context, WORDS)
+    for buffer, position in positions.items():
+        word(arguments, position).store(pointer(buffer))
+    entry = Register(code, f"@{task.finish()}", POINTER)
+    with code.count(0, statement.team) as member:
+        word(team.at(member * WORDS, INDEX), Context.ENTRY).store(entry)
+    workers = word(context, Context.WORKERS).load(POINTER)
+    failed: Register = code.call("gm_launch", [team, workers, arguments], INDEX).differs(0)
+    return failed

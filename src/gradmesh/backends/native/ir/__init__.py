@@ -1,0 +1,1 @@
+"""The statements between a device's program and its machine code."""

@@ -1,0 +1,310 @@
+"""Arrays during lowering: strided views of memory, and formulas that are not stored yet."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradmesh.backends.native.ir.expressions import (
+    Affine,
+    Buffer,
+    Guard,
+    Index,
+    Node,
+    constant,
+    operation,
+    undecided,
+)
+from gradmesh.backends.shard_memory import row_major
+from gradmesh.ir import INDEX, ArrayType, DType, Shape
+from gradmesh.primitives.arrays.gather_scatter import NOTHING, Indexed
+from gradmesh.primitives.arrays.movement import reshape_groups
+from gradmesh.primitives.arrays.window import Span
+
+# An axis no longer than the widest float32 vector wastes lanes, and pays for a loop around each.
+SHORT_LENGTH = 16
+# Each short element becomes a stream of its own, and the first cache has 512 lines.
+MOST_SHORT_ELEMENTS = 256
+# Up to this many streams cost nothing, so one vector along the long axis is enough to gain.
+FREE_STREAMS, ONE_VECTOR = 4, 8
+# More of them repay the change of order at a program's edges only along an axis this long.
+LONG_LENGTH = 1024
+
+
+def short_axes(shape: Shape) -> range:
+    """The last axes, if they are too short for a vector and follow one that is long enough.
+
+    Such arrays are stored with those axes outermost, and loops over them are unrolled.
+    """
+    for axis in reversed(range(len(shape))):
+        rest = shape[axis + 1 :]
+        if max(rest, default=0) > SHORT_LENGTH or math.prod(rest) > MOST_SHORT_ELEMENTS:
+            break
+        if math.prod(rest) > 1 and shape[axis] >= (
+            ONE_VECTOR if math.prod(rest) <= FREE_STREAMS else LONG_LENGTH
+        ):
+            return range(axis + 1, len(shape))
+    return range(0)
+
+
+def ordered_strides(shape: Shape, order: Sequence[int]) -> Shape:
+    """Dense strides, with the axes from outermost to innermost in this order."""
+    strides = dict(zip(order, row_major(tuple(shape[axis] for axis in order)), strict=True))
+    return tuple(strides[axis] for axis in range(len(shape)))
+
+
+@functools.lru_cache(maxsize=4096)
+def usual_strides(shape: Shape) -> Shape:
+    short = short_axes(shape)
+    return ordered_strides(shape, [*short, *range(len(shape) - len(short))])
+
+
+class Tensor:
+    """Attributes:
+    sources: The roots of the buffers that it reads.
+    cost: About how many instructions an element takes.
+    footprint: The most elements that it reads of one buffer.
+    """
+
+    shape: Shape
+    dtype: DType
+    sources: frozenset[Buffer]
+    cost: int
+    footprint: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def type(self) -> ArrayType:
+        return ArrayType(self.shape, self.dtype)
+
+    def at(self, index: Index) -> Node:
+        """One element. An index out of range is safe, and gives some value."""
+        raise TypeError
+
+    def moved(self, shape: Shape, locate: Callable[[Index], Index]) -> Tensor:
+        """The tensor whose element at an index is this one's at `locate(index)`, an affine map."""
+        return Formula(shape, self.dtype, lambda index: self.at(locate(index)), [self], 0)
+
+
+class Formula(Tensor):
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: DType,
+        element: Callable[[Index], Node],
+        parts: Sequence[Tensor] = (),
+        cost: int = 0,
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.sources = frozenset().union(*[part.sources for part in parts])
+        self.cost = cost + sum(part.cost for part in dict.fromkeys(parts))
+        self.footprint = max([part.footprint for part in parts], default=0)
+        self.depth: int = 1 + max([p.depth for p in parts if isinstance(p, Formula)], default=0)
+        self._element = element
+        self._known: dict[Index, Node] = {}
+
+    def at(self, index: Index) -> Node:
+        if index not in self._known:
+            self._known[index] = self._element(index)
+        return self._known[index]
+
+
+class View(Tensor):
+    """Strides and the offset count elements."""
+
+    cost = 0
+
+    def __init__(
+        self, type: ArrayType, buffer: Buffer, strides: Shape | None = None, offset: int = 0
+    ) -> None:
+        self.shape, self.dtype = type.shape, type.dtype
+        self.buffer, self.offset = buffer, offset
+        pairs = zip(
+            usual_strides(type.shape) if strides is None else strides, type.shape, strict=True
+        )
+        self.strides = tuple([stride if length > 1 else 0 for stride, length in pairs])
+        self.sources = frozenset([buffer.root])
+        self.footprint = math.prod(n for n, s in zip(self.shape, self.strides, strict=True) if s)
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it lies in memory as a new array of its shape would, wherever that starts."""
+        return self.strides == View(self.type, self.buffer).strides
+
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize if self.size else 0
+
+    def same_as(self, other: Tensor) -> bool:
+        return isinstance(other, View) and (self.buffer, self.offset, self.strides, self.shape) == (
+            other.buffer,
+            other.offset,
+            other.strides,
+            other.shape,
+        )
+
+    def position(self, index: Index) -> Affine:
+        return Affine.combine(self.offset, zip(index, self.strides, strict=True))
+
+    def at(self, index: Index, dynamic: Sequence[Node] = ()) -> Node:
+        guards = undecided(map(Guard, index, [0] * len(index), self.shape))
+        if guards is None:
+            return constant(0, self.dtype)
+        return Node("load", self.dtype, dynamic, self.buffer, self.position(index), guards)
+
+    def moved(self, shape: Shape, locate: Callable[[Index], Index]) -> View:
+        def offset(unit: int) -> int:
+            return self.position(
+                locate(tuple(Affine(a == unit) for a in range(len(shape))))
+            ).constant
+
+        origin = offset(-1)
+        strides = tuple(offset(axis) - origin for axis in range(len(shape)))
+        return View(ArrayType(shape, self.dtype), self.buffer, strides, origin)
+
+    def merged(self, axes: Sequence[int]) -> tuple[int, int] | None:
+        """The length and stride of some axes as one, if their strides allow that."""
+        length, stride = 1, 0
+        for axis in reversed(axes):
+            if length == 1:
+                stride = self.strides[axis]
+            elif self.shape[axis] > 1 and self.strides[axis] != length * stride:
+                return None
+            length *= self.shape[axis]
+        return length, stride
+
+
+def filled(type: ArrayType, number: Any) -> Tensor:
+    node = constant(number, type.dtype)
+    return Formula(type.shape, type.dtype, lambda index: node)
+
+
+def counting(length: int, start: int) -> Tensor:
+    return Formula((length,), INDEX, lambda i: Node("index", INDEX, position=i[0].shifted(start)))
+
+
+def _broadcast_index(index: Index, shape: Shape) -> Index:
+    pairs = zip(index[len(index) - len(shape) :], shape, strict=True)
+    return tuple([position if length != 1 else Affine() for position, length in pairs])
+
+
+def broadcast(x: Tensor, shape: Shape) -> Tensor:
+    return x.moved(shape, lambda index: _broadcast_index(index, x.shape))
+
+
+def mapped(name: str, result: ArrayType, operands: Sequence[Tensor], cost: int = 1) -> Tensor:
+    def element(index: Index) -> Node:
+        return Node(name, result.dtype, [x.at(_broadcast_index(index, x.shape)) for x in operands])
+
+    return Formula(result.shape, result.dtype, element, operands, cost)
+
+
+def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
+    shape = tuple(x.shape[axis] for axis in order)
+    return x.moved(shape, lambda index: tuple(index[order.index(a)] for a in range(len(order))))
+
+
+def stepped(x: Tensor, axis: int, start: int, step: int, shape: Shape) -> Tensor:
+    def locate(index: Index) -> Index:
+        return (*index[:axis], Affine.combine(start, [(index[axis], step)]), *index[axis + 1 :])
+
+    return x.moved(shape, locate)
+
+
+def reshaped(x: Tensor, shape: Shape) -> Tensor | None:
+    """None if that would take a division for each element."""
+    groups = reshape_groups(x.shape, shape)
+    if any(len(old) > 1 and not (isinstance(x, View) and x.merged(old)) for old, _ in groups):
+        return None
+
+    def locate(index: Index) -> Index:
+        located = [Affine()] * len(x.shape)
+        for old, new in groups:
+            steps = row_major(tuple(shape[axis] for axis in new))
+            located[old[-1]] = Affine.combine(0, zip([index[a] for a in new], steps, strict=True))
+        return tuple(located)
+
+    return x.moved(shape, locate)
+
+
+def cropped(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
+    return x.moved(shape, lambda index: tuple(map(Affine.shifted, index, starts)))
+
+
+def _choose(
+    guards: Sequence[Guard], inside: Callable[[], Node], outside: Callable[[], Node]
+) -> Node:
+    open_guards = undecided(guards)
+    if not open_guards:
+        return outside() if open_guards is None else inside()
+    first, second = inside(), outside()
+    return Node("guarded", first.dtype, [first, second], guards=open_guards)
+
+
+def windowed(x: Tensor, spans: Sequence[Span]) -> Tensor:
+    part = cropped(x, [span.start for span in spans], tuple(span.size for span in spans))
+    shape = tuple(span.length for span in spans)
+    if shape == part.shape:
+        return part
+
+    def element(index: Index) -> Node:
+        pairs = list(zip(index, spans, strict=True))
+        return _choose(
+            [Guard(position, *span.target) for position, span in pairs if span.size < span.length],
+            lambda: part.at(tuple(position.shifted(-span.offset) for position, span in pairs)),
+            lambda: constant(0, x.dtype),
+        )
+
+    return Formula(shape, x.dtype, element, [part])
+
+
+def joined(pieces: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
+    def element(index: Index, number: int = 0, start: int = 0) -> Node:
+        def own() -> Node:
+            return pieces[number].at(
+                (*index[:axis], index[axis].shifted(-start), *index[axis + 1 :])
+            )
+
+        if number == len(pieces) - 1:
+            return own()
+        stop = start + pieces[number].shape[axis]
+        return _choose(
+            [Guard(index[axis], start, stop)], own, lambda: element(index, number + 1, stop)
+        )
+
+    return Formula(shape, pieces[0].dtype, element, pieces)
+
+
+def indexed(
+    op: Indexed, x: View, indices: Sequence[Tensor], index: Index
+) -> tuple[Index, tuple[Node, Node]]:
+    """For an element of a selection: its index in `x` but for the selected axes, and for those,
+    the run-time offset and whether that is inside."""
+    end = op.axis + len(indices[0].shape) - op.batch
+    offsets, inside = [], []
+    for axis, positions in enumerate(indices, op.axis):
+        position = positions.at((*index[: op.batch], *index[op.axis : end]))
+        offsets.append(operation("multiply", position, constant(x.strides[axis])))
+        inside.append(operation("less_equal", constant(0), position))
+        inside.append(operation("less", position, constant(x.shape[axis])))
+    static = (*index[: op.axis], *[Affine()] * len(indices), *index[end:])
+    return static, (combined("add", offsets), combined("bitwise_and", inside))
+
+
+def gathered(op: Indexed, x: View, indices: Sequence[Tensor], shape: Shape) -> Tensor:
+    def element(index: Index) -> Node:
+        static, dynamic = indexed(op, x, indices, index)
+        return operation("where", dynamic[1], x.at(static, dynamic), constant(NOTHING, x.dtype))
+
+    return Formula(shape, x.dtype, element, [x, *indices], cost=8)
+
+
+def combined(op: str, terms: Sequence[Node]) -> Node:
+    return functools.reduce(functools.partial(operation, op), terms)

@@ -1,0 +1,69 @@
+"""The checked mode's verifier of planned statements."""
+
+import itertools
+import math
+
+from gradmesh.backends.native.ir.expressions import Affine, Buffer
+from gradmesh.backends.native.ir.statements import Block, Kernel, Parallel, Product, indexed_axes
+from gradmesh.ir import DType
+from gradmesh.ir.verify import require
+
+
+def verify_block(block: Block) -> None:
+    for statement in block.walk():
+        for part in statement.parts if isinstance(statement, Parallel) else [statement]:
+            if isinstance(part, Kernel):
+                _verify_kernel(part)
+        if isinstance(statement, Parallel):
+            require(len(statement.parts) <= statement.team, "there are more parts than threads")
+            (_verify_ranges if statement.split else _verify_products)(statement)
+
+
+def _verify_kernel(kernel: Kernel) -> None:
+    masks = [level.mask for level in kernel.loops]
+    require(sum(masks) == sum(1 << x.number for x in kernel.axes), "the loops miss an axis")
+    sizes = (math.prod(x.length for x in own) for own in (kernel.loops, kernel.axes))
+    require(len(set(sizes)) == 1, "the loops miss some elements")
+    for store in kernel.stores:
+        if store.buffer not in kernel.unstored and not store.dynamic:
+            _verify_access(store.buffer, store.position, store.value.dtype)
+            moves = len(store.position.terms) == len(kernel.axes)
+            require(moves or bool(store.reduction), "a plain store writes an element twice")
+    for load in kernel.loads:
+        require(load.detail not in kernel.unstored, "a kernel reads what is never stored")
+        if not load.guards and not load.operands:
+            _verify_access(load.detail, load.position, load.dtype)
+
+
+def _verify_access(buffer: Buffer, position: Affine, dtype: DType) -> None:
+    low, high = position.bounds()
+    is_inside = buffer.nbytes is None or (low >= 0 and high * dtype.itemsize <= buffer.nbytes)
+    require(is_inside, f"elements {low} to {high} lie outside {buffer.nbytes} bytes")
+
+
+def _verify_ranges(statement: Parallel) -> None:
+    """The threads' ranges tile the loop that the code runs, and meet between its vectors."""
+    (kernel,) = statement.parts
+    assert isinstance(kernel, Kernel) and statement.split
+    axis, ranges = statement.split
+    (level,) = (level for level in kernel.loops if level.axis == axis)
+    require(not level.mask & indexed_axes(kernel), "a loop whose order matters is divided")
+    require(len(ranges) <= statement.team, "there are more ranges than threads")
+    require(ranges[0][0] == 0 and ranges[-1][1] >= level.length, "the ranges miss an end")
+    for (_, stop), (start, _) in itertools.pairwise(ranges):
+        require(stop == start and not start % level.lanes, f"ranges overlap or part at {start}")
+    for store in kernel.stores:
+        is_apart = store.position.step(axis) or statement.strides.get(store.buffer)
+        require(bool(is_apart) or store.buffer in kernel.unstored, "threads share a result")
+
+
+def _verify_products(statement: Parallel) -> None:
+    """Each part's result begins where the one before it ends, along the same axis."""
+    results = [part.result for part in statement.parts if isinstance(part, Product)]
+    assert statement.whole
+    whole = statement.whole
+    require(sum(x.size for x in results) == whole.size, "the parts miss some elements")
+    (axis,) = (a for a, length in enumerate(whole.shape) if results[0].shape[a] != length)
+    starts = itertools.accumulate((x.shape[axis] for x in results), initial=0)
+    for x, start in zip(results, starts, strict=False):
+        require(x.offset == whole.offset + start * whole.strides[axis], "the parts overlap")

@@ -1,0 +1,1 @@
+"""Writing LLVM's text, and turning it into machine code."""

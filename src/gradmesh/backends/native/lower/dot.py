@@ -1,0 +1,139 @@
+"""Lowering a `Dot` to batches of matrix products, in the orientation that needs least work."""
+
+from collections.abc import Sequence
+
+from gradmesh.backends.native.ir import tensors
+from gradmesh.backends.native.ir.expressions import Index
+from gradmesh.backends.native.ir.statements import Product, roots
+from gradmesh.backends.native.ir.tensors import Tensor, View
+from gradmesh.backends.native.lower import rules
+from gradmesh.backends.native.lower.frame import Frame
+from gradmesh.backends.native.target import current_target
+from gradmesh.backends.shard_memory import row_major
+from gradmesh.ir import FLOAT32, FLOAT64, ArrayType, Var
+from gradmesh.primitives.arrays.reduction import Reduce
+from gradmesh.primitives.linalg.dot import Dot, Labels
+from gradmesh.primitives.long_sums import SUM_BLOCK, is_long
+
+# The blocks of a long sum form a chain of their own, which this many terms keep short.
+PIECE = 128 * SUM_BLOCK
+# About one core's share of the last cache.
+CACHED_BYTES = 1 << 22
+
+
+class _Operand:
+    def __init__(self, tensor: Tensor, labels: Labels) -> None:
+        self.tensor = tensor
+        self.labels = labels
+
+    def axes(self, labels: Sequence[int]) -> list[int]:
+        return [self.labels.index(label) for label in labels]
+
+    def matrices(self, batch: Labels, rows: Labels, columns: Labels) -> View | None:
+        """A view with the batch axes, then one for all rows and one for all columns."""
+        x = self.tensor
+        if not isinstance(x, View):
+            return None
+        axes = [x.merged(self.axes(group)) for group in (*zip(batch), rows, columns)]
+        if None in axes:
+            return None
+        shape, strides = zip(*filter(None, axes), strict=True)
+        return View(ArrayType(shape, x.dtype), x.buffer, strides, x.offset)
+
+    def copied(self, frame: Frame, batch: Labels, rows: Labels, columns: Labels) -> View:
+        x, order = self.tensor, self.axes([*batch, *rows, *columns])
+        copy = _Operand(frame.copy(x, tensors.ordered_strides(x.shape, order)), self.labels)
+        matrices = copy.matrices(batch, rows, columns)
+        assert matrices is not None
+        return matrices
+
+
+@rules.lower.register
+def _dot(op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor | None:
+    batch, rows, inner, columns = op.roles
+    lengths = op.lengths(x.shape, y.shape)
+    _, m, k, n = (ArrayType(tuple(lengths[a] for a in g), x.dtype).size for g in op.roles)
+    if x.dtype.kind == "c":
+        return None
+    if x.dtype not in (FLOAT32, FLOAT64) or min(m, n) <= 1 or k <= 2:
+        return _as_reduction(op, frame, result, frame.view(x), frame.view(y))
+    left, right = _Operand(frame.view(x), op.left), _Operand(frame.view(y), op.right)
+    destination = frame.destinations.get(result)
+    output = _Operand(destination or View(result.type, frame.effects), op.result)
+
+    def cost(right: _Operand, rows: Labels, columns: Labels, m: int, n: int) -> float:
+        """Instructions for one matrix of the batch, if vectors run along `columns`."""
+        lanes = current_target().lanes(x.dtype)
+        b, c = right.matrices(batch, inner, columns), output.matrices(batch, rows, columns)
+        packs = (b is None or b.strides[-1] != 1) and _loop_outside(frame, right.tensor) is None
+        # A reader of a transposed result pays for each element.
+        transposes = c is None or c.strides[-1] != 1
+        # Packing what is not in the cache waits for memory, with no arithmetic to hide that.
+        packing = k * n * (16 if k * n * x.dtype.itemsize > CACHED_BYTES else 6) / lanes
+        return m * k * -(-n // lanes) + packs * packing + transposes * m * n * 2
+
+    if cost(left, columns, rows, n, m) < cost(right, rows, columns, m, n):
+        left, right, rows, columns = right, left, columns, rows
+    a = left.matrices(batch, rows, inner) or left.copied(frame, batch, rows, inner)
+    b = right.matrices(batch, inner, columns)
+    if b is None or b.strides[-1] != 1:
+        outside = _loop_outside(frame, right.tensor)
+        if b is None or outside or b.strides[-2] != 1:
+            b = right.copied(outside or frame, batch, inner, columns)
+    c = output.matrices(batch, rows, columns)
+    if c is not None and c.strides[-1] == 1:
+        output.tensor = frame.place_for(result)
+    else:
+        order = output.axes([*batch, *rows, *columns])
+        output.tensor = frame.allocate(result.type, tensors.ordered_strides(result.shape, order))
+    c = output.matrices(batch, rows, columns)
+    assert c is not None
+    (_in_pieces if is_long(k, c.dtype) and k > PIECE else _multiply)(frame, a, b, c)
+    return output.tensor
+
+
+def _multiply(frame: Frame, a: View, b: View, c: View) -> None:
+    frame.add(Product(c, a, b, reads=roots([a, b]), writes=roots([c])))
+
+
+def _in_pieces(frame: Frame, a: View, b: View, c: View) -> None:
+    """Cut the inner axis into a batch of products, and sum their results."""
+    whole, rest = divmod(a.shape[-1], PIECE)
+    type = c.type.with_shape((whole + bool(rest), *c.shape))
+    partial = frame.allocate(type, row_major(type.shape))
+
+    def pieces(x: View, axis: int, first: int, count: int, length: int) -> View:
+        shape, stride = [count, *x.shape], PIECE * x.strides[axis]
+        shape[axis] = length
+        strides = (stride, *x.strides)
+        return View(x.type.with_shape(tuple(shape)), x.buffer, strides, x.offset + first * stride)
+
+    for run in [(0, whole, PIECE), (whole, 1, rest)][: 1 + bool(rest)]:
+        results = rules.part(partial, 0, *run[:2])
+        _multiply(frame, pieces(a, -1, *run), pieces(b, -2, *run), results)
+    rules.reduce_into(frame, "add", partial, [0], c, fixed_order=True)
+
+
+def _loop_outside(frame: Frame, x: Tensor) -> Frame | None:
+    """The frame in which a copy of `x` could be made once, for all the trips of a loop."""
+    return frame.invariant.get(x.buffer) if isinstance(x, View) else None
+
+
+def _as_reduction(op: Dot, frame: Frame, result: Var, x: View, y: View) -> Tensor | None:
+    lengths = op.lengths(x.shape, y.shape)
+    # The larger operand's order is the one that the loops should follow.
+    first = op.left if x.size >= y.size else op.right
+    summed = [label for label in op.roles.inner if first and first[0] == label]
+    labels = [*summed, *op.result, *(label for label in op.roles.inner if label not in summed)]
+    shape = tuple(lengths[label] for label in labels)
+
+    def spread(operand: View, own: Labels) -> Tensor:
+        def locate(index: Index) -> Index:
+            return tuple(index[labels.index(label)] for label in own)
+
+        return operand.moved(shape, locate)
+
+    factors = [spread(x, op.left), spread(y, op.right)]
+    terms = tensors.mapped("multiply", ArrayType(shape, x.dtype), factors)
+    axes = tuple(sorted(map(labels.index, op.roles.inner)))
+    return rules.reduction(Reduce("add", axes, op.replicated), frame, result, terms)

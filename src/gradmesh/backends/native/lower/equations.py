@@ -1,0 +1,117 @@
+"""From one device's program to statements.
+
+y = x * 2; z = Transpose(y); s = Reduce(add, z)   ->   Kernel(i, j): s[j] add= x[i, j] * 2
+
+`y` and `z` stay formulas, which are computed inside the kernel that reads them.
+"""
+
+from collections.abc import Sequence
+
+from gradmesh.backends.native.ir import tensors
+from gradmesh.backends.native.ir.expressions import Buffer
+from gradmesh.backends.native.ir.statements import (
+    BeginOverwrite,
+    Block,
+    Offset,
+    Statement,
+    While,
+    kept_by,
+    roots,
+)
+from gradmesh.backends.native.ir.tensors import Formula, Tensor, View
+from gradmesh.backends.native.lower import barriers, fusion, rules
+from gradmesh.backends.native.lower.frame import Frame, copying, held_type
+from gradmesh.backends.native.lower.inlining import count_reads, should_store
+from gradmesh.ir import Equation, Program
+
+
+def lower_device(
+    program: Program, inputs: Sequence[View], outputs: Sequence[View], phase: Buffer
+) -> Block:
+    """Statements that write each output to its view, in place where that is also an input's."""
+    frame, given = Frame(), set(inputs)
+    frame.writable.update((view.buffer, view) for view in outputs if view in given)
+    shared = set(frame.writable)
+    pairs = zip(program.outputs, outputs, strict=True)
+    frame.destinations.update((value, view) for value, view in pairs if view.buffer not in shared)
+    block = deliver(frame, lower_program(frame, program, inputs), outputs, shared)
+    for position, statement in enumerate(block.statements if shared else ()):
+        if _overwrites(statement, shared):
+            block.statements.insert(position, BeginOverwrite(phase))
+            break
+    return block
+
+
+def _overwrites(statement: Statement, buffers: set[Buffer]) -> bool:
+    if isinstance(statement, While) and not buffers.isdisjoint(kept_by(statement.initial.values())):
+        return True
+    if statement.blocks:
+        return any(_overwrites(x, buffers) for block in statement.blocks for x in block.statements)
+    return not isinstance(statement, Offset) and not buffers.isdisjoint(kept_by(statement.writes))
+
+
+def deliver(
+    frame: Frame, results: Sequence[Tensor], targets: Sequence[View], shared: set[Buffer]
+) -> Block:
+    """End a program by writing its results, whose targets in `shared` also held its inputs."""
+    pending = [(x, view) for x, view in zip(results, targets, strict=True) if not view.same_as(x)]
+    if kept_by(frame.lent) & shared:
+        pending = [(frame.detached(x, frame.borrowed), view) for x, view in pending]
+        frame.values.clear()
+        barriers.take_back(frame)
+    # Whatever reads a target is computed before any is written, unless it is that target's own
+    # value and reads it element for element.
+    written = roots(view for _, view in pending) & shared
+    pending = [
+        (frame.detached(x, written - roots([view]) if _in_step(x, view) else written), view)
+        for x, view in pending
+    ]
+    for x, view in pending:
+        frame.store(x, view)
+    return finish_block(frame)
+
+
+def _in_step(x: Tensor, target: View) -> bool:
+    return not x.sources.isdisjoint(target.sources) and fusion.replaces_in_step(
+        copying(x, target), target.buffer, target.buffer
+    )
+
+
+def finish_block(frame: Frame) -> Block:
+    frame.values.clear()
+    barriers.take_back(frame)
+    fusion.drop_unread_stores(frame.block)
+    return frame.block
+
+
+def lower_program(frame: Frame, program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    reads = count_reads(program)
+    for var, x in zip(program.inputs, inputs, strict=True):
+        if var in reads:
+            frame.values[var] = x
+    for equation, dying in zip(program.equations, program.last_uses, strict=True):
+        frame.source = equation.source
+        operands = list(map(frame.tensor, equation.operands))
+        for value in dying:
+            frame.values.discard(value)
+        unused = set(dying)
+        for result, x in zip(equation.results, _lower(frame, equation, operands), strict=True):
+            if result not in unused:
+                has_destination = isinstance(x, Formula) and result in frame.destinations
+                if has_destination or should_store(x, reads[result]):
+                    x = frame.store(x, frame.place_for(result))
+                frame.values[result] = x
+    return list(map(frame.tensor, program.outputs))
+
+
+def _lower(frame: Frame, equation: Equation, operands: list[Tensor]) -> Sequence[Tensor]:
+    op, results = equation.op, equation.results
+    if not (op.has_effects or op.bodies or any(held_type(x.type).size for x in results)):
+        return [tensors.filled(result.type, 0) for result in results]
+    if (several := rules.lower_equation(op, frame, equation, operands)) is not None:
+        return several
+    if len(results) == 1 and (lowered := rules.lower(op, frame, results[0], *operands)):
+        return [lowered]
+    places = list(map(frame.place_for, results))
+    frame.call_host(op, operands, places)
+    return places

@@ -1,0 +1,184 @@
+"""The state of lowering one program: its live values, its memory and its statements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from gradmesh.backends.native.ir import tensors
+from gradmesh.backends.native.ir.expressions import Affine, Axis, Buffer, Index
+from gradmesh.backends.native.ir.statements import (
+    Block,
+    HostCall,
+    Kernel,
+    Statement,
+    Store,
+    kept_by,
+    roots,
+)
+from gradmesh.backends.native.ir.tensors import Tensor, View
+from gradmesh.backends.native.lower import fusion
+from gradmesh.ir import INDEX, ArrayType, Literal, Primitive, Shape, Value
+
+# A tape is held as the address of its header.
+HANDLE = ArrayType((), INDEX)
+# A kernel's body is repeated for at most this many short elements, about one for each register.
+MOST_UNROLLED = 16
+
+
+def held_type(type: ArrayType) -> ArrayType:
+    return HANDLE if type.tape else type
+
+
+def loops_over(shape: Shape, unroll: bool = True) -> tuple[list[Axis], Iterator[Index]]:
+    """The axes of a kernel over a shape, and the index of each element that one trip handles."""
+    short = tensors.short_axes(shape)
+    if not unroll or math.prod(shape[axis] for axis in short) > MOST_UNROLLED:
+        short = range(0)
+    axes: list[Axis] = []
+    choices = []
+    for axis, length in enumerate(shape):
+        if length == 1 or axis in short:
+            choices.append([Affine(position) for position in range(length)])
+        else:
+            axes.append(Axis(len(axes), length))
+            choices.append([Affine(0, ((axes[-1], 1),))])
+    return axes, itertools.product(*choices)
+
+
+def copying(x: Tensor, target: View) -> Kernel:
+    axes, indices = loops_over(x.shape)
+    return Kernel(axes, [Store(target.buffer, target.position(i), x.at(i)) for i in indices])
+
+
+class LiveValues:
+    """The tensor of each variable that is still needed, and the variables that read each buffer."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[Value, Tensor] = {}
+        self._readers: dict[Buffer, dict[Value, None]] = defaultdict(dict)
+
+    def __getitem__(self, value: Value) -> Tensor:
+        return self._tensors[value]
+
+    def __setitem__(self, value: Value, x: Tensor) -> None:
+        self.discard(value)
+        self._tensors[value] = x
+        for buffer in x.sources:
+            self._readers[buffer][value] = None
+
+    def discard(self, value: Value) -> None:
+        for buffer in self._tensors.pop(value).sources if value in self._tensors else ():
+            del self._readers[buffer][value]
+
+    def clear(self) -> None:
+        self._tensors.clear()
+        self._readers.clear()
+
+    def readers(self, buffers: Iterable[Buffer]) -> list[Value]:
+        # Sets have no order, and equal programs should get equal code.
+        ordered = sorted(buffers, key=lambda buffer: buffer.number)
+        return list({value: None for buffer in ordered for value in self._readers.get(buffer, ())})
+
+
+class Frame:
+    """A program that is being lowered: the whole, a loop's body, or a branch.
+
+    Attributes:
+        values: The variables that are still needed.
+        writable: Arrays that may be updated in place once no live value reads them, by buffer.
+        destinations: Where outputs must end up, so that they can be computed there.
+        invariant: For each buffer that a loop only reads, the frame around that loop.
+        borrowed: Other threads' memory, which this one may read until its next barrier.
+        lent: This thread's memory, which others may read until their next barrier.
+    """
+
+    def __init__(self, parent: Frame | None = None) -> None:
+        self.block = Block()
+        self.values = LiveValues()
+        self.writable: dict[Buffer, View] = {}
+        self.destinations: dict[Value, View] = {}
+        self.invariant: dict[Buffer, Frame] = dict(parent.invariant) if parent else {}
+        self.borrowed: set[Buffer] = set()
+        self.lent: set[Buffer] = set()
+        self.source: str = parent.source if parent else ""
+        # These stand for memory that has no buffer of its own, to keep its accesses in order.
+        self.effects: Buffer = parent.effects if parent else Buffer()
+        self.tapes: dict[object, Buffer] = parent.tapes if parent else defaultdict(Buffer)
+
+    def tensor(self, value: Value) -> Tensor:
+        if isinstance(value, Literal):
+            return tensors.filled(value.type, value.whole())
+        return self.values[value]
+
+    def add(self, statement: Statement, early: bool = False) -> None:
+        statement.source = self.source
+        if isinstance(statement, Kernel):
+            if all(axis.length for axis in statement.axes) and statement.stores:
+                fusion.add_kernel(self.block, statement)
+        elif early:
+            fusion.add_early(self.block, statement)
+        else:
+            self.block.statements.append(statement)
+
+    def scratch(self, nbytes: int) -> Buffer:
+        buffer = Buffer(nbytes)
+        self.block.buffers.add(buffer)
+        return buffer
+
+    def allocate(self, type: ArrayType, strides: Shape | None = None) -> View:
+        view = View(type, self.scratch(type.nbytes), strides)
+        self.writable[view.buffer] = view
+        return view
+
+    def place_for(self, result: Value) -> View:
+        return self.destinations.pop(result, None) or self.allocate(held_type(result.type))
+
+    def store(self, x: Tensor, target: View) -> View:
+        """Write `x` to a view that it does not overlap, other than element for element."""
+        if not target.same_as(x):
+            self.add(copying(x, target))
+        return target
+
+    def copy(self, x: Tensor, strides: Shape | None = None) -> View:
+        return self.store(x, self.allocate(x.type, strides))
+
+    def view(self, x: Tensor) -> View:
+        return x if isinstance(x, View) else self.copy(x)
+
+    def evict(self, buffers: Collection[Buffer]) -> None:
+        """Copy out the live values that read these buffers."""
+        for value in self.values.readers(buffers):
+            self.values[value] = self.copy(self.values[value])
+
+    def detached(self, x: Tensor, buffers: Collection[Buffer]) -> Tensor:
+        return x if kept_by(x.sources).isdisjoint(buffers) else self.copy(x)
+
+    def claim(self, x: Tensor, unread: Mapping[Buffer, int] = {}) -> View:
+        """The value in memory that may be overwritten.
+
+        That is its own memory, if copying out the live values that read it costs less than copying
+        `x`. `unread` counts, for each buffer, the other operands that the caller has yet to read.
+        """
+        if isinstance(x, View) and x.buffer in self.writable and x.buffer not in self.lent:
+            root = x.buffer.root
+            is_whole = x.same_as(self.writable[x.buffer])
+            needed = sum(self.values[value].size for value in self.values.readers([root]))
+            if is_whole and needed < x.size and not unread.get(root):
+                self.evict([root])
+                return x
+        return self.copy(x)
+
+    def call_host(
+        self,
+        op: Primitive,
+        operands: Sequence[Tensor],
+        results: Sequence[View],
+        condition: View | None = None,
+    ) -> None:
+        views = [self.view(x) for x in operands]
+        reads = roots([*views, *[condition] * (condition is not None)])  # type: ignore[list-item]
+        writes = roots(results) | ({self.effects} if op.has_effects else set())
+        self.add(HostCall(op, views, results, condition, reads=reads, writes=writes))

@@ -1,0 +1,44 @@
+"""Which values are better left as formulas, to be computed inside the kernels that read them."""
+
+from collections import Counter
+
+from gradmesh.backends.native.ir.tensors import Formula, Tensor
+from gradmesh.ir import Program, Value
+
+# Formulas are expanded recursively.
+DEEPEST = 32
+# Storing an element and loading it again costs about this many instructions.
+STORE_COST = 6
+# Arrays this many times smaller than a formula over them stay in a nearer cache than it would.
+MUCH_SMALLER = 8
+# A stencil reads each element about this often, from one cache line, so half a store's cost pays.
+NEARBY_READS = 4
+
+
+def count_reads(program: Program) -> Counter[Value]:
+    """How many element reads each value gets, if every formula read at most once is inlined."""
+    reads = Counter[Value]()
+    for output in program.outputs:
+        reads[output] += output.type.size
+    for equation in reversed(program.equations):
+        op, size = equation.op, max(1, sum(result.type.size for result in equation.results))
+        wanted = sum(reads[result] for result in equation.results)
+        # Elementwise work reads an operand once, however often it names it.
+        for operand in set(equation.operands) if op.is_elementwise else equation.operands:
+            reads[operand] += op.element_reads(operand.type, size, wanted)
+    return reads
+
+
+def should_store(tensor: Tensor, reads: int) -> bool:
+    if not isinstance(tensor, Formula) or tensor.depth > DEEPEST:
+        return isinstance(tensor, Formula)
+    if reads <= tensor.size or not tensor.cost:
+        return False
+    # A little arithmetic on much smaller arrays, or on one array, is cheaper than its memory.
+    enlarges = tensor.cost <= STORE_COST and MUCH_SMALLER * tensor.footprint <= tensor.size
+    follows_one = (
+        2 * tensor.cost <= STORE_COST
+        and len(tensor.sources) == 1
+        and reads <= NEARBY_READS * tensor.size
+    )
+    return not (enlarges or follows_one)

@@ -1,0 +1,1 @@
+"""What running machine code needs from Python."""

@@ -1,0 +1,130 @@
+"""What machine code asks of Python: operations with no native rule, memory, and decisions."""
+
+import contextvars
+import ctypes
+import time
+import types
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from gradmesh.backends.native.codegen import Image, ThreadPrograms
+from gradmesh.backends.native.emit.support import Request
+from gradmesh.backends.native.runtime.guarded_calls import overrun
+from gradmesh.backends.native.runtime.tape_chunks import Chunks
+from gradmesh.errors import CollectiveTimeout, raised_at
+from gradmesh.ir import NDArray, Primitive
+from gradmesh.primitives.communication.messages import Remote
+from gradmesh.runtime.messenger import Messenger
+from gradmesh.runtime.threads import check_cancelled, stall_error
+
+Form = tuple[list[int], str, list[int]]
+
+
+def _array(form: Form, address: int) -> NDArray:
+    shape, name, strides = form
+    dtype = np.dtype(name)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": f"|V{dtype.itemsize}",
+        "shape": tuple(shape),
+        "strides": tuple(stride * dtype.itemsize for stride in strides),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(dtype)
+
+
+class _Call:
+    """The arrays are the program's own memory, so an operation must copy what it keeps."""
+
+    def __init__(self, op: Primitive, source: str, forms: Sequence[Form]) -> None:
+        self.op, self.source, self._forms = op, source, forms
+        self._table = ctypes.c_char * (8 * len(forms))
+        self._seen: dict[bytes, list[NDArray]] = {}
+
+    def arrays(self, table: int) -> list[NDArray]:
+        addresses = self._table.from_address(table).raw
+        if addresses not in self._seen:
+            if len(self._seen) > 8:
+                self._seen.clear()
+            self._seen[addresses] = list(map(_array, self._forms, memoryview(addresses).cast("q")))
+        return self._seen[addresses]
+
+
+@np.errstate(all="ignore")
+def _evaluate(op: Primitive, arrays: Sequence[NDArray], count: int) -> None:
+    for target, result in zip(arrays[count:], op.evaluate(*arrays[:count]), strict=True):
+        target[...] = result
+
+
+class Host:
+    def __init__(self, source: ThreadPrograms, image: Image) -> None:
+        self._source = source
+        self._calls = [
+            [
+                _Call(source.equations[number][position].op, self._line(number, line), forms)
+                for position, line, forms in own.calls
+            ]
+            for number, own in enumerate(image.threads)
+        ]
+        self.chunks = [
+            Chunks(number, [(partial(self._line, number, p), spills) for p, spills in own.tapes])
+            for number, own in enumerate(image.threads)
+        ]
+        self.messenger: Messenger | None = None
+        # The first word of each thread's two mailboxes: the last barrier that it reached.
+        self.epochs: NDArray
+
+    def _line(self, thread: int, position: int) -> str:
+        return self._source.equations[thread][position].source
+
+    def __call__(self, thread: int, request: int, first: int, second: int) -> None:
+        if request >= 0:
+            call = self._calls[thread][request]
+            op, arrays = call.op, call.arrays(first)
+            if isinstance(op, Remote) and self.messenger:
+                self._trade(self.messenger, op, arrays[:second], arrays[second:])
+            else:
+                try:
+                    # No trace or scope of the caller applies inside a running program.
+                    contextvars.Context().run(_evaluate, op, arrays, second)
+                except Exception as error:
+                    raise error if op.has_effects else raised_at(call.source, error)  # noqa: B904
+        elif request == Request.GROW:
+            self.chunks[thread].grow(first, second)
+        elif request == Request.MAP:
+            self.chunks[thread].map(first, second)
+        elif request == Request.OVERRUN:
+            raise overrun()
+        else:
+            check_cancelled()
+            if request == Request.STALLED:
+                self._check_stall(thread, first / 1e9, second / 1e9)
+
+    def _trade(
+        self, messenger: Messenger, op: Remote, sent: Sequence[NDArray], received: Sequence[NDArray]
+    ) -> None:
+        try:
+            messenger.trade(op, sent, received)
+        except BaseException as error:
+            # Other threads may be waiting for messages too.
+            messenger.fail(error)
+            raise
+
+    def _check_stall(self, thread: int, timeout: float, waited: float) -> None:
+        mesh = self._source.lowered.mesh
+        timeout = timeout or mesh.timeout
+        # A thread that waits for another process has its own deadline, and knows who is late.
+        if self.messenger:
+            waited = min(waited, time.monotonic() - self.messenger.last_wait)
+        reached = self.epochs.max(axis=1)
+        late = [team for n, team in enumerate(self._source.teams) if reached[n] < reached[thread]]
+        if waited > timeout and late:
+            devices = [mesh.local_device_ids[position] for team in late for position in team]
+            error: CollectiveTimeout = stall_error(devices, timeout)
+            if self.messenger:
+                self.messenger.fail(error)
+            raise error

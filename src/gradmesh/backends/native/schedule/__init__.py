@@ -1,0 +1,1 @@
+"""Planning the statements' loops, threads and memory."""

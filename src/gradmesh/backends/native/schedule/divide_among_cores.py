@@ -1,0 +1,139 @@
+"""Planning each kernel's loops, once, and dividing large kernels and products among the cores.
+
+Kernel(i < 1000): s add= x[i]   ->   Parallel(i in 0:504, 504:1000): partial[thread] add= x[i]
+                                     Kernel(): s = partial[0] + partial[1]
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from gradmesh.backends.native.ir import tensors
+from gradmesh.backends.native.ir.expressions import Buffer, Node
+from gradmesh.backends.native.ir.statements import (
+    Block,
+    Kernel,
+    Parallel,
+    Product,
+    Statement,
+    Store,
+    indexed_axes,
+)
+from gradmesh.backends.native.ir.tensors import View
+from gradmesh.backends.native.schedule.loop_order import plan_loops, register_depth
+from gradmesh.backends.native.schedule.matmul_blocks import Blocking
+from gradmesh.backends.native.target import current_target
+from gradmesh.ir import ArrayType
+from gradmesh.layout import cuts
+from gradmesh.primitives.long_sums import doubled, is_long
+
+# A part should take about this many instructions, which is several times the cost of starting it.
+LEAST_WORK = 12_000
+
+
+def plan(block: Block, cores: int) -> None:
+    """Give each kernel its loops, and replace the large statements by parallel ones."""
+    planned: list[Statement] = []
+    for statement in block.statements:
+        for inner in statement.blocks:
+            plan(inner, cores)
+        if isinstance(statement, Kernel):
+            planned += _plan_kernel(statement, block, cores) if statement.writes else ()
+        elif isinstance(statement, Product):
+            planned.append(_divide_product(statement, block, cores))
+        else:
+            planned.append(statement)
+    block.statements = planned
+
+
+def team_size(block: Block) -> int:
+    """The number of threads that a program's parallel statements use, or 0 if it has none."""
+    return max((s.team for s in block.walk() if isinstance(s, Parallel)), default=0)
+
+
+def _plan_kernel(kernel: Kernel, block: Block, cores: int) -> Iterator[Statement]:
+    """The kernel, and then one for each reduction that it leaves in scratch memory."""
+    kernel.loops = plan_loops(kernel)
+    free = [level for level in kernel.loops if not level.mask & indexed_axes(kernel)]
+    split = max(free, key=lambda level: min(level.trips, 8 * cores), default=None)
+    count = max(1, min(cores, kernel.work // LEAST_WORK, split.trips if split else 1))
+    totals, strides = [], {}
+    for number, store in enumerate(kernel.stores):
+        if store.buffer in kernel.unstored or not store.reduction:
+            continue
+        copies = 1 if split is None or store.position.step(split.axis) else count
+        if (widens := _is_long_in_memory(kernel, store)) or copies > 1:
+            partial, stride, total = _set_aside(store, copies, widens)
+            kernel.stores[number], total.source = partial, kernel.source
+            block.buffers.add(partial.buffer)
+            kernel.writes.add(partial.buffer)
+            strides[partial.buffer] = stride * (copies > 1)
+            totals.append(total)
+    if split is None or count == 1:
+        yield kernel
+    else:
+        bounds = [(a * split.lanes, b * split.lanes) for a, b in cuts(split.trips, (count,))]
+        accesses: Any = {"reads": kernel.reads, "writes": kernel.writes, "source": kernel.source}
+        yield Parallel([kernel], cores, (split.axis, bounds), strides, **accesses)
+    for total in totals:
+        yield from _plan_kernel(total, block, cores)
+
+
+def _is_long_in_memory(kernel: Kernel, store: Store) -> bool:
+    """Whether a sum comes back to each element many times, as one down columns does."""
+    outer = kernel.loops[: register_depth(store, kernel.loops)]
+    visits = math.prod(level.length for level in outer if not store.position.step(level.axis))
+    return store.reduction == "add" and not store.dynamic and is_long(visits, store.value.dtype)
+
+
+def _set_aside(store: Store, copies: int, widens: bool) -> tuple[Store, int, Kernel]:
+    """The reduction into scratch memory, the bytes between its copies, and their combination."""
+    dtype = doubled(store.value.dtype) if widens else store.value.dtype
+    low, high = store.position.bounds()
+    # Copies lie a whole number of cache lines apart.
+    stride = -(-(high - low) // 128) * 128
+    scratch, position = Buffer(copies * stride * dtype.itemsize), store.position.shifted(-low)
+    partial = Store(scratch, position, Node("convert", dtype, [store.value]), store.reduction)
+    terms = [Node("load", dtype, (), scratch, position.shifted(n * stride)) for n in range(copies)]
+    value = Node("convert", store.value.dtype, [tensors.combined(store.reduction, terms)])
+    total = Kernel(
+        [axis for axis, _ in position.terms], [Store(store.buffer, store.position, value)]
+    )
+    return partial, stride * dtype.itemsize, total
+
+
+def _blocked(product: Product, block: Block) -> Product:
+    product.blocking = Blocking(product.left, product.right)
+    product.scratch = Buffer(product.blocking.scratch_bytes)
+    block.buffers.add(product.scratch)
+    product.writes.add(product.scratch)
+    return product
+
+
+def _divide_product(product: Product, block: Block, cores: int) -> Statement:
+    result, left, right = product.result, product.left, product.right
+    width = current_target().lanes(result.dtype)
+    *batch, rows, columns = result.shape
+    # A part reads all of the operand that it does not cut, so the larger one is cut.
+    options = [(axis, length, 1) for axis, length in enumerate(batch)]
+    options += sorted([(-2, rows, 2), (-1, columns, 2 * width)], key=lambda option: -option[1])
+    axis, length, unit = max(options, key=lambda option: min(option[1] // option[2], 4 * cores))
+    count = min(cores, product.work // LEAST_WORK, length // unit)
+    if count < 2:
+        return _blocked(product, block)
+
+    def part(x: View, start: int, stop: int) -> View:
+        shape = list(x.shape)
+        shape[axis] = min(length, stop * unit) - start * unit
+        offset = x.offset + start * unit * x.strides[axis]
+        return View(ArrayType(tuple(shape), x.dtype), x.buffer, x.strides, offset)
+
+    parts = []
+    for interval in cuts(-(-length // unit), (count,)):
+        a = left if axis == -1 else part(left, *interval)
+        b = right if axis == -2 else part(right, *interval)
+        parts.append(_blocked(Product(part(result, *interval), a, b), block))
+    writes = product.writes | {own.scratch for own in parts}
+    return Parallel(
+        parts, cores, whole=result, reads=product.reads, writes=writes, source=product.source
+    )

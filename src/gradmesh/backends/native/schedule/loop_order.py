@@ -1,0 +1,134 @@
+"""Choosing a kernel's loops: their order, which are merged, and which one fills the vectors.
+
+y[i, j] = x[i, j] * 2 on [100, 30]   ->   one loop of 3,000 elements, 16 at a time
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+from gradmesh.backends.native.ir.expressions import Affine, Axis, Guard
+from gradmesh.backends.native.ir.statements import Kernel, Level, Store, indexed_axes
+from gradmesh.backends.native.target import current_target
+from gradmesh.layout import Interval
+from gradmesh.primitives.precision import real_dtype
+
+# A kernel's body is repeated for each run of each loop, within about this many nodes in all.
+CODE_BUDGET = 1500
+# A transposing kernel works through its innermost loop in strips this wide.
+STRIP = 64
+# Rows are far apart if each lies in a cache line of its own.
+FAR_ELEMENTS = 16
+# Vectors must save two fifths of the instructions, in a kernel large enough for its code to count.
+VECTOR_GAIN, TINY_KERNEL = 0.6, 10
+# Up to this many nodes, two vectors of each value fit in the registers.
+SMALL_KERNEL = 24
+
+
+def plan_loops(kernel: Kernel) -> list[Level]:
+    """The loops from outermost to innermost. Only the last may have several lanes."""
+    accesses = [load.position for load in kernel.loads]
+    accesses += [s.position for s in kernel.stores if s.buffer not in kernel.unstored]
+    levels = [Level(axis, axis.length, 1 << axis.number) for axis in kernel.axes]
+    lanes = _lanes(kernel)
+    if kernel.fixed_order:
+        free = [level for level in levels if not level.mask & indexed_axes(kernel)]
+        if kernel.serial:
+            free = [level for level in free if level.axis.number > kernel.serial.number]
+        vector = max(free[::-1], key=lambda level: min(level.length, 4), default=None)
+        lanes = lanes if kernel.serial else current_target().vector_bytes // 4
+    else:
+        levels.sort(key=lambda level: -sum(abs(x.step(level.axis)) for x in accesses))
+        levels = _merged(levels, kernel)
+        vector = min(
+            levels[::-1], key=lambda level: _cost(kernel, level, accesses, lanes), default=None
+        )
+        size = len(kernel.nodes) + len(kernel.stores)
+        if (
+            vector
+            and size > TINY_KERNEL
+            and _cost(kernel, vector, accesses, lanes) > VECTOR_GAIN * size
+        ):
+            # It mostly moves scattered elements, which vectors would only make more code for.
+            lanes = 1
+        elif vector and len(kernel.nodes) <= SMALL_KERNEL and vector.length >= 32 * lanes:
+            # Independent halves hide the latency of a running sum, and the loop's own cost.
+            lanes *= 2
+    if vector is None:
+        return levels
+    levels.remove(vector)
+    return [*levels, vector._replace(lanes=min(lanes, 1 << (vector.length - 1).bit_length()))]
+
+
+def register_depth(store: Store, levels: Sequence[Level]) -> int:
+    """From this depth on, loops do not move a reduction's position, so it stays in a register."""
+    return max((n + 1 for n, x in enumerate(levels) if store.position.step(x.axis)), default=0)
+
+
+def transposes(kernel: Kernel, levels: Sequence[Level]) -> bool:
+    """Whether vectors cross so many rows of an array that those leave the cache between uses."""
+    if len(levels) < 2 or levels[-1].length <= 2 * STRIP or any(s.reduction for s in kernel.stores):
+        return False
+    accesses = [*(load.position for load in kernel.loads), *(s.position for s in kernel.stores)]
+    return not indexed_axes(kernel) and any(
+        abs(x.step(levels[-1].axis)) > FAR_ELEMENTS
+        and any(abs(x.step(o.axis)) == 1 for o in levels[:-1])
+        for x in accesses
+    )
+
+
+def _lanes(kernel: Kernel) -> int:
+    sizes = [real_dtype(x.dtype).itemsize for x in kernel.nodes if x.axes and x.dtype.kind in "fc"]
+    sizes = sizes or [store.value.dtype.itemsize for store in kernel.stores]
+    return max(2, min(32, current_target().vector_bytes // min(sizes)))
+
+
+def _merged(levels: Sequence[Level], kernel: Kernel) -> list[Level]:
+    positions = {store.position for store in kernel.stores if store.buffer not in kernel.unstored}
+    positions.update(node.position for node in kernel.nodes)
+    positions.update(guard.position for node in kernel.nodes for guard in node.guards)
+    merged: list[Level] = []
+    for level in levels:
+        if merged and all(
+            x.step(merged[-1].axis) == x.step(level.axis) * level.length for x in positions
+        ):
+            outer = merged.pop()
+            level = Level(level.axis, outer.length * level.length, outer.mask | level.mask)
+        merged.append(level)
+    return merged
+
+
+def _cost(kernel: Kernel, level: Level, accesses: Sequence[Affine], lanes: int) -> float:
+    """About how many instructions an element takes if vectors run along this loop."""
+    work: float = sum(bool(node.axes & level.mask) for node in kernel.nodes)
+    work += sum(1.5 * lanes for x in accesses if abs(x.step(level.axis)) > 1)
+    work += sum(
+        2 * lanes for load in kernel.loads if load.operands and load.operands[0].axes & level.mask
+    )
+    folds = sum(
+        12 for store in kernel.stores if store.reduction and not store.position.step(level.axis)
+    )
+    once = sum(not node.axes & level.mask for node in kernel.nodes if node.axes)
+    return (math.ceil(level.length / lanes) * (work + 1) + folds + once) / level.length
+
+
+def runs(
+    level: Level, guards: Sequence[Guard], ranges: Mapping[Axis, Interval], most: int
+) -> list[Interval]:
+    """Cut a loop, between vectors, into runs within which its guards rarely change.
+
+    A stencil's interior then tests nothing. A last, partial vector is always a run of its own.
+    """
+    lanes, length = level.lanes, level.length
+    edges = {0, length - length % lanes, length}
+    cuts = set(edges)
+    for guard in guards:
+        step = guard.position.step(level.axis)
+        if step and guard.decided(ranges) is None:
+            low, high = guard.position.bounds({**ranges, level.axis: (0, 1)})
+            if high - low == 1:
+                for bound in (guard.start, guard.stop):
+                    turn = -((low - bound) // step) if step > 0 else (low - bound) // -step + 1
+                    cuts.update((turn - turn % lanes, turn + -turn % lanes))
+    cuts = {cut for cut in cuts if 0 <= cut <= length}
+    return list(itertools.pairwise(sorted(cuts if len(cuts) - 1 <= most else edges)))

@@ -1,0 +1,43 @@
+"""Fitting a matrix product to the registers and caches (Goto and van de Geijn, 2008)."""
+
+from gradmesh.backends.native.ir.tensors import View
+from gradmesh.backends.native.target import current_target
+from gradmesh.primitives.long_sums import SUM_BLOCK, is_long
+
+# Deeper tiles gain nothing, since loading and storing one is then a hundredth of its work.
+MOST_DEPTH = 384
+# Rows this far apart crowd into a few cache sets, so reading them many times repays a copy.
+FAR_BYTES = 1024
+
+
+def _even(total: int, most: int) -> int:
+    """The piece size that cuts `total` most evenly into the fewest pieces."""
+    return -(-total // -(-total // most))
+
+
+class Blocking:
+    """The sizes of a product's tiles and blocks, and which operands are copied into tile order."""
+
+    def __init__(self, left: View, right: View) -> None:
+        (m, k), n, size = left.shape[-2:], right.shape[-1], left.dtype.itemsize
+        target = current_target()
+        registers, width = target.vector_registers, target.lanes(left.dtype)
+        # A panel of the right operand stays in the first cache, and a block of the left in the
+        # second. An only panel may spill into the second, so that the left streams row by row.
+        panel_bytes, left_bytes = target.first_cache_bytes * 5 // 6, target.second_cache_bytes // 2
+        only_panel_bytes = target.second_cache_bytes * 3 // 10
+        vectors = _even(-(-n // width), 4 if registers > 16 else 2)
+        self.columns = vectors * width
+        self.rows = _even(m, min(8 if vectors > 1 else 12, (registers - 2) // vectors - 1))
+        deepest = min(MOST_DEPTH, panel_bytes // (self.columns * size))
+        deepest = only_panel_bytes // (self.columns * size) if n <= self.columns else deepest
+        self.is_long = is_long(k, left.dtype)
+        self.depth = max(1, deepest // SUM_BLOCK) * SUM_BLOCK if self.is_long else _even(k, deepest)
+        tiles = _even(-(-m // self.rows), max(1, left_bytes // (size * self.depth * self.rows)))
+        self.height = tiles * self.rows
+        far = abs(right.strides[-2]) * size >= FAR_BYTES and m > 3 * self.rows
+        self.packs_right = right.strides[-1] != 1 or far
+        far = abs(left.strides[-1]) * size >= FAR_BYTES and n > 2 * self.columns
+        self.packs_left = left.strides[-2] == 1 and far
+        self.right_bytes = self.packs_right * self.depth * self.columns * size
+        self.scratch_bytes = self.right_bytes + self.packs_left * self.height * self.depth * size

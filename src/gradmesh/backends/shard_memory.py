@@ -1,0 +1,75 @@
+"""Where this process keeps an array's shards. Replicas are stored once."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gradmesh.ir import ArrayType, Constant, NDArray, Shape
+from gradmesh.layout import Box, Layout, box_shape, cut
+
+# The parts of a smaller result would share cache lines.
+LEAST_DIVIDED = 256
+
+
+def row_major(shape: Shape) -> Shape:
+    """Strides, in elements."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Location(NamedTuple):
+    """A strided part of one of an array's blocks, in elements."""
+
+    block: int
+    offset: int
+    strides: Shape
+
+
+class Storage:
+    """An array's row-major blocks: the whole where the mesh is local, else its distinct shards."""
+
+    def __init__(self, type: ArrayType, layout: Layout) -> None:
+        self.type = type
+        self.layout = layout
+        self.is_whole = layout.mesh.is_local or layout.is_replicated
+        self._shards = [layout.box(type.shape, d) for d in layout.mesh.local_device_ids]
+        whole = tuple((0, length) for length in type.shape)
+        self.boxes = [whole] if self.is_whole else list(dict.fromkeys(self._shards))
+        self.shapes = [box_shape(box) for box in self.boxes]
+
+    def blocks(self, x: Constant) -> list[NDArray]:
+        if self.is_whole:
+            return [np.asarray(x.whole(), order="C")]
+        shards = x.shards()
+        return [np.asarray(shards[self._shards.index(box)], order="C") for box in self.boxes]
+
+    def wrap(self, blocks: Sequence[NDArray]) -> Constant:
+        if self.is_whole:
+            return Constant(self.type, self.layout, blocks[0])
+        shards = [blocks[self.boxes.index(box)] for box in self._shards]
+        return Constant(self.type, self.layout, shards=shards)
+
+    def shard(self, thread: int) -> Box:
+        return self._shards[thread]
+
+    def locate(self, thread: int, part: Box | None = None) -> Location:
+        """Where a local device's shard starts, or a part of that shard."""
+        shard = self._shards[thread]
+        block = 0 if self.is_whole else self.boxes.index(shard)
+        strides = row_major(self.shapes[block])
+        corners = zip(shard, self.boxes[block], part or [(0, 0)] * len(shard), strict=True)
+        starts = [own[0] - origin[0] + inner[0] for own, origin, inner in corners]
+        return Location(block, sum(map(math.prod, zip(starts, strides, strict=True))), strides)
+
+    def written_part(self, thread: int) -> Box | None:
+        """The part of its shard that a device writes, if any. Replicas divide the work."""
+        shard = self._shards[thread]
+        replicas = [other for other, box in enumerate(self._shards) if box == shard]
+        shape = box_shape(shard)
+        box = [(0, length) for length in shape]
+        long_axes = [axis for axis, length in enumerate(shape) if length >= len(replicas)]
+        if not long_axes or math.prod(shape) < LEAST_DIVIDED:
+            return tuple(box) if thread == replicas[0] else None
+        box[long_axes[0]] = cut(shape[long_axes[0]], len(replicas), replicas.index(thread))
+        return tuple(box)

@@ -1,0 +1,1 @@
+"""Operations on the elements and axes of arrays."""

@@ -1,0 +1,153 @@
+"""Messages between devices, in this process or another, with a deadline on every wait."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from gradmesh.ir import NDArray
+from gradmesh.layout import Mesh
+from gradmesh.layout.job import process_count
+from gradmesh.layout.mesh import DEFAULT_TIMEOUT
+from gradmesh.primitives.communication.messages import Remote
+from gradmesh.runtime.deadlines import SLICE_SECONDS, Wait, Watch
+from gradmesh.runtime.mpi_link import Message, Parcel
+from gradmesh.runtime.operation import Operation
+
+# The source and target device of a message, and its label.
+Route = tuple[int, int, object]
+
+
+class Messenger(Operation):
+    """An operation, and its messages."""
+
+    def __init__(self, mesh: Mesh, what: str, identity: str) -> None:
+        super().__init__(mesh, what, identity)
+        self._boxes: dict[str, SimpleQueue[Message]] = self.link.boxes if self.link else {}
+        self._prefix = f"{self.channel} {self.number}"
+        self._counts: dict[tuple[object, ...], int] = defaultdict(int)
+
+    def count(self, *series: object) -> int:
+        """The next number of a series, which only one device may count."""
+        number = self._counts[series]
+        self._counts[series] = number + 1
+        return number
+
+    def send(
+        self, source: int, target: int, label: object, header: str, data: NDArray | None
+    ) -> list[Any]:
+        """Returns the requests to `complete`. A device of this process gets the array itself."""
+        address = f"{self._prefix} {source} {target} {label}"
+        if self.link and target // self.share != self.link.rank:
+            return self.link.send(target // self.share, address, header, data)
+        self._boxes.setdefault(address, SimpleQueue()).put(Message(header, data))
+        return []
+
+    def receive(self, routes: Sequence[Route], wait: Wait) -> list[Message]:
+        """One message for each route."""
+        return [message for _, message in sorted(self._arrivals(routes, wait))]
+
+    def _arrivals(self, routes: Sequence[Route], wait: Wait) -> Iterator[tuple[int, Message]]:
+        """The position of each route and its message, as they come."""
+        addresses = [f"{self._prefix} {source} {target} {n}" for source, target, n in routes]
+        boxes = {p: self._boxes.setdefault(a, SimpleQueue()) for p, a in enumerate(addresses)}
+        watch = None
+        while boxes:
+            if found := self._take(boxes, routes, watch is None):
+                del boxes[found[0]], self._boxes[addresses[found[0]]]
+                yield found
+            else:
+                watch = watch or Watch(self, wait)
+                watch.check(lambda: [routes[p][0] for p, box in boxes.items() if box.empty()])
+
+    def _take(
+        self, boxes: dict[int, SimpleQueue[Message]], routes: Sequence[Route], eagerly: bool
+    ) -> tuple[int, Message] | None:
+        """A message from one of the boxes, if it comes within a slice."""
+        first = next(iter(boxes))
+        if self.link and routes[first][0] // self.share != self.link.rank:
+            own = boxes.values()
+            self.link.wait(lambda: all(map(SimpleQueue.empty, own)), SLICE_SECONDS, eagerly)
+            return next(((p, box.get()) for p, box in boxes.items() if not box.empty()), None)
+        try:
+            return first, boxes[first].get(timeout=SLICE_SECONDS)
+        except Empty:
+            return None
+
+    def deliver(self, message: Message, target: NDArray) -> list[Any]:
+        """Copy a message's data into contiguous memory. Returns the requests to `complete`."""
+        data: Any = message.data
+        if isinstance(data, Parcel):
+            assert self.link is not None
+            return self.link.claim(data, target)
+        is_raw = isinstance(data, bytes)
+        target[...] = np.ndarray(target.shape, target.dtype, data) if is_raw else data
+        return []
+
+    def complete(self, requests: list[Any], peers: Sequence[int], wait: Wait) -> None:
+        """Wait until large transfers with these devices have ended."""
+        link, watch = self.link, None
+        while link and requests:
+            eagerly = watch is None or watch.waited < 2
+            if link.wait(lambda: link.in_flight(requests), SLICE_SECONDS, eagerly):
+                break
+            watch = watch or Watch(self, wait)
+            try:
+                watch.check(lambda: [peer for peer in peers if self.is_remote(peer)], moving=True)
+            except BaseException:
+                link.keep(requests)
+                raise
+
+    def trade(self, op: Remote, arrays: Sequence[NDArray], targets: Sequence[NDArray]) -> None:
+        """Send and receive what a program's operation names."""
+        header, requests = f"{self.identity} {self.what}", []
+        for pair, array in zip(op.sends, arrays, strict=True):
+            requests += self.send(*pair, self.count(*pair), header, array)
+        peers = [target for _, target in op.sends]
+        routes = [(source, target, self.count(source, target)) for source, target, _ in op.receives]
+        wait = Wait(f"a collective in {self.what}", op.timeout or self.mesh.timeout)
+        staged = []
+        try:
+            # A peer may have cut these collectives into two trades, and then sends for its second
+            # only after its first is delivered. So no message waits for another.
+            for position, message in self._arrivals(routes, wait):
+                route, target = routes[position], targets[position]
+                if not message.header.startswith(self.identity):
+                    raise self.mismatch(route[0] // self.share, message.header.split(" ", 1)[1])
+                if not target.flags.c_contiguous:
+                    staged.append((target, target := np.empty(target.shape, target.dtype)))
+                requests += self.deliver(message, target)
+                peers.append(route[0])
+        except BaseException:
+            if self.link:
+                self.link.keep(requests)
+            raise
+        self.complete(requests, peers, wait)
+        for target, arrived in staged:
+            target[...] = arrived
+
+
+def gather(what: str, value: Any, timeout: float = DEFAULT_TIMEOUT) -> list[Any]:
+    """A JSON-ready value from each process, in order. All of them must call this."""
+    if process_count() == 1:
+        return [value]
+    mesh = Mesh({"process": process_count()}, timeout=timeout)
+    (own,) = mesh.local_device_ids
+    data, wait = np.frombuffer(json.dumps(value).encode(), np.uint8), Wait(what, timeout)
+    with Messenger(mesh, what, what) as messenger:
+        header, requests, texts = f"{len(data)} {what}", [], []
+        for process in range(mesh.size):
+            requests += messenger.send(own, process, 0, header, data)
+        for process, message in enumerate(
+            messenger.receive([(process, own, 0) for process in range(mesh.size)], wait)
+        ):
+            length, other = message.header.split(" ", 1)
+            if other != what:
+                raise messenger.mismatch(process, other)
+            texts.append(np.empty(int(length), np.uint8))
+            requests += messenger.deliver(message, texts[-1])
+        messenger.complete(requests, range(mesh.size), wait)
+    return [json.loads(text.tobytes()) for text in texts]

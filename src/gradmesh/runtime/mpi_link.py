@@ -1,0 +1,179 @@
+"""This process's connection to the others of its job, over MPI.
+
+Every message begins as an envelope under one tag, which whichever thread is waiting sorts into
+boxes. Small data travels inside it; large data follows under a tag of its own, straight into place.
+Notices are envelopes that every process pins to its board. MPI keeps the envelopes of one sender in
+order, so a notice never overtakes what was sent before it.
+"""
+
+import ctypes
+import itertools
+import json
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradmesh.ir import NDArray
+
+INLINE_BYTES = 1 << 13
+_ENVELOPE_BYTES = 1 << 20
+# The lengths of the address and the header, and the tag and size of data that follows.
+_PREFIX = struct.Struct("<IIIQ")
+# Every MPI allows tags up to 32767.
+_TAGS = range(1, 32768)
+# Before version 4, MPI counted in 32 bits.
+_PART_BYTES = 1 << 30
+
+# Unlike os.sched_yield, this lets go of the GIL.
+_yield = ctypes.CDLL(None).sched_yield
+
+# For each topic, when its last notice arrived and what it said.
+Board = dict[str, tuple[float, Any]]
+
+
+class Parcel(NamedTuple):
+    """Data that waits in another process until there is a place for it."""
+
+    process: int
+    tag: int
+    nbytes: int
+
+
+class Message(NamedTuple):
+    header: str
+    data: NDArray | bytes | Parcel | None
+
+
+def raw(array: NDArray) -> NDArray:
+    """The bytes of a contiguous array, without a copy."""
+    return array.reshape(-1).view(np.uint8)
+
+
+class Link:
+    def __init__(self, mpi: Any) -> None:
+        self.world = mpi.COMM_WORLD.Dup()
+        self.rank: int = self.world.Get_rank()
+        self.size: int = self.world.Get_size()
+        self.boxes: dict[str, SimpleQueue[Message]] = {}
+        self.board: Board = {}
+        self.unclaimed: set[Parcel] = set()
+        self._mpi = mpi
+        self._tags = [itertools.cycle(_TAGS) for _ in range(self.size)]
+        self._sending: deque[Any] = deque()
+        self._lock = threading.Lock()
+        self._status = mpi.Status()
+        self._envelope = memoryview(bytearray(_ENVELOPE_BYTES))
+        self._arrival: Any = None
+
+    def send(self, process: int, address: str, header: str, data: NDArray | None) -> list[Any]:
+        """Start sending. `data` must stay unchanged until the returned requests complete."""
+        where, what, tag, inline, requests = address.encode(), header.encode(), 0, b"", []
+        if data is not None and data.nbytes > INLINE_BYTES:
+            tag, data = next(self._tags[process]), raw(np.ascontiguousarray(data))
+            requests = [self.world.Isend(part, process, tag) for part in _parts(data)]
+        elif data is not None:
+            inline = data.tobytes()
+        prefix = _PREFIX.pack(len(where), len(what), tag, 0 if data is None else data.nbytes)
+        envelope = b"".join((prefix, where, what, inline))
+        if len(envelope) > _ENVELOPE_BYTES:
+            raise ValueError(f"a collective's key and group take over {_ENVELOPE_BYTES:,} bytes")
+        if not (request := self.world.Isend(envelope, process, 0)).Test():
+            self._sending.append(request)
+        return requests
+
+    def claim(self, parcel: Parcel, target: NDArray) -> list[Any]:
+        """Start receiving a parcel into contiguous memory of its size."""
+        assert target.nbytes == parcel.nbytes
+        self.unclaimed.discard(parcel)
+        return [self.world.Irecv(part, parcel.process, parcel.tag) for part in _parts(raw(target))]
+
+    def keep(self, requests: list[Any]) -> None:
+        """Hold on to transfers that nobody waits for any more, and so to their memory."""
+        self._sending.extend(requests)
+
+    def publish(self, topic: str, value: Any) -> None:
+        self.board[topic] = time.monotonic(), value
+        notice = json.dumps([topic, value])
+        for process in range(self.size):
+            if process != self.rank:
+                self.send(process, "", notice, None)
+
+    def poll(self) -> bool:
+        """Sort one envelope, if one has come."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            while self._sending and self._sending[0].Test():
+                self._sending.popleft()
+            if self._arrival is None:
+                # Between hosts, MPICH 5.0 never completes a receive from any source whose message
+                # has already come. A matched probe has no such fault.
+                found = self.world.Improbe(self._mpi.ANY_SOURCE, 0, self._status)
+                if found is None:
+                    return False
+                self._arrival = found.Irecv(self._envelope)
+            if not self._arrival.Test():
+                return False
+            self._arrival = None
+            self._sort()
+            return True
+        finally:
+            self._lock.release()
+
+    def _sort(self) -> None:
+        envelope = self._envelope
+        address_bytes, header_bytes, tag, nbytes = _PREFIX.unpack_from(envelope)
+        middle = _PREFIX.size + address_bytes
+        end = middle + header_bytes
+        header = str(envelope[middle:end], "utf-8")
+        if not address_bytes:
+            topic, value = json.loads(header)
+            self.board[topic] = time.monotonic(), value
+            return
+        data: Parcel | bytes
+        if tag:
+            data = Parcel(self._status.Get_source(), tag, nbytes)
+            self.unclaimed.add(data)
+        else:
+            data = bytes(envelope[end : end + nbytes])
+        address = str(envelope[_PREFIX.size : middle], "utf-8")
+        self.boxes.setdefault(address, SimpleQueue()).put(Message(header, data))
+
+    def wait(self, is_pending: Callable[[], bool], seconds: float, eagerly: bool) -> bool:
+        """Keep MPI moving while something is pending. Returns whether that ended in time."""
+        deadline = time.monotonic() + seconds
+        while is_pending():
+            if self.poll():
+                continue
+            if time.monotonic() > deadline:
+                return False
+            # With more processes than cores, the awaited one may need this core.
+            _yield() if eagerly else time.sleep(0.0003)
+        return True
+
+    def in_flight(self, requests: list[Any]) -> bool:
+        return not self._mpi.Request.Testall(requests)
+
+    def abort(self, status: int) -> None:
+        # On any other communicator MPICH first tells its members, and waits for a stalled one.
+        self._mpi.COMM_WORLD.Abort(status)
+
+    def close(self, seconds: float) -> bool:
+        """Finish every transfer, as MPI needs before it ends. Returns whether that was in time."""
+        for parcel in list(self.unclaimed):
+            self.keep(self.claim(parcel, np.empty(parcel.nbytes, np.uint8)))
+        if not self.wait(lambda: bool(self._sending or self._arrival), seconds, eagerly=True):
+            return False
+        # No thread may poll from here on.
+        self._lock.acquire()
+        return True
+
+
+def _parts(data: NDArray) -> list[NDArray]:
+    return [data[start : start + _PART_BYTES] for start in range(0, len(data), _PART_BYTES)]

@@ -1,0 +1,1 @@
+"""The pass behind `vmap`."""

@@ -1,0 +1,1 @@
+"""From collectives to barriers and messages."""

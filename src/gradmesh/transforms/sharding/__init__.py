@@ -1,0 +1,1 @@
+"""From a program on whole arrays to one for each device."""

@@ -1,0 +1,94 @@
+"""Partitioning: from a plan to the program of one device.
+
+    s = Reduce(add, x: [7] split over 2)   ->   device 0: s = AllReduce(Reduce(add, x: [4]))
+                                                device 1: s = AllReduce(Reduce(add, x: [3]))
+
+Each device gets its own program, with its own static shapes, so uneven and empty shards need no
+padding. All of them hold the same collectives in the same order.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradmesh.ir import Program, Site, Value, Values, Var, bind, trace
+from gradmesh.ir.program import with_sources
+from gradmesh.ir.source_lines import current_source, source_line
+from gradmesh.ir.stages import after
+from gradmesh.layout import Mesh, box_shape
+from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.primitives.control.loop_switch import Loop, Switch
+from gradmesh.transforms.sharding.placement import Placement
+from gradmesh.transforms.sharding.propagate import Plan, Step
+from gradmesh.transforms.sharding.reshard import Device
+from gradmesh.transforms.simplify import prune
+
+
+def partition(plan: Plan, mesh: Mesh, device_id: int) -> Program:
+    """The program that takes one device's shards of the inputs to its shards of the outputs."""
+    return after("partition", prune(_partition(plan, Device(mesh, device_id))))
+
+
+def _partition(plan: Plan, device: Device) -> Program:
+    program = plan.program
+
+    def run(*inputs: Value) -> list[Value]:
+        shards = _Shards(device)
+        shards.define(program.inputs, plan.inputs, inputs)
+        for step, equation in zip(plan.steps, with_sources(program.equations), strict=True):
+            shards.define(equation.results, step.results, _emit(step, shards))
+        return list(map(shards.get, program.outputs, plan.outputs))
+
+    return trace(run, list(map(device.shard_type, program.input_types, plan.inputs)))[0]
+
+
+class _Shards:
+    """This device's shard of each value, in every placement in which it has been wanted."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._versions: dict[Value, dict[Placement, Value]] = {}
+
+    def define(self, values: Values, placements: Sequence[Placement], shards: Values) -> None:
+        for value, placement, shard in zip(values, placements, shards, strict=True):
+            self._versions[value] = {_plain(placement): shard}
+
+    def get(self, value: Value, want: Placement) -> Value:
+        versions, want = self._versions.setdefault(value, {Placement(()): value}), _plain(want)
+        if want not in versions:
+            # Start from the first finished version, so that no sum is reduced twice.
+            have = min(versions, key=lambda placement: bool(placement.pending))
+            # A reduction is reported at the line that began the sum.
+            begun = value.equation if isinstance(value, Var) and have.pending else None
+            with source_line(begun.source if begun else current_source()):
+                versions[want] = self.device.reshard(versions[have], value.shape, have, want)
+        return versions[want]
+
+
+def _plain(placement: Placement) -> Placement:
+    reduction = placement.reduction if placement.pending else "add"
+    return Placement(placement.axes, placement.pending, reduction)
+
+
+def _emit(step: Step, shards: _Shards) -> Values:
+    equation, device, op = step.equation, shards.device, step.equation.op
+    if isinstance(op, LayoutLike):
+        return [shards.get(equation.operands[0], step.operands[0])]
+    operands = list(map(shards.get, equation.operands, step.operands))
+    bodies = tuple(_partition(body, device) for body in step.bodies)
+    if isinstance(op, Loop):
+        return bind(replace(op, body=bodies[0]), *operands)
+    if isinstance(op, Switch):
+        return bind(Switch(bodies), *operands)
+    busy = {name for p in (*step.operands, *step.results) for name in (*p.split_dims, *p.pending)}
+    results = zip(equation.results, step.results, strict=True)
+    site = Site(
+        [value.type for value in equation.operands],
+        [list(map(device.split, placement.axes)) for placement in step.operands],
+        [list(map(device.split, placement.axes)) for placement in step.results],
+        [box_shape(device.box(result.shape, placement.axes)) for result, placement in results],
+        replicated=math.prod(device.mesh.sizes(list(busy))) < device.mesh.size,
+        mesh=device.mesh,
+        device_id=device.id,
+    )
+    return op.localize(site, *operands)

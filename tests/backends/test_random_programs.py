@@ -1,0 +1,90 @@
+"""Compiled code against eager code. `PROGRAMS=1000:5000 pytest ...` tries other seeds."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from backends.random_programs import namespace, random_program
+
+import gradmesh as gm
+from gradmesh.backends import lowered
+from gradmesh.backends.native import codegen, target
+from gradmesh.backends.native.emit import polling
+from gradmesh.backends.native.schedule import divide_among_cores
+from gradmesh.primitives.communication import collectives
+
+SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:320").split(":")))
+
+
+def outcome(lines, devices, wrap):
+    """All that three calls return and leave behind. Only the last runs with its memory shared."""
+    names = namespace(devices)
+    exec("\n".join(lines), names)
+    f, found = wrap(names["f"]), []
+    for i in (2, 3, 4):
+        shared = [names[name].copy() for name in "abc" if i == 4]
+        results = f(names["a"], names["b"], gm.asarray(i))
+        found += [np.array(x) for x in (*results, *shared, *map(names.get, "abc"))]
+        del results
+    return found
+
+
+def difference(lines, devices):
+    expected = outcome(lines, devices, lambda f: f)
+    try:
+        actual = outcome(lines, devices, gm.compile)
+    except Exception as error:
+        return repr(error)
+    for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            return f"array {number} is {got.dtype}{got.shape}, not {wanted.dtype}{wanted.shape}"
+        wrong = (got != wanted) & ((got == got) | (wanted == wanted))
+        if tolerance := {"float32": 5e-4, "float64": 1e-10}.get(got.dtype.name):
+            # Each output has its own scale, but cancelling leaves the rounding of larger ones.
+            residue = 32 * np.finfo(got.dtype).eps * max(np.abs(x).max() for x in expected)
+            wrong &= ~(np.abs(got - wanted) <= tolerance * np.abs(wanted).max() + residue)
+        if wrong.any():
+            return f"array {number} differs in {wrong.sum()} of {wrong.size} elements"
+    return None
+
+
+def shrunk(lines, devices):
+    """The program without the lines that the difference does not need."""
+    for number in reversed(range(len(lines))):
+        end = number + 1
+        while end < len(lines) and lines[end].startswith(lines[number].split("def")[0] + " "):
+            end += 1
+        shorter = lines[:number] + lines[end:]
+        try:
+            if difference(shorter, devices):
+                lines = shorter
+        except Exception:
+            continue  # What is left is not a valid program.
+    return lines
+
+
+def random_machine(seed, monkeypatch):
+    """Choose the processor and the mesh, and return the number of devices."""
+    rng = random.Random(f"machine {seed}")
+    cores = rng.choice([1, 2, 3, 8])
+    monkeypatch.setenv("GRADMESH_CACHE_DIR", "")
+    monkeypatch.setenv("GRADMESH_TARGET", rng.choice([*target.NAMED, "avx512", ""]))
+    monkeypatch.setattr(codegen, "core_count", lambda: cores)
+    if rng.random() < 0.5:
+        # Small arrays then take the paths of large ones.
+        monkeypatch.setattr(divide_among_cores, "LEAST_WORK", 4)
+        monkeypatch.setattr(polling, "LONG_WORK", 1000)
+        monkeypatch.setattr(lowered, "IN_PLACE_BYTES", 0)
+        monkeypatch.setattr(collectives, "COPY_LIMIT", 64)
+    return rng.choice([1, 1, 1, 1, 3, 4])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_compiled_code_agrees_with_eager_code(seed, monkeypatch, run_by_numpy):
+    devices = random_machine(seed, monkeypatch)
+    lines = random_program(seed)
+    if difference(lines, devices):
+        lines = shrunk(lines, devices)
+        pytest.fail("\n".join([difference(lines, devices), *lines]), pytrace=False)
+    assert not run_by_numpy
