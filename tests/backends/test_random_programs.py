@@ -12,7 +12,7 @@ from gradmesh.backends import lowered
 from gradmesh.backends.native import codegen, target
 from gradmesh.backends.native.emit import polling
 from gradmesh.backends.native.schedule import divide_among_cores
-from gradmesh.primitives.communication import collectives
+from gradmesh.primitives.communication import messages
 
 SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:320").split(":")))
 
@@ -76,7 +76,7 @@ def random_machine(seed, monkeypatch):
         monkeypatch.setattr(divide_among_cores, "LEAST_WORK", 4)
         monkeypatch.setattr(polling, "LONG_WORK", 1000)
         monkeypatch.setattr(lowered, "IN_PLACE_BYTES", 0)
-        monkeypatch.setattr(collectives, "COPY_LIMIT", 64)
+        monkeypatch.setattr(messages, "COPY_LIMIT", 64)
     return rng.choice([1, 1, 1, 1, 3, 4])
 
 
