@@ -13,6 +13,7 @@ from gradmesh.primitives.arrays.cumulative import Cumulative
 from gradmesh.primitives.arrays.elementwise import Bitcast, Convert, Elementwise, StopGradient
 from gradmesh.primitives.arrays.layout_constraints import Constraint
 from gradmesh.primitives.arrays.movement import Broadcast, Flip, Iota, Reshape, Transpose
+from gradmesh.primitives.arrays.ranges import Shift
 from gradmesh.primitives.arrays.reduction import Reduce, identity
 from gradmesh.primitives.arrays.sorting import Search, Sort
 from gradmesh.primitives.arrays.window import Concatenate, Stride, Window
@@ -80,6 +81,14 @@ def _window(op: Window, x: Array) -> Array:
     part = lax.slice(x, *zip(*(span.source for span in op.spans), strict=True))
     widths = [(span.offset, span.length - span.target[1], 0) for span in op.spans]
     return lax.pad(part, np.zeros((), x.dtype), widths) if op.pads else part
+
+
+@lower.register
+def _shift(op: Shift, x: Array, offset: Array) -> Array:
+    widths = [(op.capacity, op.capacity, 0) if a == op.axis else (0, 0, 0) for a in range(x.ndim)]
+    start = jnp.clip(offset, -op.capacity, x.shape[op.axis]) + op.capacity
+    padded = lax.pad(x, np.zeros((), x.dtype), widths)
+    return lax.dynamic_slice_in_dim(padded, start, op.capacity, op.axis)
 
 
 @lower.register

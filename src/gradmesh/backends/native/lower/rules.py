@@ -36,6 +36,7 @@ from gradmesh.primitives.arrays.elementwise import (
 )
 from gradmesh.primitives.arrays.gather_scatter import Gather, Scatter
 from gradmesh.primitives.arrays.movement import Broadcast, Flip, Iota, Reshape, Transpose
+from gradmesh.primitives.arrays.ranges import Shift
 from gradmesh.primitives.arrays.reduction import Reduce, identity
 from gradmesh.primitives.arrays.window import Concatenate, Stride, Window
 from gradmesh.primitives.control.tape import NewTape, ReadTape, WriteTape
@@ -238,6 +239,13 @@ def _cumulative(op: Cumulative, frame: Frame, result: Var, x: Tensor) -> Tensor 
 @lower.register
 def _gather(op: Gather, frame: Frame, result: Var, x: Tensor, *indices: Tensor) -> Tensor:
     return tensors.gathered(op, frame.view(x), indices, result.shape)
+
+
+@lower.register
+def _shift(op: Shift, frame: Frame, result: Var, x: Tensor, offset: Tensor) -> Tensor:
+    counted = tensors.counting(op.capacity, 0)
+    positions = tensors.mapped("add", counted.type, [counted, frame.view(offset)])
+    return tensors.gathered(Gather(op.axis), frame.view(x), [positions], result.shape)
 
 
 @lower.register
