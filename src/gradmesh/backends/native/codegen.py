@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from gradmesh.backends.lowered import Lowered
-from gradmesh.backends.native import disk_cache
+from gradmesh.backends.native import disk_cache, routines  # noqa: F401
 from gradmesh.backends.native.emit.driver import Driver
 from gradmesh.backends.native.ir.expressions import Buffer
 from gradmesh.backends.native.ir.printing import format_block

@@ -9,6 +9,7 @@ from gradmesh.backends.native.emit.kernels import emit_kernel
 from gradmesh.backends.native.emit.matmul import emit_product
 from gradmesh.backends.native.emit.parallel import emit_parallel
 from gradmesh.backends.native.emit.polling import POLL_WORK, Poller
+from gradmesh.backends.native.emit.recipes import call_tasks
 from gradmesh.backends.native.emit.support import (
     CHUNK_BYTES,
     TAPE_WORDS,
@@ -35,6 +36,7 @@ from gradmesh.backends.native.ir.statements import (
     Product,
     Statement,
     TapeEntry,
+    Tasks,
     While,
 )
 from gradmesh.backends.native.ir.tensors import View
@@ -140,6 +142,10 @@ class Driver:
         routine.call(self._context, [*addresses, self._pointer(product.scratch)])
 
     @_emit.register
+    def _tasks(self, statement: Tasks) -> None:
+        call_tasks(self._context, statement, self._pointer, self._helpers)
+
+    @_emit.register
     def _parallel(self, statement: Parallel) -> None:
         self._code.fail_if(emit_parallel(self._context, statement, self._pointer, self._helpers))
 
@@ -235,6 +241,8 @@ def _kind(statement: Statement) -> str:
     """A statement's name in a profile, if it has one."""
     if isinstance(statement, Parallel):
         return _kind(statement.parts[0])
+    if isinstance(statement, Tasks):
+        return type(statement.recipe).__name__
     if isinstance(statement, HostCall):
         op = statement.op
         return "" if statement.condition else "messages" if isinstance(op, Remote) else op.name

@@ -29,7 +29,7 @@ def _pieces(code: Function, total: int, size: int) -> Iterator[tuple[Any, int]]:
         yield code.constant(whole), total - whole
 
 
-def _tile(module: Module, dtype: DType, rows: int, columns: int, restarts: bool) -> str:
+def multiply_tile(module: Module, dtype: DType, rows: int, columns: int, restarts: bool) -> str:
     """`c = a @ b`, or `c += a @ b`, for one tile that stays in registers.
 
     One that `restarts` adds `c` after its own terms, and not before them.
@@ -77,7 +77,7 @@ def _copy_rows(
             into.at(start, dtype).store(vector, shape[1] - start)
 
 
-def _transposer(module: Module, dtype: DType) -> str:
+def transposer(module: Module, dtype: DType) -> str:
     """Copy a square of up to a vector each way, transposed. Rows beyond `count` repeat the last."""
     code = Function(module, POINTER, POINTER, *[INDEX] * 4)
     target, source, stride, step, count, length = code.parameters
@@ -164,7 +164,7 @@ class _ProductWriter(RoutineWriter):
         for left, columns in _pieces(code, product.right.shape[-1], plan.columns):
             panel, b_step = self._panel(self._at(b, product.right, 0, left), depth, columns)
             for top, rows in _pieces(code, height, plan.rows):
-                tile = self._helper(_tile, rows, columns, plan.is_long)
+                tile = self._helper(multiply_tile, rows, columns, plan.is_long)
                 strides = product.result.strides[-2], a_row, a_step, b_step
                 for first, terms in _pieces(code, depth, SUM_BLOCK if plan.is_long else depth):
                     pointers = (
@@ -190,7 +190,7 @@ class _ProductWriter(RoutineWriter):
                 into = packed.at(top * plan.columns + left, dtype)
                 source = b.at(left * column_step + top, dtype)
                 code.run(
-                    self._helper(_transposer),
+                    self._helper(transposer),
                     into,
                     source,
                     plan.columns,

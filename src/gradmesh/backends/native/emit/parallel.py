@@ -5,9 +5,10 @@ from typing import Any
 
 from gradmesh.backends.native.emit import matmul
 from gradmesh.backends.native.emit.kernels import emit_kernel
+from gradmesh.backends.native.emit.recipes import call_tasks
 from gradmesh.backends.native.emit.support import WORDS, Context, word
 from gradmesh.backends.native.ir.expressions import Buffer
-from gradmesh.backends.native.ir.statements import Parallel, Product
+from gradmesh.backends.native.ir.statements import Parallel, Product, Tasks
 from gradmesh.backends.native.llvm.writer import POINTER, Function, Register
 from gradmesh.ir import BOOL, INDEX
 
@@ -35,6 +36,9 @@ def emit_parallel(
                 addresses = [argument(x.buffer).at(x.offset, x.dtype) for x in views]
                 routine = matmul.emit_product(code.module, part, helpers)
                 routine.call(task.parameters[0], [*addresses, argument(part.scratch)])
+        elif isinstance(part, Tasks):
+            with task.when(thread.equals(number)):
+                call_tasks(task.parameters[0], part, argument, helpers)
         elif statement.split:
             axis, bounds = statement.split
             routine, buffers = emit_kernel(code.module, part, axis)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gradmesh.backends.native.ir.expressions import Affine, Axis, Buffer, Node, reachable
+from gradmesh.backends.native.ir.recipes import Recipe
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.backends.native.math.operations import FUNCTIONS
 from gradmesh.backends.native.target import current_target
@@ -151,8 +152,23 @@ class Product(Statement):
 
 
 @dataclass(eq=False)
+class Tasks(Statement):
+    """A range of the tasks of a whole routine, on its operands and then its results."""
+
+    recipe: Recipe
+    arrays: Sequence[View]
+    range: Interval
+    # This is set when it is planned.
+    scratch: Buffer = field(default_factory=Buffer)
+
+    @property
+    def work(self) -> int:
+        return self.recipe.work * (self.range[1] - self.range[0]) // self.recipe.tasks
+
+
+@dataclass(eq=False)
 class Parallel(Statement):
-    """Work for a team of threads: a product for each, or one kernel of which each runs a range.
+    """Work for a team of threads: a part for each, or one kernel of which each runs a range.
 
     Attributes:
         split: The kernel's loop that is cut, and each thread's range.
@@ -160,7 +176,7 @@ class Parallel(Statement):
         whole: The result of which each product writes a part.
     """
 
-    parts: Sequence[Kernel | Product]
+    parts: Sequence[Kernel | Product | Tasks]
     team: int
     split: tuple[Axis, Sequence[Interval]] | None = None
     strides: dict[Buffer, int] = field(default_factory=dict)

@@ -4,7 +4,14 @@ import itertools
 import math
 
 from gradmesh.backends.native.ir.expressions import Affine, Buffer
-from gradmesh.backends.native.ir.statements import Block, Kernel, Parallel, Product, indexed_axes
+from gradmesh.backends.native.ir.statements import (
+    Block,
+    Kernel,
+    Parallel,
+    Product,
+    Tasks,
+    indexed_axes,
+)
 from gradmesh.ir import DType
 from gradmesh.ir.verify import require
 
@@ -16,7 +23,15 @@ def verify_block(block: Block) -> None:
                 _verify_kernel(part)
         if isinstance(statement, Parallel):
             require(len(statement.parts) <= statement.team, "there are more parts than threads")
-            (_verify_ranges if statement.split else _verify_products)(statement)
+            if isinstance(statement.parts[0], Tasks):
+                _verify_tasks([part for part in statement.parts if isinstance(part, Tasks)])
+            else:
+                (_verify_ranges if statement.split else _verify_products)(statement)
+
+
+def _verify_tasks(parts: list[Tasks]) -> None:
+    starts, stops = zip(*(part.range for part in parts), strict=True)
+    require((*starts, parts[0].recipe.tasks) == (0, *stops), "the parts miss or repeat a task")
 
 
 def _verify_kernel(kernel: Kernel) -> None:

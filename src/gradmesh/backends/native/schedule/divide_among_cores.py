@@ -6,6 +6,7 @@ Kernel(i < 1000): s add= x[i]   ->   Parallel(i in 0:504, 504:1000): partial[thr
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from gradmesh.backends.native.ir import tensors
@@ -17,6 +18,7 @@ from gradmesh.backends.native.ir.statements import (
     Product,
     Statement,
     Store,
+    Tasks,
     indexed_axes,
 )
 from gradmesh.backends.native.ir.tensors import View
@@ -41,6 +43,8 @@ def plan(block: Block, cores: int) -> None:
             planned += _plan_kernel(statement, block, cores) if statement.writes else ()
         elif isinstance(statement, Product):
             planned.append(_divide_product(statement, block, cores))
+        elif isinstance(statement, Tasks):
+            planned.append(_divide_tasks(statement, block, cores))
         else:
             planned.append(statement)
     block.statements = planned
@@ -100,6 +104,20 @@ def _set_aside(store: Store, copies: int, widens: bool) -> tuple[Store, int, Ker
         [axis for axis, _ in position.terms], [Store(store.buffer, store.position, value)]
     )
     return partial, stride * dtype.itemsize, total
+
+
+def _divide_tasks(whole: Tasks, block: Block, cores: int) -> Statement:
+    recipe = whole.recipe
+    count = max(1, min(cores, recipe.work // LEAST_WORK, recipe.tasks))
+    parts = [
+        replace(whole, range=own, scratch=Buffer(recipe.scratch_bytes))
+        for own in cuts(recipe.tasks, (count,))
+    ]
+    block.buffers.update(part.scratch for part in parts)
+    writes = whole.writes | {part.scratch for part in parts}
+    if count == 1:
+        return replace(parts[0], writes=writes)
+    return Parallel(parts, cores, reads=whole.reads, writes=writes, source=whole.source)
 
 
 def _blocked(product: Product, block: Block) -> Product:

@@ -1,0 +1,1 @@
+"""Operations that are whole routines. Importing a module registers its rules."""
