@@ -1,8 +1,6 @@
 """NumPy-style programs on a mesh of devices, compiled, with gradients through any loop."""
 
-import importlib as _importlib
 import sys as _sys
-import typing as _typing
 
 from gradmesh.api import (
     methods as _methods,  # noqa: F401
@@ -73,22 +71,9 @@ from gradmesh.layout import Layout as Layout, Mesh as Mesh
 from gradmesh.layout.job import process_count as process_count, process_index as process_index
 from gradmesh.runtime import processes as _processes
 
-if _typing.TYPE_CHECKING:
-    from gradmesh import data as data
-    from gradmesh.storage import load as load, save as save
-else:
-    # Files and datasets would add a sixth to the time of the import.
-    _ON_FIRST_USE = {"data": "data", "load": "storage", "save": "storage"}
-
-    def __getattr__(name):
-        if name not in _ON_FIRST_USE:
-            raise AttributeError(f"module 'gradmesh' has no attribute {name!r}")
-        module = _importlib.import_module(f"gradmesh.{_ON_FIRST_USE[name]}")
-        return module if name == "data" else getattr(module, name)
-
-    def __dir__():
-        return sorted({*globals(), *_ON_FIRST_USE})
-
+# Files and datasets would add a sixth to the time of the import.
+lazy from gradmesh import data as data
+lazy from gradmesh.storage import load as load, save as save
 
 __version__ = "0.1.0"
 

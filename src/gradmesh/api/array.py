@@ -1,7 +1,5 @@
 """The array type: a box around an immutable value."""
 
-from __future__ import annotations
-
 import dis
 import operator
 import sys

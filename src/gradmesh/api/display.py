@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
+lazy import html
 
 import numpy as np
 
@@ -107,8 +108,6 @@ def as_text(x: Constant) -> str:
 
 def as_html(x: Constant) -> str:
     """What `as_text` shows, with a colour for each shard."""
-    import html
-
     summary = f"<pre>{html.escape(_summary(x))}</pre>"
     if x.layout.is_replicated:
         return summary

@@ -1,7 +1,5 @@
 """Who may write to an array while a function is being traced."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar

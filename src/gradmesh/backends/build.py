@@ -2,14 +2,12 @@
 
 from gradmesh.backends.lowered import Executable, Lowered
 from gradmesh.runtime.deadlines import compiling
+lazy from gradmesh.backends.native.executable import NativeExecutable
+lazy from gradmesh.backends.xla import XlaExecutable
 
 
 def build(lowered: Lowered) -> Executable:
     with compiling():
         if lowered.mesh.backend == "xla":
-            from gradmesh.backends.xla import XlaExecutable
-
             return XlaExecutable(lowered)
-        from gradmesh.backends.native.executable import NativeExecutable
-
         return NativeExecutable(lowered)

@@ -4,16 +4,14 @@ import os
 import threading
 import weakref
 from collections import Counter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from gradmesh.layout.mesh import on_close
 
-K = TypeVar("K")
-V = TypeVar("V")
 # Compiled programs map a few regions each, of the 65,530 that Linux allows a process.
 MOST_PROGRAMS = 256
 
-_caches: "weakref.WeakSet[Cache[Any, Any]]" = weakref.WeakSet()
+_caches: weakref.WeakSet[Cache[Any, Any]] = weakref.WeakSet()
 # What the caches that no longer exist had counted.
 _retired = Counter[str]()
 
@@ -43,7 +41,7 @@ os.register_at_fork(after_in_child=_after_fork)
 on_close.append(_forget)
 
 
-class Cache(Generic[K, V]):
+class Cache[K, V]:
     """When it is full, the oldest entry goes. Each entry has a `mesh`, and goes if that closes."""
 
     def __init__(self, limit: int) -> None:

@@ -12,6 +12,7 @@ from gradmesh.errors import LayoutError
 from gradmesh.ir import Constant
 from gradmesh.layout.job import process_index
 from gradmesh.transforms.effects import has_callbacks
+lazy from gradmesh.backends.native.executable import NativeExecutable
 
 
 class Row(NamedTuple):
@@ -32,8 +33,6 @@ class Profile:
     """
 
     def __init__(self, lowered: Lowered, inputs: Sequence[Constant]) -> None:
-        from gradmesh.backends.native.executable import NativeExecutable
-
         if lowered.mesh.backend != "native":
             raise LayoutError("profile needs the native backend; on XLA, use jax.profiler")
         executable = NativeExecutable(lowered, timed=True)

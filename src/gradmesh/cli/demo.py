@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy from tqdm import tqdm
 
 import gradmesh as gm
 from gradmesh.cli.arguments import at_least
@@ -54,8 +55,6 @@ def train_step(weights: Weights, velocity: Weights, start: Any, end: Any) -> tup
 
 
 def run(options: argparse.Namespace) -> int:
-    from tqdm import tqdm
-
     began, rng = time.perf_counter(), np.random.default_rng(0)
     mesh = gm.Mesh({"batch": options.devices})
     starts = rng.uniform(-2, 2, (EXAMPLES, 2)).astype(np.float32)

@@ -4,9 +4,13 @@ import argparse
 import platform
 from importlib import metadata
 
+lazy from threadpoolctl import threadpool_info
+
 import gradmesh as gm
 from gradmesh.cli.launch import find_mpiexec
 from gradmesh.layout.job import core_count
+lazy from gradmesh.backends.native import disk_cache
+lazy from gradmesh.backends.native.target import current_target
 
 
 def _version(package: str, extra: str = "") -> str:
@@ -17,11 +21,6 @@ def _version(package: str, extra: str = "") -> str:
 
 
 def run(options: argparse.Namespace) -> int:
-    from threadpoolctl import threadpool_info
-
-    from gradmesh.backends.native import disk_cache
-    from gradmesh.backends.native.target import current_target
-
     host = current_target()
     libraries = [x for x in threadpool_info() if x["user_api"] == "blas"]
     rows = {

@@ -1,7 +1,5 @@
 """Runs of consecutive elements. Held by column, they move without Python work for each row."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`Dataset`: the public face of a chain of stages."""
 
-from __future__ import annotations
-
 import builtins
 import itertools
 import operator

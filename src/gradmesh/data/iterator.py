@@ -1,7 +1,5 @@
 """Iterating over an epoch, saving the position in it, and reading ahead."""
 
-from __future__ import annotations
-
 import atexit
 import threading
 import time

@@ -1,7 +1,5 @@
 """What every source and transformation of a dataset provides."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Iterable, Iterator

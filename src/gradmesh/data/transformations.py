@@ -74,7 +74,7 @@ class Filter(Transformation):
         self.is_indexed, self.is_plain, self.cost = False, False, math.inf
         self._predicate = predicate
 
-    def over(self, parent: Stage) -> "Filter":
+    def over(self, parent: Stage) -> Filter:
         return Filter(parent, self._predicate)
 
     def indexed(self) -> None:

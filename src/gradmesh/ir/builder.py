@@ -1,7 +1,5 @@
 """Applying primitives: recorded by the current builder, or else run at once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar

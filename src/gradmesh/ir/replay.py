@@ -5,14 +5,13 @@ likes, and says what the results stand for.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from gradmesh.ir.builder import bind, trace
 from gradmesh.ir.program import Equation, Program, with_sources
 from gradmesh.ir.values import Literal, Value, Values
 
-T = TypeVar("T")
-Rule = Callable[[Equation, list[T]], Sequence[T]]
+type Rule[T] = Callable[[Equation, list[T]], Sequence[T]]
 
 
 def unchanged(equation: Equation, operands: Any) -> Any:
@@ -20,7 +19,7 @@ def unchanged(equation: Equation, operands: Any) -> Any:
     return bind(equation.op, *operands)
 
 
-class Environment(dict[Value, T]):
+class Environment[T](dict[Value, T]):
     """What each variable stands for. A literal stands for `lift(literal)`, or else for itself."""
 
     def __init__(
@@ -45,7 +44,7 @@ class Environment(dict[Value, T]):
             self.write(equation.results, rule(equation, self.read(equation.operands)))
 
 
-def evaluate(
+def evaluate[T](
     program: Program,
     inputs: Sequence[T],
     rule: Rule[T] = unchanged,

@@ -55,7 +55,7 @@ class ArrayType(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def with_shape(self, shape: Shape) -> "ArrayType":
+    def with_shape(self, shape: Shape) -> ArrayType:
         return ArrayType(shape, self.dtype, self.tape)
 
     def __repr__(self) -> str:

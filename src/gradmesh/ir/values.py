@@ -1,7 +1,5 @@
 """Immutable arrays: variables of a program, and concrete data."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 

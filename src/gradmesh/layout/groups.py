@@ -1,7 +1,5 @@
 """A mesh's devices divided into groups, each with an order of ranks."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

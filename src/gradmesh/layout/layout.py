@@ -1,7 +1,5 @@
 """Which mesh dimensions split which array axes."""
 
-from __future__ import annotations
-
 import ast
 import math
 import sys
@@ -63,7 +61,7 @@ class Layout:
             return Layout(specs, Mesh(dims, **options))
         except LayoutError:
             raise
-        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        except SyntaxError, ValueError, TypeError, RecursionError, MemoryError:
             raise LayoutError(
                 "Layout.from_string needs text as str(layout) gives it, such as "
                 f"\"Layout(['batch', None], Mesh({{'batch': 2}}))\", got {text[:200]!r}"

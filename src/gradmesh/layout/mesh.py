@@ -1,7 +1,5 @@
 """A grid of devices with named dimensions."""
 
-from __future__ import annotations
-
 import math
 import operator
 import os

@@ -1,14 +1,12 @@
 """What the records share."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from gradmesh.ir import ArrayType, Literal, NDArray, Value, Values, Var
 from gradmesh.ir.primitive import Contribution, Primitive, Tangents
-
-P = TypeVar("P", bound=Primitive)
 
 
 class LinearInFirst(Primitive):
@@ -52,7 +50,7 @@ def sample(rng: np.random.Generator, *shape: int, dtype: Any = np.float64) -> ND
     return np.asarray(rng.normal(size=shape) * (1 if np.dtype(dtype).kind == "f" else 20), dtype)
 
 
-def defined_by(value: Value, op_type: type[P]) -> tuple[P, Value] | None:
+def defined_by[P: Primitive](value: Value, op_type: type[P]) -> tuple[P, Value] | None:
     """The operation and first operand that define `value`, if the operation is an `op_type`."""
     if not isinstance(value, Var) or value.equation is None or value.known is not None:
         return None

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+lazy from threadpoolctl import ThreadpoolController
+
 _lock = threading.Lock()
 _holders = 0
 _limiter: Any = None
@@ -15,8 +17,6 @@ _limiter: Any = None
 @cache
 def _controller() -> Any:
     # Making one costs milliseconds.
-    from threadpoolctl import ThreadpoolController
-
     return ThreadpoolController().select(user_api="blas")
 
 

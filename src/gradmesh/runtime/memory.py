@@ -31,7 +31,7 @@ def fresh_block(nbytes: int) -> Pages:
     """Zeroed pages, which cost nothing until they are touched."""
     try:
         block = Pages(-1, max(1, nbytes), mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
+    except OSError, OverflowError:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes") from None
     if nbytes >= 1 << 22:
         with contextlib.suppress(AttributeError, OSError):

@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from gradmesh.errors import CollectiveTimeout, PeerFailure
 from gradmesh.ir import NDArray
 from gradmesh.layout.mesh import on_close
 
-T = TypeVar("T")
 # A task returns what is to be done once its thread is free for the next.
 Inbox = SimpleQueue[Callable[[], Callable[[], object]] | None]
 
@@ -74,7 +73,7 @@ def _start(task: Callable[[], Callable[[], object]]) -> None:
     inbox.put(partial(contextvars.copy_context().run, task))
 
 
-class Promise(Future[T]):
+class Promise[T](Future[T]):
     """A future that knows whether anybody has asked for its result."""
 
     was_read = False
@@ -84,7 +83,7 @@ class Promise(Future[T]):
         return super().result(timeout)
 
 
-def in_background(job: Callable[[], T]) -> Promise[T]:
+def in_background[T](job: Callable[[], T]) -> Promise[T]:
     """Run a job on a thread of its own, which does not keep the process alive."""
     future: Promise[T] = Promise()
     future.set_running_or_notify_cancel()
@@ -113,7 +112,7 @@ def pinned(core: int | None, thread: int = 0) -> Iterator[None]:
         os.sched_setaffinity(thread, before)
 
 
-def run_together(
+def run_together[T](
     job: Callable[[int], T],
     count: int,
     abort: Callable[[BaseException, int], None] = lambda error, thread: None,

@@ -195,7 +195,7 @@ def load(path: str | os.PathLike[str], layouts: Any = None, like: Any = None) ->
         version = _version(place)
         try:
             return _load(place, layouts, like)
-        except (CheckpointError, FileNotFoundError):
+        except CheckpointError, FileNotFoundError:
             # A save that finished meanwhile has removed the files that this was reading.
             if _version(place) == version:
                 raise

@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
+lazy from safetensors import SafetensorError, safe_open
 
 from gradmesh.errors import CheckpointError
 from gradmesh.ir import ArrayType, NDArray
@@ -23,8 +24,6 @@ from gradmesh.ir.types import BFLOAT16
 from gradmesh.layout.job import core_count
 from gradmesh.runtime.mpi_link import raw
 from gradmesh.storage.errors import damaged
-
-T = TypeVar("T")
 
 # Each run of this many bytes of a tensor has a checksum, so that a part can be read alone.
 BLOCK_BYTES = 1 << 20
@@ -46,7 +45,7 @@ def stored_type(type: ArrayType) -> ArrayType:
     return ArrayType((*type.shape, 2), np.dtype("f8")) if type.dtype == np.complex128 else type
 
 
-def in_parallel(jobs: Iterable[Callable[[], T]]) -> list[T]:
+def in_parallel[T](jobs: Iterable[Callable[[], T]]) -> list[T]:
     # One more thread than cores keeps them busy while another waits for the disk.
     with ThreadPoolExecutor(min(8, core_count() + 1)) as pool:
         return list(pool.map(lambda job: job(), jobs))
@@ -78,7 +77,7 @@ def write(path: Path, tensors: Mapping[str, NDArray]) -> dict[str, list[int]]:
             blocks = [
                 data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES)
             ]
-            summing = helper.submit(list, map(zlib.crc32, blocks))  # type: ignore[arg-type]
+            summing = helper.submit(list, map(zlib.crc32, blocks))
             file.write(data.data)
             checksums[name] = summing.result()
         file.flush()
@@ -88,8 +87,6 @@ def write(path: Path, tensors: Mapping[str, NDArray]) -> dict[str, list[int]]:
 
 def contents(path: Path) -> dict[str, Stored]:
     """The tensors of a file."""
-    from safetensors import SafetensorError, safe_open
-
     try:
         with safe_open(path, "np"), open(path, "rb") as file:
             (length,) = struct.unpack("<Q", file.read(8))

@@ -1,7 +1,5 @@
 """Functions that choose how they are differentiated."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import types

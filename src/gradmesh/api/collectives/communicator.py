@@ -1,7 +1,5 @@
 """What code on one device uses to talk to the others."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Hashable, Iterable
 from typing import Any, Protocol, TypedDict, Unpack

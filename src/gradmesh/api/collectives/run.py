@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +21,6 @@ from gradmesh.runtime.blas import single_threaded_blas
 from gradmesh.runtime.messenger import Messenger
 from gradmesh.runtime.numpy_collectives import CollectiveCall, Turn
 from gradmesh.runtime.threads import Promise, in_background, pinned, run_together
-
-T = TypeVar("T")
 
 
 def _name(key: Any) -> str:
@@ -85,7 +83,7 @@ def _host(x: ArrayLike, is_lent: bool) -> NDArray:
     return host if is_lent else memory.copied(host)
 
 
-def run(fn: Callable[[Communicator], T], mesh: Mesh) -> list[T]:
+def run[T](fn: Callable[[Communicator], T], mesh: Mesh) -> list[T]:
     """CollectiveCall `fn(comm)` on every local device at once, and return the results in id order.
 
     There, arrays are ordinary single-device ones. If a device raises, the others' collectives end

@@ -1,7 +1,5 @@
 """Compiled calls that return before they have run."""
 
-from __future__ import annotations
-
 import contextvars
 import threading
 from collections import deque

@@ -26,6 +26,7 @@ from gradmesh.runtime.memory import copied
 from gradmesh.transforms.autodiff.reverse_calls import compiled_call
 from gradmesh.transforms.effects import has_callbacks
 from gradmesh.transforms.simplify import simplify
+lazy from gradmesh.backends.native.runtime.ctrl_c import Overwriting
 
 
 @contextmanager
@@ -152,8 +153,6 @@ class Specialization:
 
     def _overwrite(self, inputs: Sequence[Constant], targets: Sequence[Any]) -> Any:
         """Run a call that writes into the caller's own memory."""
-        from gradmesh.backends.native.runtime.ctrl_c import Overwriting
-
         executable, scope = self._executable, Overwriting(self.lowered.what)
         with scope:
             try:

@@ -1,7 +1,5 @@
 """The trees that loops carry and branches return."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
+lazy from scipy.sparse import csr_array, vstack
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
@@ -87,15 +88,11 @@ class SparseArray:
 
     def to_scipy(self) -> Any:
         """The whole matrix as a `csr_array`. Like `np.asarray`, it needs every shard to be here."""
-        from scipy.sparse import vstack
-
         arrays = [np.asarray(x) for x in (self.values, self._rows, self._columns)]
         holders = self.layout.mesh.group(0, self.layout.axes(2)[0])
         return vstack(list(map(self._block, holders, *arrays)), format="csr")
 
     def _block(self, device: int, values: Any, rows: Any, columns: Any) -> Any:
-        from scipy.sparse import csr_array
-
         real, shape = rows >= 0, box_shape(self.layout.box(self.shape, device))
         return csr_array((values[real], (rows[real], columns[real])), shape)
 
@@ -193,8 +190,6 @@ def packed(components: Sequence[Any], layout: Layout) -> SparseArray:
     if boxes == [layout.box(whole.shape, device) for device in range(mesh.size)]:
         return _from_blocks(blocks, whole.shape, layout)
     # Rows must move. Each block is given its place in the whole, and then the whole is cut anew.
-    from scipy.sparse import csr_array
-
     uneven = tree.map(_replicated, _from_blocks(blocks, whole.shape, layout))
     values, rows, columns = map(np.asarray, tree.leaves(uneven))
     firsts = np.array([boxes[device][0][0] for device in mesh.group(0, layout.axes(2)[0])])

@@ -2,17 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec
 
 from gradmesh.api.array import Array
 from gradmesh.api.operands import value_of
 from gradmesh.backends.eager.execute import FUSED_SIZE, execute_together
 from gradmesh.ir import current_builder
 
-P = ParamSpec("P")
 
-
-def fused(function: Callable[P, Array]) -> Callable[P, Array]:
+def fused[**P](function: Callable[P, Array]) -> Callable[P, Array]:
     """For a function that can be traced. A sum in it may change its order."""
 
     @functools.wraps(function)

@@ -26,7 +26,7 @@ class _Term(NamedTuple):
     value: Value
     labels: list[int]
 
-    def keeping(self, needed: set[int]) -> "_Term":
+    def keeping(self, needed: set[int]) -> _Term:
         summed = [axis for axis, label in enumerate(self.labels) if label not in needed]
         return _Term(reduce("add", self.value, summed), [x for x in self.labels if x in needed])
 

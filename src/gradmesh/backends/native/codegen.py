@@ -1,7 +1,5 @@
 """From a planned program to machine code, and the little else that is needed to run it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from functools import cached_property, partial

@@ -49,7 +49,7 @@ def _cache_sizes() -> list[int]:
     folder = Path("/sys/devices/system/cpu/cpu0/cache")
     try:
         return [int((folder / f"index{n}/size").read_text().strip("K\n")) << 10 for n in (0, 2)]
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return [32 << 10, 512 << 10]
 
 

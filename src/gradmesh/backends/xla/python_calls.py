@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,6 @@ from gradmesh.ir import ArrayType, Equation, NDArray
 from gradmesh.runtime.deadlines import SLICE_SECONDS
 from gradmesh.runtime.threads import check_cancelled, in_background, stall_error
 
-T = TypeVar("T")
 Evaluation = Callable[[], Sequence[Any]]
 
 # Whether this thread is serving a program, whose devices wait for it.
@@ -60,7 +59,7 @@ class Host:
             self._journal.clear()
             self._replayed.clear()
 
-    def attend(self, run: Callable[[], T]) -> T:
+    def attend[T](self, run: Callable[[], T]) -> T:
         """Run a program on another thread, since XLA would keep this one from seeing Ctrl-C."""
         # After a second Ctrl-C, the last run may still be on its way out.
         wait(self._running)

@@ -20,14 +20,14 @@ class Status(NamedTuple):
     detail: Array
 
     @staticmethod
-    def success() -> "Status":
+    def success() -> Status:
         return Status(jnp.zeros((), INDEX), jnp.zeros((), INDEX))
 
     @property
     def is_fine(self) -> Array:
         return self.code == 0
 
-    def failing(self, condition: Array, code: int, detail: Array | int = 0) -> "Status":
+    def failing(self, condition: Array, code: int, detail: Array | int = 0) -> Status:
         is_first = condition & self.is_fine
         return Status(
             jnp.where(is_first, code, self.code), jnp.where(is_first, detail, self.detail)

@@ -33,7 +33,7 @@ class Options:
     dtypes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def of(given: Mapping[str, Any]) -> "Options":
+    def of(given: Mapping[str, Any]) -> Options:
         known = [field.name for field in dataclasses.fields(Options)]
         if unknown := [name for name in given if name not in known]:
             raise TypeError(f"from_files takes {', '.join(known)} for CSV, got {unknown[0]}")

@@ -1,7 +1,5 @@
 """Finding files, and joining their rows into one stage."""
 
-from __future__ import annotations
-
 import glob
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """Primitives that work on each element alone, with NumPy's broadcasting."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field

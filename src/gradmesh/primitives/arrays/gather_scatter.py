@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+lazy from scipy.sparse import csc_array
 
 from gradmesh.ir import INDEX, ArrayType, NDArray, Shape, Value, Values
 from gradmesh.ir.primitive import (
@@ -221,8 +222,6 @@ def _suits_sparse(updates: NDArray) -> bool:
 
 def _add_rows(x: NDArray, rows: NDArray, updates: NDArray) -> NDArray:
     """A sparse product adds whole rows many times faster than `np.add.at`."""
-    from scipy.sparse import csc_array
-
     count = len(rows)
     chosen = csc_array((np.ones(count, x.dtype), rows, np.arange(count + 1)), (len(x), count))
     return np.asarray(x + (chosen @ updates.reshape(count, -1)).reshape(x.shape))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy from scipy.special import erf as scipy_erf
 
 from gradmesh.ir import BOOL, FLOAT64, NDArray, Value
 from gradmesh.primitives.arrays.elementwise import Elementwise, convert
@@ -66,8 +67,6 @@ def _one_minus_square(x: Value) -> Value:
 
 
 def _erf(x: NDArray) -> NDArray:
-    from scipy.special import erf as scipy_erf
-
     return np.asarray(scipy_erf(x))
 
 

@@ -1,7 +1,5 @@
 """Slicing, padding and joining. On a split axis each is one exchange of intervals."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+lazy import scipy.fft
 
 from gradmesh.ir import ArrayType, Example, NDArray, Value
 from gradmesh.primitives.arrays import scalar
@@ -33,8 +34,6 @@ class Fourier(Library, Linear):
         return [ArrayType((*x.shape[:-1], length), dtype)]
 
     def evaluate(self, x: NDArray) -> Sequence[NDArray]:
-        import scipy.fft
-
         return [getattr(scipy.fft, self.kind)(x, self.length, norm=self.norm)]
 
     def adjoint(self, cotangent: Value, x: ArrayType) -> Value:

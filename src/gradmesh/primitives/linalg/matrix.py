@@ -1,7 +1,5 @@
 """Batches of matrices with operators, in which the derivatives of decompositions are written."""
 
-from __future__ import annotations
-
 from gradmesh.ir import Value
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert

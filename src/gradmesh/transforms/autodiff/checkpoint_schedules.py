@@ -4,8 +4,6 @@ Write B(s, r) for the binomial coefficient C(s + r, s). It is the longest loop t
 reverse with no step run more than `r` times (Griewank and Walther, Algorithm 799: revolve, 2000).
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from gradmesh.ir import INDEX, Value, literal

@@ -47,7 +47,7 @@ class TracedPull(NamedTuple):
     results: int
 
     @staticmethod
-    def of(pull: Pull, types: Sequence[ArrayType]) -> "TracedPull":
+    def of(pull: Pull, types: Sequence[ArrayType]) -> TracedPull:
         builder = Builder()
         with building(builder):
             results, pullback = pull(*map(builder.input, types))

@@ -6,8 +6,6 @@ All of it is ordinary loops, branches and buffers, so every backend runs it and 
 differentiated. The checkpoints form a stack, whose top is the nearest before the step to reverse.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple

@@ -23,7 +23,7 @@ def batch_by_factors(op: Any, size: int, operands: Sequence[Lane]) -> Batched:
     types = [ArrayType(x.value.shape[x.batched :], x.value.dtype) for x in operands]
     try:
         batched = shifted.factors(*(type.with_shape((size, *type.shape)) for type in types))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
     if _pattern(batched, []) != _pattern(op.factors(*types), [-1]):
         return None

@@ -10,7 +10,7 @@ however that goes, every collective crosses in its second step, and only `crosse
 import functools
 import itertools
 from collections.abc import Generator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from gradmesh.ir import ArrayType, Value, Values
 from gradmesh.layout import box_shape, cuts
@@ -28,8 +28,6 @@ from gradmesh.primitives.communication.collectives import (
 )
 from gradmesh.primitives.precision import working
 
-T = TypeVar("T")
-
 
 class Trade(NamedTuple):
     """What a device sends and wants, by peer. Between two devices, arrays pair up in order."""
@@ -39,7 +37,7 @@ class Trade(NamedTuple):
 
 
 # All members of a group take the same number of steps. Each step gets the arrays that it wanted.
-Steps = Generator[Trade, Values, T]
+type Steps[T] = Generator[Trade, Values, T]
 
 
 class _Member:

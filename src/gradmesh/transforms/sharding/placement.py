@@ -22,7 +22,7 @@ class Placement(NamedTuple):
     placed: bool = False
 
     @staticmethod
-    def of(layout: Layout, ndim: int) -> "Placement":
+    def of(layout: Layout, ndim: int) -> Placement:
         return Placement(layout.axes(ndim), placed=layout.mesh != NO_MESH)
 
     @property
@@ -30,10 +30,10 @@ class Placement(NamedTuple):
         return [name for dims in self.axes for name in dims]
 
     @property
-    def settled(self) -> "Placement":
+    def settled(self) -> Placement:
         return Placement(self.axes, placed=self.placed)
 
-    def joined(self, other: "Placement") -> "Placement":
+    def joined(self, other: Placement) -> Placement:
         """This placement, with the splits of another wherever they fit in."""
         axes, used = list(self.axes), {*self.split_dims, *self.pending}
         for axis, dims in enumerate(other.axes):
@@ -42,7 +42,7 @@ class Placement(NamedTuple):
                 used.update(dims)
         return self._replace(axes=tuple(axes), placed=self.placed or other.placed)
 
-    def with_pending(self, dims: tuple[str, ...]) -> "Placement":
+    def with_pending(self, dims: tuple[str, ...]) -> Placement:
         """This placement as a pending sum along those of `dims` that do not split it."""
         dims = tuple(sorted(set(dims).difference(self.split_dims)))
         return Placement(self.axes, dims, placed=self.placed)

@@ -6,8 +6,6 @@ Layouts flow forward, each operation taking the split that moves the fewest byte
 compiled code agree. One backward sweep then splits work whose readers all take only their part.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """One device's side of moving data between placements."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What a kernel computes for one element: scalar expressions over affine indices."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple

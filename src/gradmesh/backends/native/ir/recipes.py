@@ -16,7 +16,7 @@ class Strided(NamedTuple):
     dtype: DType
 
     @staticmethod
-    def of(view: View) -> "Strided":
+    def of(view: View) -> Strided:
         return Strided(view.shape, view.strides, view.dtype)
 
     def at(self, pointer: Register, *index: Any) -> Register:

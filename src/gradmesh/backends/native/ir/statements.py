@@ -1,7 +1,5 @@
 """What a device's driver does, step by step."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Arrays during lowering: strided views of memory, and formulas that are not stored yet."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Writing LLVM's text form, which is several times faster than building its objects."""
 
-from __future__ import annotations
-
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The state of lowering one program: its live values, its memory and its statements."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict

@@ -205,8 +205,7 @@ def _widen_half(x: Register) -> Register:
 def _narrow_to_half(x: Register, dtype: DType) -> Register:
     single = convert(x, FLOAT32)
     bits = single.cast("bitcast", UINT32)
-    # ml_dtypes before 0.7 rounds twice, and compiled code gives what eager code does.
-    if x.dtype == FLOAT64 and np.array(1 + 2**-8 + 2**-40).astype(dtype) > 1:
+    if x.dtype == FLOAT64:
         # Rounding to odd first keeps two roundings from differing from one.
         back = convert(single, FLOAT64)
         truncated = (back.intrinsic("fabs") > x.intrinsic("fabs")).select(bits - 1, bits)
