@@ -75,6 +75,13 @@ from gradmesh.runtime import processes as _processes
 lazy from gradmesh import data as data
 lazy from gradmesh.storage import load as load, save as save
 
+# isort: split
+# These come last, since NumPy's signatures extend those of the array API.
+from gradmesh.api.numpy.creation import *
+from gradmesh.api.numpy.queries import *
+from gradmesh.api.numpy.reductions import *
+from gradmesh.api.numpy.universal import *
+
 __version__ = "0.1.0"
 
 # So that `import gradmesh.linalg` works, as it does for NumPy.

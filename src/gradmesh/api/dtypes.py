@@ -17,11 +17,15 @@ SUPPORTED = frozenset(
 _WEAK_EXAMPLES = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": 0j}
 
 
+class Unsupported(TypeError):
+    """NumPy takes these arguments and gradmesh does not."""
+
+
 def as_dtype(dtype: Any) -> DType:
     found: DType = np.dtype(dtype)
     found = found if found.isnative else found.newbyteorder("=")
     if found not in SUPPORTED:
-        raise TypeError(f"arrays hold booleans and numbers, got the dtype {found}")
+        raise Unsupported(f"arrays hold booleans and numbers, got the dtype {found}")
     return found
 
 

@@ -34,7 +34,7 @@ def test_the_table_has_every_function():
         and name in getattr(module, "__all__", [name])
         and not (name.startswith("_") or (prefix and hasattr(gm, name)))
     }
-    about_types = {"broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"}
+    about_types = {"broadcast_shapes", "finfo", "iinfo", "isdtype", "result_type"}
     assert public - set(CALLS) == {*about_types, "from_dlpack"}
 
 
