@@ -1,4 +1,4 @@
-"""The array type: a box around an immutable value."""
+"""The array type: a box around an immutable value, or a view of another such box."""
 
 import dis
 import operator
@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gradmesh.api import display
+from gradmesh.api.ownership import ONE_HOLDER
 from gradmesh.api.scope import Cell, current_scope, is_eager, keep_derivative, known
+from gradmesh.api.views.steps import Step
+from gradmesh.api.views.view import View
 from gradmesh.errors import TraceError
-from gradmesh.ir import Constant, DType, NDArray, Shape, Value, Var
+from gradmesh.ir import Constant, DType, NDArray, Shape, Value, Var, current_builder
 from gradmesh.ir.builder import escaped_error
 from gradmesh.layout import Layout, Mesh
+from gradmesh.runtime.memory import copied
 from gradmesh.transforms.sharding.traced_layouts import layout_of
 
 # An Array, a NumPy array, a Python number, or nested sequences of numbers.
@@ -35,12 +39,66 @@ def _is_formatting(caller: FrameType) -> bool:
 class Array(Cell, Methods):
     """An array on a mesh. Make one with `asarray`, `relayout` or a creation function."""
 
-    __slots__ = ("__weakref__", "weak")
+    __slots__ = ("__weakref__", "_is_boxed", "weak")
 
     def __init__(self, value: Value, weak: bool = False) -> None:
         self._value = value
         self._scope = current_scope()
         self.weak = weak
+        # With no axes, it is one of NumPy's immutable scalars unless it is boxed.
+        self._is_boxed = False
+
+    def _boxed(self) -> Array:
+        """Make a new result an array even if it has no axes, as `np.zeros(())` is."""
+        self._is_boxed = True
+        return self
+
+    @property
+    def _is_immutable(self) -> bool:
+        value = self._value
+        return self.weak or not (value.type.shape or self._is_boxed or type(value) is View)
+
+    def _is_scalar(self) -> bool:
+        """Whether it stands for a number, so that `+=` rebinds its name and nothing views it."""
+        if self._scope is not None and not self._value.type.shape:
+            self._scope.asked_if_scalar.add(id(self))
+        return self._is_immutable
+
+    def _as_view(self) -> View:
+        value = self._value
+        return value if type(value) is View else View(value.type, self, (), True)
+
+    def _viewed(self, step: Step, begins: bool = True) -> Array:
+        """The view that a step gives. Writes pass both ways."""
+        if self._is_scalar():
+            return Array(step.read(self._read()))._boxed()
+        view = self._as_view().followed_by(step)
+        if begins:
+            view.begin()
+        return Array(view)
+
+    def _take_cell(self) -> None:
+        """If this eager view is all that is left of its cell, become a cell, which is faster."""
+        view = self._value
+        if type(view) is not View or sys.getrefcount(view.cell) != ONE_HOLDER:
+            return
+        is_all = view.type.size == view.cell._value.type.size
+        if is_all and current_builder() is None and view.is_writable and view.is_row_major:
+            self._value, self._scope, self._is_boxed = view.read(), view.cell._scope, True
+
+    def _detached(self) -> Value:
+        """The value, in memory of its own if it would else make the cell's next write copy all."""
+        value, view = self._read(), self._value
+        if type(view) is not View or type(value) is not Constant or not view.is_writable:
+            return value
+        mesh = value.layout.mesh
+        if (
+            view.type.size < view.cell._value.type.size
+            and mesh.is_local
+            and mesh.backend == "native"
+        ):
+            return Constant(value.type, value.layout, copied(value.whole()))
+        return value
 
     def _concrete(self, use: str, way_out: str) -> Constant:
         value = self._read()
@@ -84,7 +142,7 @@ class Array(Cell, Methods):
     @property
     def device(self) -> Mesh | None:
         """The array's mesh, or `None` where tracing cannot tell."""
-        layout = layout_of(self._value)
+        layout = layout_of(self._read() if type(self._value) is View else self._value)
         return layout.mesh if layout else None
 
     @property
@@ -92,8 +150,13 @@ class Array(Cell, Methods):
         return self._value.type.nbytes
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        view = self._concrete("NumPy", "use gradmesh's functions, or gm.callback").whole().view()
+        whole = self._concrete("NumPy", "use gradmesh's functions, or gm.callback").whole()
         keep_derivative(self._read(), "NumPy")
+        # An export of a few rows must not make the next write copy all the others.
+        is_part = whole.size < self._cell._value.type.size
+        if copy is not False and (is_part or not whole.flags.c_contiguous):
+            whole = copied(whole)
+        view = whole.view()
         view.flags.writeable = False
         return np.array(view, dtype, copy=copy)
 
@@ -154,7 +217,9 @@ class Array(Cell, Methods):
         return self.shape[0]
 
     def copy(self) -> Array:
-        return Array(self._read(), self.weak)
+        result = Array(self._detached(), self.weak)
+        result._is_boxed = not self._is_immutable
+        return result
 
     def item(self) -> Any:
         return self._number("item()")

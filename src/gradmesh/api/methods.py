@@ -3,14 +3,12 @@
 # mypy: disable-error-code="no-any-return"
 
 import importlib
-import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradmesh.api import ownership
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.standard import (
     creation,
@@ -56,8 +54,7 @@ def _binary(function: Function, reflected: bool = False) -> Operator:
 def _operators(function: Function) -> tuple[Operator, Operator, Operator]:
     def in_place(self: Array, other: ArrayLike) -> Array:
         result = function(self, other)
-        # A weak array stands for a Python number, and those are immutable.
-        return result if self.weak else indexing.overwrite(self, result)
+        return result if self._is_scalar() else indexing.overwrite(self, result)
 
     return _binary(function), _binary(function, reflected=True), in_place
 
@@ -67,9 +64,19 @@ class Methods:
     def real(self: Any) -> Array:
         return elementwise.real(self)
 
+    @real.setter
+    def real(self: Any, update: ArrayLike) -> None:
+        elementwise.real(self)[...] = update
+
     @property
     def imag(self: Any) -> Array:
         return elementwise.imag(self)
+
+    @imag.setter
+    def imag(self: Any, update: ArrayLike) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError(f"an array of {self.dtype} has no imaginary part to set")
+        elementwise.imag(self)[...] = update
 
     @property
     def T(self: Any) -> Array:
@@ -116,16 +123,13 @@ class Methods:
     def __contains__(self: Any, value: ArrayLike) -> bool:
         return bool(elementwise.equal(self, value).any())
 
-    def __getitem__(self: Any, key: Any) -> Array:
-        return indexing.read(self, key)
+    if TYPE_CHECKING:
 
-    def __setitem__(self: Any, key: Any, update: ArrayLike) -> None:
-        if sys.getrefcount(self) <= ownership.TEMPORARY and not ownership.is_named_by_caller(self):
-            raise TypeError(
-                "this writes to a temporary copy, as u[i][j] = v and u.T[i] = v do, and would be "
-                "lost; index the array once, as in u[i, j] = v"
-            )
-        indexing.write(self, key, update)
+        def __getitem__(self, key: Any) -> Array: ...
+        def __setitem__(self, key: Any, update: ArrayLike) -> None: ...
+
+    else:
+        __getitem__, __setitem__ = indexing.read, indexing.write
 
     __add__, __radd__, __iadd__ = _operators(elementwise.add)
     __sub__, __rsub__, __isub__ = _operators(elementwise.subtract)
@@ -185,9 +189,11 @@ class Methods:
         return self.T if order is None else manipulation.permute_dims(self, order)
 
     def ravel(self: Any) -> Array:
-        return self.reshape(-1)
+        return manipulation.ravel(self)
 
-    flatten = ravel
+    def flatten(self: Any) -> Array:
+        return self.reshape(-1).copy()
+
     astype, squeeze = _method(creation.astype), _method(manipulation.squeeze)
     clip, conj, take = _method(elementwise.clip), _method(elementwise.conj), _method(indexing.take)
     sum, prod, mean = _method(statistics.sum), _method(statistics.prod), _method(statistics.mean)

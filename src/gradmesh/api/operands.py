@@ -1,7 +1,7 @@
 """From what users pass to the values that primitives take."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import NUMBER_DTYPES, as_dtype, promote, unmasked
+from gradmesh.api.views.steps import ReadOnly, Step
 from gradmesh.ir import INDEX, Constant, DType, Literal, Shape, Value, literal
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
@@ -38,6 +39,26 @@ def value_of(x: ArrayLike) -> Value:
 def as_array(x: ArrayLike) -> Array:
     """A new box, so that writes to it leave `x` alone."""
     return Array(value_of(x), is_weak(x))
+
+
+def viewed(x: ArrayLike, step: Step) -> Array:
+    """A view of `x`, or of a private copy if `x` is not a gradmesh array."""
+    return viewable(x)._viewed(step)
+
+
+def read_only(
+    x: ArrayLike,
+    function: Callable[[Value], Value],
+    shape: Shape,
+    sources: Sequence[Shape] | None = None,
+) -> Array:
+    """A view of this shape that shows `function` of whatever `x` holds. See `ReadOnly`."""
+    return viewed(x, ReadOnly(function, shape, None if sources is None else tuple(sources)))
+
+
+def viewable(x: ArrayLike) -> Array:
+    """`x` itself if it is an array, for a function that returns a view of it."""
+    return x if isinstance(x, Array) else as_array(x)
 
 
 def common_dtype(*operands: ArrayLike) -> DType:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
+from gradmesh.api.views.view import View
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Constant, Value, Var, building, is_eager as is_eager
 from gradmesh.ir.builder import escaped_error
@@ -14,19 +15,37 @@ current_scope = _current.get
 
 
 class Cell:
-    """What an array holds: its value, and the scope that made it."""
+    """What an array holds: its value, and the scope that made it.
+
+    A view holds a `View` of another cell instead. Scopes see only that other cell.
+    """
 
     __slots__ = ("_scope", "_value")
     _scope: Scope | None
     _value: Value
 
-    def _read(self) -> Value:
+    @property
+    def _cell(self) -> Cell:
+        """The cell that a write to this array changes."""
+        return cast(Cell, self._value.cell) if type(self._value) is View else self
+
+    def _is_own(self) -> bool:
+        """Whether the running code uses this cell directly, and not through its scope."""
         scope = current_scope()
-        return self._value if scope is None or scope is self._scope else scope.read(self)
+        return scope is None or scope is self._scope
+
+    def _read(self) -> Value:
+        value = self._value
+        if type(value) is View:
+            return value.read()
+        scope = current_scope()
+        return value if scope is None or scope is self._scope else scope.read(self)
 
     def _write(self, value: Value) -> None:
         scope = current_scope()
-        if scope is None or scope is self._scope:
+        if type(self._value) is View:
+            self._value.write(value)
+        elif scope is None or scope is self._scope:
             self._value = value
         else:
             scope.write(self, value)
@@ -38,6 +57,8 @@ class Scope:
     def __init__(self, what: str) -> None:
         self.what = what
         self.parent = current_scope()
+        # The ids of its arrays with no axes, for which it mattered whether they are scalars.
+        self.asked_if_scalar: set[int] = set()
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -103,6 +124,8 @@ def keep_derivative(value: Value, use: str) -> None:
 
 def known(value: Value) -> Constant | None:
     """The data behind a value, unless it exists only when compiled code runs."""
+    if type(value) is View:
+        value = value.read()
     while isinstance(value, Var) and value.known is not None:
         value = value.known
     return value if isinstance(value, Constant) else None

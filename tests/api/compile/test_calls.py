@@ -36,7 +36,7 @@ def test_trees_none_and_values_that_pass_through():
         assert found["same"].weight.layout == x.layout
         assert_same([found["same"].weight, found["pair"], found["rest"][0]], [x, x * 2, x, x])
     found["same"].weight[0] = found["rest"][0][0][1] = 9.0
-    assert_same([x, found["rest"][0][1]], [np.arange(5.0)] * 2)
+    assert_same([x, found["rest"][0][1]], [np.array([9.0, 9, 2, 3, 4])] * 2)
 
 
 def test_equal_static_values_of_other_types_differ():

@@ -1,4 +1,4 @@
-"""An array shares no writable memory with the caller or with another array."""
+"""An array shares writable memory with its views alone, and never with the caller."""
 
 import copy
 
@@ -11,20 +11,21 @@ import gradmesh as gm
 ROWS = gm.Layout(["d"], gm.Mesh({"d": 3}))
 VALUES = np.arange(12.0).reshape(4, 3)
 DERIVED = {
-    "asarray": gm.asarray,
+    "asarray": lambda x: gm.asarray(x, copy=True),
     "copy": copy.copy,
     "deepcopy": copy.deepcopy,
-    "slice": lambda x: x[:2],
-    "transpose": lambda x: x.T,
-    "reshape": lambda x: x.reshape(-1),
-    "real": gm.real,
+    "slice": lambda x: x[:2].copy(),
+    "rows": lambda x: x[[0, 1]],
+    "reshaped transpose": lambda x: x.T.reshape(-1),
+    "flatten": lambda x: x.flatten(),
+    "astype": lambda x: x.astype(x.dtype),
     "times one": lambda x: x * 1,
-    "broadcast": lambda x: gm.broadcast_to(x, (2, 4, 3)),
+    "broadcast": lambda x: gm.broadcast_to(x, (2, 4, 3)).copy(),
     "relayout": lambda x: gm.relayout(x, gm.Layout([], gm.Mesh({"e": 2}))),
     "unpack": lambda x: gm.unpack(x)[0],
-    "from_dlpack": gm.from_dlpack,
-    "compiled": gm.compile(lambda x: x),
-    "compiled slice": gm.compile(lambda x: x[:2]),
+    "from_dlpack": lambda x: gm.from_dlpack(x, copy=True),
+    "compiled": gm.compile(lambda x: x.copy()),
+    "compiled slice": gm.compile(lambda x: x[:2].copy()),
     "loop": lambda x: gm.while_loop(lambda _: False, lambda x: x + 1, x),
 }
 
@@ -89,9 +90,9 @@ def test_host_data_is_copied(make):
     assert_same(x, VALUES)
 
 
-def test_the_real_part_outlives_a_write():
+def test_a_copy_of_the_real_part_outlives_a_write():
     z = gm.asarray(VALUES + 1j)
-    real = z.real
+    real = z.real.copy()
     z[0] = 0
     assert_same(real, VALUES)
 
@@ -108,10 +109,10 @@ def test_an_overlapping_write_reads_first():
 
 def test_writes_that_would_be_lost_raise():
     x = gm.asarray(VALUES)
-    with pytest.raises(TypeError, match="temporary"):
-        x[0][1] = 5
-    with pytest.raises(TypeError, match="temporary"):
-        x.T[0] += 5
+    with pytest.raises(ValueError, match="read-only"):
+        gm.broadcast_to(x, (2, 4, 3))[0] = 5
+    with pytest.raises(ValueError, match="read-only"):
+        gm.linalg.diagonal(x)[1:] += 5
     with pytest.raises(ValueError, match="read-only"):
         np.asarray(x)[0] = 5
     with pytest.raises(TypeError, match="cannot write"):

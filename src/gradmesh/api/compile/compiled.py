@@ -10,6 +10,7 @@ import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
+from gradmesh.api.compile import aliases
 from gradmesh.api.compile.signature import (
     Static,
     difference,
@@ -24,6 +25,7 @@ from gradmesh.api.scope import concrete, is_eager
 from gradmesh.api.sharding.defaults import current_default
 from gradmesh.api.sharding.explain import Report
 from gradmesh.api.sharding.relayout import relayout
+from gradmesh.api.views.view import View
 from gradmesh.backends.plan_cache import MOST_PROGRAMS, Cache
 from gradmesh.backends.profile import Profile
 from gradmesh.errors import brief_traceback
@@ -73,11 +75,12 @@ class Compiled:
         try:
             leaves, structure, orders = self._flatten(args, kwargs)
             if current_builder() is None:
-                specialization, inputs = self._specialize(leaves, structure, orders)
-                return specialization(leaves, inputs)
-            found = self._specialize(leaves, structure, orders)[0] if is_eager() else None
-            if found and found.differentiable:
-                return found.under_derivative(leaves)
+                specialization, given, inputs = self._specialize(leaves, structure, orders)
+                return specialization(given, inputs)
+            if is_eager():
+                found, given, _ = self._specialize(leaves, structure, orders)
+                if found.differentiable:
+                    return found.under_derivative(given)
             own = [
                 unwrapped(x) if isinstance(x, Array) or is_static(x) else as_array(x)
                 for x in leaves
@@ -93,7 +96,7 @@ class Compiled:
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Run such a call with timers. Its results and writes are dropped."""
-        specialization, inputs = self._specialize(*self._flatten(args, kwargs))
+        specialization, _, inputs = self._specialize(*self._flatten(args, kwargs))
         return Profile(specialization.lowered, specialization.inputs(inputs))
 
     def _flatten(
@@ -107,15 +110,24 @@ class Compiled:
         return tree.flatten_ordered((args, kwargs))
 
     def _specialize(
-        self, leaves: Sequence[Any], structure: tree.Structure, orders: Hashable
-    ) -> tuple[Specialization, list[Constant]]:
+        self,
+        leaves: Sequence[Any],
+        structure: tree.Structure,
+        orders: Hashable,
+        function: Callable[..., Any] | None = None,
+    ) -> tuple[Specialization, Sequence[Any], list[Constant]]:
+        """The program for a call, the leaves to call it with, and their values."""
         inputs: list[Constant] = []
         signature: list[object] = [structure, orders, current_default()]
+        strides: list[Hashable] = []
         for leaf in leaves:
             if type(leaf) is Array:
                 value, weak = leaf._value, leaf.weak
                 if type(value) is not Constant:
-                    value = concrete(value)
+                    if type(value) is View:
+                        leaf._take_cell()
+                        strides.append(aliases.strides_of(leaf, len(inputs)))
+                    value = concrete(leaf._value)
             elif number := _NUMBER_TYPES.get(type(leaf)):
                 value, weak = Constant(number, UNPLACED, np.array(leaf, number.dtype)), True
             elif is_static(leaf):
@@ -125,13 +137,24 @@ class Compiled:
                 value, weak = self._host_input(leaf), False
             inputs.append(value)
             signature.append((value.type, value.layout.key, weak))
+        if any(strides):
+            signature[1] = (orders, *filter(None, strides))
         key = tuple(signature)
         found = self._cache.get(key)
+        if found is not None and found.scalars and (others := found.other_scalars(leaves)):
+            key = (structure, (key[1], others), *key[2:])
+            found = self._cache.get(key)
         if found is None or found.is_stale():
-            found = Specialization(self._name, self._run, leaves, structure, inputs)
+            found = Specialization(self._name, function or self._run, leaves, structure, inputs)
             self._cache.put(key, found)
-            self._note_trace(key)
-        return found, inputs
+            if function is None:
+                self._note_trace(key)
+        if found.writes and (shared := found.overlapping(leaves)):
+            given, outline = aliases.with_cells(leaves, structure, shared, found.captured)
+            return self._specialize(
+                given, outline, orders, aliases.from_cells(function or self._run)
+            )
+        return found, leaves, inputs
 
     def _note_trace(self, signature: Sequence[Any]) -> None:
         if self._cache.misses == MANY_TRACES:

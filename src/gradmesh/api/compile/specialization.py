@@ -4,17 +4,19 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
+from gradmesh.api.compile import aliases
 from gradmesh.api.compile.asynchronous import current_queue
 from gradmesh.api.compile.signature import is_static, unwrapped
 from gradmesh.api.operands import as_array, is_weak, value_of
 from gradmesh.api.ownership import is_private
 from gradmesh.api.scope import CompileScope, concrete, untraced
+from gradmesh.api.views.view import View, forget_reads, require_writable
 from gradmesh.backends.build import build
 from gradmesh.backends.lowered import Executable, Lowered
 from gradmesh.errors import TraceError
@@ -49,10 +51,8 @@ def _write_all(writes: Sequence[tuple[Any, Value]]) -> None:
             target[...] = concrete(value).whole()
 
 
-class _Slot(NamedTuple):
-    """The place of an array among the results."""
-
-    weak: bool
+def _is_scalar(leaf: Any) -> bool:
+    return leaf._is_immutable if isinstance(leaf, Array) else not isinstance(leaf, np.ndarray)
 
 
 class Specialization:
@@ -90,24 +90,39 @@ class Specialization:
         with building(builder), scope.entered():
             given = (builder.input(x.type, like=x.layout) for x in inputs)
             boxes = {
-                position: Array(next(given), is_weak(leaf))
+                position: aliases.stand_in(leaf, next(given))
                 for position, leaf in enumerate(leaves)
                 if not is_static(leaf)
             }
             traced = [boxes[p] if p in boxes else unwrapped(x) for p, x in enumerate(leaves)]
             results, self._structure = tree.flatten(function(*structure.unflatten(traced)))
             results = [as_array(x) if isinstance(x, np.ndarray) else x for x in results]
-            outputs = [value_of(x) for x in results if isinstance(x, Array)]
-        self._results = [_Slot(x.weak) if isinstance(x, Array) else x for x in results]
-        is_lone = self._structure.is_leaf() and outputs
-        self._lone: _Slot | None = self._results[0] if is_lone else None
-        self._captured: Sequence[Any] = scope.captured
-        final = [*(box._value for box in boxes.values()), *scope.latest.values()]
+            for x in results:
+                if isinstance(x, Array):
+                    # Reading captures it.
+                    value_of(x)
+            self.captured: Sequence[Any] = scope.captured
+            cells = {position: box._cell for position, box in boxes.items()}
+            count = len(leaves) + len(self.captured)
+            self._results = aliases.Results(
+                results, cells | dict(enumerate(self.captured, len(leaves))), count
+            )
+        outputs = self._results.outputs
+        self._results.outputs = []
+        lone = self._results.leaves[0] if self._structure.is_leaf() else None
+        self._lone = lone if isinstance(lone, aliases.Fresh) else None
+        # Whether each argument with no axes was a scalar, where that mattered.
+        self.scalars = {
+            p: _is_scalar(leaves[p]) for p, x in boxes.items() if id(x) in scope.asked_if_scalar
+        }
+        self._output_count = len(outputs)
+        final = [*(cell._value for cell in cells.values()), *scope.latest.values()]
         changed = [p for p, value in enumerate(final) if value is not builder.inputs[p]]
-        places = [*boxes, *range(len(leaves), len(leaves) + len(self._captured))]
+        places = [*boxes, *range(len(leaves), len(leaves) + len(self.captured))]
         # A number is never written to, only replaced inside the function.
         changed = [p for p in changed if p >= len(boxes) or not is_weak(leaves[places[p]])]
         self._written = [places[position] for position in changed]
+        self.writes = bool(changed)
         self._replaced = dict(enumerate(changed, len(outputs)))
         self._program, fixed = builder.finish([*outputs, *(final[p] for p in changed)])
         self._fixed = list(map(concrete, fixed))
@@ -124,17 +139,26 @@ class Specialization:
             return compiled_call(simplify(self._program, keep_calls=True))
 
     def _layouts(self) -> list[Any]:
-        return [concrete(array._value).layout for array in self._captured]
+        return [concrete(array._value).layout for array in self.captured]
 
     def is_stale(self) -> bool:
         """Whether a captured array has changed its layout since tracing."""
-        return bool(self._captured) and self._captured_layouts != self._layouts()
+        return bool(self.captured) and self._captured_layouts != self._layouts()
+
+    def other_scalars(self, leaves: Sequence[Any]) -> tuple[bool, ...]:
+        """Nothing if the same arguments are scalars as when it was traced; else, which are."""
+        if all(_is_scalar(leaves[p]) == was for p, was in self.scalars.items()):
+            return ()
+        return tuple(map(_is_scalar, leaves))
+
+    def overlapping(self, leaves: Sequence[Any]) -> list[Any]:
+        return aliases.overlapping([*leaves, *self.captured], self._written)
 
     def inputs(self, arguments: Sequence[Constant]) -> list[Constant]:
-        captured = [concrete(array._value) for array in self._captured] if self._captured else ()
+        captured = [concrete(array._value) for array in self.captured] if self.captured else ()
         return [*arguments, *captured, *self._fixed]
 
-    def __call__(self, leaves: Sequence[Any], arguments: Sequence[Constant]) -> Any:
+    def __call__(self, leaves: Sequence[Any], arguments: list[Constant]) -> Any:
         targets = self._targets(leaves) if self._written else ()
         if queue := current_queue():
             outputs = self._submit(queue, leaves, self.inputs(arguments))
@@ -145,13 +169,19 @@ class Specialization:
             ]
             inputs = self.lowered.with_copies(self.inputs(arguments), free)
             if not set(free).isdisjoint(self.lowered.in_place.values()):
-                return self._overwrite(inputs, targets)
+                arguments.clear()
+                return self._overwrite(inputs, targets, leaves)
             outputs = self._executable(inputs)
+            inputs.clear()
         else:
             outputs = self._executable(self.inputs(arguments))
-        return self._finish(outputs, targets)
+        # A view's value holds its cell's memory, which could then not be written in place.
+        arguments.clear()
+        return self._finish(outputs, targets, leaves)
 
-    def _overwrite(self, inputs: Sequence[Constant], targets: Sequence[Any]) -> Any:
+    def _overwrite(
+        self, inputs: list[Constant], targets: Sequence[Any], leaves: Sequence[Any]
+    ) -> Any:
         """Run a call that writes into the caller's own memory."""
         executable, scope = self._executable, Overwriting(self.lowered.what)
         with scope:
@@ -160,10 +190,11 @@ class Specialization:
             except BaseException as error:
                 cause = f"{self.lowered.what} was ended by {type(error).__name__}"
                 for target in targets if scope.has_begun else ():
-                    if isinstance(target, Array):
+                    if isinstance(target, Array) and type(target._value) is not View:
                         target._write(Spoiled(concrete(target._value), cause))
                 raise
-            return self._finish(outputs, targets)
+            inputs.clear()
+            return self._finish(outputs, targets, leaves)
 
     def _submit(
         self, queue: Any, leaves: Sequence[Any], inputs: list[Constant]
@@ -178,42 +209,44 @@ class Specialization:
 
     def under_derivative(self, leaves: Sequence[Any]) -> Any:
         assert self.differentiable is not None
-        arrays = [*(leaf for leaf in leaves if not is_static(leaf)), *self._captured]
+        arrays = [*(leaf for leaf in leaves if not is_static(leaf)), *self.captured]
         outputs = self.differentiable([*map(value_of, arrays), *self._fixed])
-        return self._finish(outputs, self._targets(leaves))
+        return self._finish(outputs, self._targets(leaves), leaves)
 
-    def _finish(self, values: Values, targets: Sequence[Any]) -> Any:
+    def _finish(self, values: Values, targets: Sequence[Any], leaves: Sequence[Any]) -> Any:
         if self._lone and not targets:
-            return Array(values[0], self._lone.weak)
-        outputs = iter(values)
-        results = [Array(next(outputs), x.weak) if type(x) is _Slot else x for x in self._results]
-        writes = list(zip(targets, outputs, strict=True))
+            return self._lone.array(values[0])
+        writes = list(zip(targets, values[self._output_count :], strict=True))
         try:
             _write_all(writes)
         except KeyboardInterrupt:
             # The caller must see all of a step or none of it.
             _write_all(writes)
             raise
-        return self._structure.unflatten(results)
+        given = () if self._results.are_fresh else [*leaves, *self.captured]
+        return self._structure.unflatten(self._results.rebuilt(iter(values), given))
 
     def _targets(self, leaves: Sequence[Any]) -> list[Any]:
-        arrays = [*leaves, *self._captured]
+        arrays = [*leaves, *self.captured]
         targets = [arrays[position] for position in self._written]
-        written = set(map(id, targets))
         hosts = [x for x in targets if not isinstance(x, Array)]
-        if sum(id(array) in written for array in arrays) > len(written) or any(
-            other is not x and isinstance(other, np.ndarray) and np.may_share_memory(x, other)
+        if any(
+            other is not x and isinstance(other, np.ndarray) and np.shares_memory(x, other)
             for x in hosts
             for other in leaves
         ):
             raise TraceError(
-                f"{self.lowered.what} writes to an array that it gets twice, as arguments or by "
-                "capture; pass a copy() for one of them"
+                f"{self.lowered.what} writes to a NumPy array that overlaps another argument; "
+                "pass views of one gm.asarray(x), or a copy() for one of them"
             )
         for position, x in enumerate(targets):
-            if isinstance(x, np.generic):
+            if isinstance(x, Array):
+                forget_reads(x)
+                if type(x._value) is View:
+                    require_writable(x._value)
+            elif isinstance(x, np.generic):
                 targets[position] = np.array(x)
-            elif not isinstance(x, Array) and not (isinstance(x, np.ndarray) and x.flags.writeable):
+            elif not (isinstance(x, np.ndarray) and x.flags.writeable):
                 raise TraceError(
                     f"{self.lowered.what} writes to an argument that is a read-only or foreign "
                     f"{type(x).__name__}; pass gm.asarray(x), or write to a copy()"

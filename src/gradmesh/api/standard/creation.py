@@ -9,7 +9,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype, floating
-from gradmesh.api.operands import as_lengths, cast, common_dtype, value_of
+from gradmesh.api.operands import as_lengths, cast, common_dtype, value_of, viewable
 from gradmesh.api.sharding.defaults import default_layout, made_by_default, placed_by_default
 from gradmesh.api.sharding.relayout import relayout
 from gradmesh.api.standard.compile_when_large import fused
@@ -48,7 +48,7 @@ def made_on(device: Device, make: Callable[[], Value], computed: int = 0) -> Arr
             return made_on(None, make, computed)
     if computed >= FUSED_SIZE and current_builder() is None:
         return Array(execute_together(lambda: placed_by_default(make()), "making an array", True))
-    return Array(made_by_default(make))
+    return Array(made_by_default(make))._boxed()
 
 
 def _holds_arrays(obj: Any) -> bool:
@@ -76,26 +76,32 @@ def _from_host(obj: Any, dtype: Any) -> Value:
 def asarray(
     obj: ArrayLike, /, dtype: Any = None, *, device: Device = None, copy: bool | None = None
 ) -> Array:
-    """An array with the given values. Host data is always copied, so `copy=False` refuses it."""
+    """An array with the given values, which is `obj` itself if nothing has to change.
+
+    Host data is always copied, so `copy=False` refuses it.
+    """
     dtype = None if dtype is None else as_dtype(dtype)
     stays = isinstance(obj, Array) and (device is None or device == obj.device)
-    if copy is False:
-        if not stays or (dtype is not None and dtype != obj.dtype):
-            raise ValueError("asarray needs a copy for this, but got copy=False")
+    if stays and (dtype is None or dtype == obj.dtype):
         same: Array = obj
-        return same
+        if copy is False or not (copy or same._is_immutable):
+            return same
+        return Array(same._detached())._boxed()
+    if copy is False:
+        raise ValueError("asarray needs a copy for this, but got copy=False")
     value = _from_host(obj, dtype)
     if stays or (device is None and _holds_arrays(obj)):
-        return Array(value)
-    return (
+        return Array(value)._boxed()
+    placed = (
         Array(placed_by_default(value))
         if device is None
         else relayout(Array(value), _layout(device))
     )
+    return placed._boxed()
 
 
 def rebuilt(values: NDArray, layout: Layout, weak: bool) -> Array:
-    return Array(Constant.of(np.array(values), layout), weak)
+    return Array(Constant.of(np.array(values), layout), weak)._boxed()
 
 
 def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: Device = None) -> Array:
@@ -108,7 +114,10 @@ def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: Device = N
         and not x.weak
     ):
         return x
-    return asarray(Array(value_of(x)), dtype, device=device)
+    x = viewable(x)
+    result = asarray(x, dtype, device=device, copy=True)
+    result._is_boxed = not x._is_immutable
+    return result
 
 
 def full(
@@ -141,7 +150,7 @@ def full_like(
     """An array that repeats one value, with the shape and layout of `x`."""
     model = value_of(x)
     fill = cast(fill_value, model.dtype if dtype is None else as_dtype(dtype))
-    like = Array(LayoutLike()(broadcast_to(fill, model.shape), model))
+    like = Array(LayoutLike()(broadcast_to(fill, model.shape), model))._boxed()
     return like if device is None else asarray(like, device=device)
 
 
@@ -282,4 +291,4 @@ def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Array, ...]:
         [np.size(x) if a == axis else 1 for a in range(len(axes))]
         for x, axis in zip(arrays, axes, strict=True)
     ]
-    return broadcast_arrays(*map(reshape, arrays, shapes))
+    return tuple(grid.copy() for grid in broadcast_arrays(*map(reshape, arrays, shapes)))

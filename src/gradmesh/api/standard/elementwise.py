@@ -11,6 +11,7 @@ from gradmesh.api.operands import as_array, cast, common_dtype, is_weak, value_o
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.index_keys import nonzero
 from gradmesh.api.standard.sums_of_squares import is_sum_of_squares
+from gradmesh.api.views.steps import Component
 from gradmesh.ir import BOOL, FLOAT32, FLOAT64, INDEX, DType, bind, current_builder, is_inexact
 from gradmesh.ir.types import HALVES, kind
 from gradmesh.primitives.arrays import scalar
@@ -327,12 +328,16 @@ def reciprocal(x: ArrayLike, /) -> Array:
 
 
 def real(x: ArrayLike, /) -> Array:
-    """The real part."""
+    """The real part, as a view."""
+    if isinstance(x, Array) and not x._is_scalar():
+        return x._viewed(Component(is_imaginary=False)) if x.dtype.kind == "c" else x
     return Array(cast(x, real_dtype(common_dtype(x))), is_weak(x))
 
 
 def imag(x: ArrayLike, /) -> Array:
-    """The imaginary part."""
+    """The imaginary part, as a view if the array is complex."""
+    if isinstance(x, Array) and x.dtype.kind == "c" and not x._is_scalar():
+        return x._viewed(Component(is_imaginary=True))
     value = value_of(x)
     is_complex = value.dtype.kind == "c"
     return Array(

@@ -10,19 +10,26 @@ from gradmesh.api.dtypes import unmasked
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard.manipulation import stack
-from gradmesh.ir import BOOL, INDEX, Constant, Literal, NDArray, Shape, Value, literal
+from gradmesh.api.views.runs import Run
+from gradmesh.api.views.steps import Pick
+from gradmesh.ir import (
+    BOOL,
+    INDEX,
+    Constant,
+    Literal,
+    NDArray,
+    Shape,
+    Value,
+    current_builder,
+    literal,
+)
 from gradmesh.layout import Layout
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import CheckIndex, convert, out_of_bounds
 from gradmesh.primitives.arrays.movement import broadcast_to
 
-
-class Run(NamedTuple):
-    """`size` positions of one axis, `step` apart. `start` is a value if it is found at run time."""
-
-    start: int | Value
-    size: int
-    step: int = 1
+# Each entry of a key, with the lengths of the axes that it covers.
+Entries = list[tuple[Any, Shape]]
 
 
 class Selection(NamedTuple):
@@ -51,9 +58,19 @@ def positions(index: ArrayLike, length: int, size: int = 1) -> Value:
     return CheckIndex(length, size)(convert(value, INDEX))
 
 
+def _is_plain_integer(x: Array) -> bool:
+    """Whether it is one integer that eager code can read at no cost, and so write in place at."""
+    value = x._value
+    if current_builder() is not None or value.shape or value.dtype.kind not in "iu":
+        return False
+    return isinstance(value, Constant) and not value.layout.mesh.dims
+
+
 def _entry(entry: Any) -> Any:
     """A slice, `None`, `...`, an `int` or an array."""
-    if entry is None or entry is ... or isinstance(entry, slice | Array):
+    if isinstance(entry, Array):
+        return int(entry) if _is_plain_integer(entry) else entry
+    if entry is None or entry is ... or isinstance(entry, slice):
         return entry
     if isinstance(entry, list | tuple) and any(isinstance(x, Array) for x in entry):
         return stack(entry)
@@ -73,8 +90,8 @@ def is_mask(entry: Any) -> bool:
     return isinstance(entry, Array | np.ndarray) and entry.dtype == BOOL
 
 
-def entries_of(key: Any, shape: Shape) -> list[tuple[Any, Shape]]:
-    """Each entry of a key, with the lengths of the axes that it covers. One is `...`."""
+def entries_of(key: Any, shape: Shape) -> Entries:
+    """The entries of a key, of which one is `...`."""
     entries = list(map(_entry, key if isinstance(key, tuple) else [key]))
     ellipses = sum(entry is ... for entry in entries)
     if ellipses > 1:
@@ -108,10 +125,32 @@ def _scalar_run(entry: Any, length: int) -> Run:
     return Run(entry % length, 1)
 
 
-def select(key: Any, shape: Shape, scatters: bool = False) -> Selection:
+def is_basic(entries: Entries) -> bool:
+    """Whether a key selects a view, since it has no mask or index array."""
+    return not any(is_mask(entry) or getattr(entry, "ndim", 0) for entry, _ in entries)
+
+
+def pick(entries: Entries) -> Pick:
+    """The view that a basic key selects."""
+    runs: list[Run] = []
+    axes: list[int | None] = []
+    for entry, lengths in entries:
+        if entry is None:
+            axes.append(None)
+        elif entry is ...:
+            axes += range(len(runs), len(runs) + len(lengths))
+            runs += [Run(0, length) for length in lengths]
+        elif isinstance(entry, slice):
+            axes.append(len(runs))
+            runs.append(Run.of(range(lengths[0])[entry]))
+        else:
+            runs.append(_scalar_run(entry, lengths[0]))
+    return Pick(tuple(runs), tuple(axes))
+
+
+def select(entries: Entries, scatters: bool = False) -> Selection:
     """The steps for a key. With `scatters`, single positions count as index arrays too."""
-    entries = entries_of(key, shape)
-    is_advanced = scatters or any(is_mask(x) or getattr(x, "ndim", 0) for x, _ in entries)
+    is_advanced = scatters or not is_basic(entries)
     source: list[int] = []
     runs: list[Run] = []
     arrays: dict[int, Value] = {}
@@ -121,10 +160,7 @@ def select(key: Any, shape: Shape, scatters: bool = False) -> Selection:
         lengths = lengths or (1,) * (entry is not ...)
         own = [Run(0, length) for length in lengths]
         if isinstance(entry, slice):
-            span = range(lengths[0])[entry]
-            own = [
-                Run(span.start, len(span), span.step if len(span) > 1 else 1) if span else Run(0, 0)
-            ]
+            own = [Run.of(range(lengths[0])[entry])]
         if entry is None or entry is ... or isinstance(entry, slice):
             kept += [run.size for run in own]
         elif not is_advanced:

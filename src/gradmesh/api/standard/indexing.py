@@ -1,7 +1,5 @@
 """Reading and writing parts of arrays."""
 
-import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,71 +7,34 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_axis, as_lengths, cast, common_dtype, value_of
-from gradmesh.api.ownership import is_private
 from gradmesh.api.scope import concrete, current_scope, untraced
 from gradmesh.api.standard.compile_when_large import fused
-from gradmesh.api.standard.index_keys import Run, Selection, entries_of, is_mask, positions, select
+from gradmesh.api.standard.host_keys import has_ellipsis, is_plain, is_read_by, read_on_host
+from gradmesh.api.standard.index_keys import (
+    Entries,
+    Selection,
+    entries_of,
+    is_basic,
+    is_mask,
+    pick,
+    positions,
+    select,
+)
 from gradmesh.api.standard.manipulation import flat
-from gradmesh.ir import BOOL, INDEX, Constant, DType, Shape, Value, current_builder, literal
+from gradmesh.api.views.runs import Run, read_runs, write_runs
+from gradmesh.api.views.steps import merged
+from gradmesh.api.views.view import View, can_write_in_place, require_writable, write_in_place
+from gradmesh.ir import BOOL, Constant, DType, Shape, Value
 from gradmesh.ir.types import kind
 from gradmesh.ir.values import Spoiled
 from gradmesh.primitives.arrays import scalar
-from gradmesh.primitives.arrays.boxes import DynamicSlice, DynamicUpdate, Overwrite
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.gather_scatter import Gather, Mode, Scatter, gather_along
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
-from gradmesh.primitives.arrays.movement import Flip, broadcast_to, iota, reshape, transpose
-from gradmesh.primitives.arrays.window import Stride, crop, dilate
+from gradmesh.primitives.arrays.movement import broadcast_to, reshape, transpose
 from gradmesh.primitives.precision import working
 
 __all__ = ["add_at", "dynamic_slice", "dynamic_update_slice", "take", "take_along_axis"]
-
-
-def _hull(run: Run) -> Run:
-    """The consecutive positions from the lowest of a run to its highest."""
-    if run.step == 1 or isinstance(run.start, Value):
-        return run
-    reach = (run.size - 1) * run.step
-    return Run(run.start + min(0, reach), abs(reach) + 1)
-
-
-def _read_runs(x: Value, runs: Sequence[Run]) -> Value:
-    hulls = list(map(_hull, runs))
-    if moving := {a: run.start for a, run in enumerate(runs) if isinstance(run.start, Value)}:
-        x = DynamicSlice(tuple(moving), tuple(runs[axis].size for axis in moving))(
-            x, *moving.values()
-        )
-    starts = [0 if isinstance(run.start, Value) else run.start for run in hulls]
-    x = crop(x, tuple((start, start + run.size) for start, run in zip(starts, hulls, strict=True)))
-    for axis, run in enumerate(runs):
-        x = Stride(axis, abs(run.step))(x) if abs(run.step) > 1 else x
-        x = Flip(axis)(x) if run.step < 0 else x
-    return x
-
-
-def _write_runs(x: Value, runs: Sequence[Run], update: Value) -> Value:
-    hulls = list(map(_hull, runs))
-    hits = []
-    for axis, (run, hull) in enumerate(zip(runs, hulls, strict=True)):
-        update = Flip(axis)(update) if run.step < 0 else update
-        if abs(run.step) > 1:
-            update = dilate(update, axis, abs(run.step), hull.size)
-            offsets = iota(update.shape, axis)
-            hits.append(scalar.equal(scalar.remainder(offsets, abs(run.step)), 0))
-    if hits:
-        # What lies between the positions is written back as it was.
-        update = scalar.where(
-            functools.reduce(scalar.bitwise_and, hits), update, _read_runs(x, hulls)
-        )
-    fixed = [(run.start, run.start + run.size) for run in hulls if isinstance(run.start, int)]
-    if len(fixed) == len(hulls):
-        return update if update.shape == x.shape else Overwrite(tuple(fixed))(x, update)
-    pairs = enumerate(zip(hulls, x.shape, strict=True))
-    partial = {
-        a: run.start for a, (run, n) in pairs if run.size < n or isinstance(run.start, Value)
-    }
-    starts = [s if isinstance(s, Value) else literal(s, INDEX) for s in partial.values()]
-    return DynamicUpdate(tuple(partial))(x, update, *starts)
 
 
 def _order(selection: Selection) -> list[int]:
@@ -83,8 +44,19 @@ def _order(selection: Selection) -> list[int]:
 
 
 def read(x: Array, key: Any) -> Array:
-    selection = select(key, x.shape)
-    part = _read_runs(reshape(value_of(x), selection.source), selection.runs)
+    """`x[key]`: a view for a basic key, but a scalar for one element."""
+    if is_plain(key) and (found := read_on_host(x, key)) is not None:
+        return found
+    entries = entries_of(key, x._value.shape)
+    if is_basic(entries):
+        step = pick(entries)
+        if x.weak:
+            return Array(step.read(value_of(x)), weak=True)
+        if step.axes or has_ellipsis(key):
+            return x._viewed(step)
+        return Array(Array(x._as_view().followed_by(step))._detached())
+    selection = select(entries)
+    part = read_runs(reshape(value_of(x), selection.source), selection.runs)
     if selection.arrays:
         order = _order(selection)
         gather = Gather(order.index(min(selection.arrays)))
@@ -99,25 +71,24 @@ def _fitted(update: Value, shape: Shape) -> Value:
     return broadcast_to(update, shape)
 
 
-def _updated(x: Value, key: Any, update: Value, mode: Mode) -> Value:
+def _updated(x: Value, entries: Entries, update: Value, mode: Mode) -> Value:
     # Adding at a position on a split axis is local, whereas reading it first is not.
-    selection = select(key, x.shape, scatters=mode == "add")
+    selection = select(entries, scatters=mode == "add")
     source, runs = reshape(x, selection.source), selection.runs
     part = _fitted(update, selection.shape)
     if selection.arrays:
         order = _order(selection)
         scatter = Scatter(order.index(min(selection.arrays)), 0, mode)
-        part = scatter(transpose(_read_runs(source, runs), order), part, *selection.arrays.values())
+        part = scatter(transpose(read_runs(source, runs), order), part, *selection.arrays.values())
         part = transpose(part, np.argsort(order).tolist())
     else:
         part = reshape(part, tuple(run.size for run in runs))
-        part = scalar.add(_read_runs(source, runs), part) if mode == "add" else part
-    return reshape(_write_runs(source, runs, part), x.shape)
+        part = scalar.add(read_runs(source, runs), part) if mode == "add" else part
+    return reshape(write_runs(source, runs, part), x.shape)
 
 
-def _masked(x: Value, key: Any, update: Value) -> Value | None:
+def _masked(x: Value, entries: Entries, update: Value) -> Value | None:
     """`x[mask] = v` for one `v` at every position has a fixed shape, so it can be compiled."""
-    entries = entries_of(key, x.shape)
     masks = [number for number, (entry, _) in enumerate(entries) if is_mask(entry)]
     whole = [e is ... or (isinstance(e, slice) and e == slice(None)) for e, _ in entries]
     if len(masks) != 1 or sum(whole) != len(entries) - 1:
@@ -129,50 +100,68 @@ def _masked(x: Value, key: Any, update: Value) -> Value | None:
     return scalar.where(reshape(value_of(mask), (*lengths, *[1] * after)), update, x)
 
 
-def _is_plain(key: Any) -> bool:
-    entries = key if type(key) is tuple else (key,)
-    return all(type(entry) in (int, slice) or entry is ... for entry in entries)
-
-
-def _names_one_element(key: Any, ndim: int) -> bool:
-    entries = key if type(key) is tuple else (key,)
-    return len(entries) == ndim and all(
-        type(entry) is int or (getattr(entry, "ndim", 1) == 0 and entry.dtype.kind in "iu")
-        for entry in entries
-    )
-
-
-def _covers(key: Any, shape: Shape) -> bool:
-    return _is_plain(key) and math.prod(select(key, shape).shape) == math.prod(shape)
-
-
 def write(x: Array, key: Any, update: ArrayLike) -> None:
+    """`x[key] = update`."""
     if x.weak:
         raise TypeError("a number cannot be written to; make it an array with gm.asarray")
-    new = _assigned(update, x.dtype)
-    if new.ndim and _names_one_element(key, x.ndim):
+    if is_plain(key) and _wrote_on_host(x, key, update):
+        return
+    entries = entries_of(key, x._value.shape)
+    if is_basic(entries):
+        _write_view(x._as_view().followed_by(pick(entries)), update, has_ellipsis(key))
+        return
+    require_writable(x._as_view())
+    old, new = value_of(x), _assigned(update, x.dtype)
+    changed = _masked(old, entries, new) or _updated(old, entries, new, "set")
+    x._write(LayoutLike(optional=True)(changed, old))
+
+
+def _wrote_on_host(x: Array, key: Any, update: ArrayLike) -> bool:
+    """Let NumPy write, at the cost of what changes, if nothing else can see the memory."""
+    own, cell = x._value, x._cell
+    given = update._value if type(update) is Array else None
+    if type(given) is View and given.cell is cell and is_read_by(given, x, key):
+        # The end of `x[key] += y`, which has already written.
+        require_writable(given)
+        return True
+    dtype, steps = own.type.dtype, own.steps if type(own) is View else ()
+    if type(own) is View and not own.runs_on_host:
+        return False
+    del own, given
+    if not can_write_in_place(cell):
+        return False
+    is_ready = type(update) is Array and update._value.type.dtype is dtype
+    try:
+        return write_in_place(
+            cell, steps, update._read() if is_ready else _assigned(update, dtype), key
+        )
+    except IndexError, ValueError:
+        # The general way words the error.
+        return False
+
+
+def _write_view(view: View, update: ArrayLike, takes_sequence: bool) -> None:
+    require_writable(view)
+    given, cell = update._value if isinstance(update, Array) else None, view.cell
+    if isinstance(given, View) and given.cell is cell and merged(given.steps) == view.steps:
+        return
+    del given
+    # Before the update is read, since that may be part of the same memory.
+    in_place = view.runs_on_host and can_write_in_place(cell)
+    new = _assigned(update, view.dtype)
+    if new.ndim and not view.ndim and not takes_sequence:
         raise ValueError(
             "setting an array element with a sequence: one element needs a scalar, "
             f"got shape {new.shape}"
         )
-    if type(x._value) is Spoiled and current_scope() is None and _covers(key, x.shape):
-        zeros = np.broadcast_to(np.zeros((), x.dtype), x.shape)
-        blank = Constant(x._value.type, x.layout, zeros)
-        x._write(LayoutLike(optional=True)(_updated(blank, key, new, "set"), blank))
+    new = _fitted(new, view.shape)
+    if in_place and write_in_place(cell, view.steps, new):
         return
-    if current_builder() is None and current_scope() is None and _is_plain(key) and is_private(x):
-        layout, source = x.layout, concrete(new)
-        is_here = layout.mesh.is_local and layout.mesh.backend == "native"
-        if is_here and (not source.layout.mesh.dims or source.layout.mesh == layout.mesh):
-            # Nothing else can see this memory, so the write costs only what it changes.
-            whole = concrete(x._value).whole()
-            whole[key] = source.whole()
-            x._value = Constant(x._value.type, layout, whole)
-            return
-    old = value_of(x)
-    x._write(
-        LayoutLike(optional=True)(_masked(old, key, new) or _updated(old, key, new, "set"), old)
-    )
+    lost = cell._value
+    if type(lost) is Spoiled and current_scope() is None and view.type.size == lost.type.size:
+        zeros = np.broadcast_to(np.zeros((), lost.dtype), lost.shape)
+        cell._write(Constant(lost.type, lost.layout, zeros))
+    view.write(new)
 
 
 def _assigned(update: ArrayLike, dtype: DType) -> Value:
@@ -183,11 +172,12 @@ def _assigned(update: ArrayLike, dtype: DType) -> Value:
 
 def overwrite(x: Array, result: Array) -> Array:
     """Make `result` the value of `x`, which keeps its shape, dtype and layout."""
-    if result.shape != x.shape:
+    if result._value.shape != x._value.shape:
         raise ValueError(f"cannot write a result of shape {result.shape} to shape {x.shape}")
     if "buifc".index(kind(result.dtype)) > "buifc".index(kind(x.dtype)):
         raise TypeError(f"cannot write a result of {result.dtype} to an array of {x.dtype}")
-    x._write(LayoutLike(optional=True)(cast(result, x.dtype), value_of(x)))
+    new = cast(result, x.dtype)
+    x._write(new if type(x._value) is View else LayoutLike(optional=True)(new, value_of(x)))
     return x
 
 
@@ -196,7 +186,10 @@ def add_at(x: ArrayLike, indices: Any, values: ArrayLike, /) -> Array:
     old = value_of(x)
     wide = working(old.dtype)
     total = _updated(
-        convert(old, wide), indices, convert(_assigned(values, old.dtype), wide), "add"
+        convert(old, wide),
+        entries_of(indices, old.shape),
+        convert(_assigned(values, old.dtype), wide),
+        "add",
     )
     return Array(LayoutLike(optional=True)(convert(total, old.dtype), old))
 
@@ -254,7 +247,7 @@ def dynamic_slice(x: ArrayLike, starts: Any, sizes: int | Sequence[int]) -> Arra
     """A box of fixed `sizes` at `starts`, which may be traced. One that overhangs raises."""
     value = value_of(x)
     return Array(
-        _read_runs(value, _box("dynamic_slice", value, starts, as_lengths("dynamic_slice", sizes)))
+        read_runs(value, _box("dynamic_slice", value, starts, as_lengths("dynamic_slice", sizes)))
     )
 
 
@@ -262,5 +255,5 @@ def dynamic_update_slice(x: ArrayLike, update: ArrayLike, starts: Any) -> Array:
     """A copy of `x` with `update` at `starts`, which may be traced. One that overhangs raises."""
     old = value_of(x)
     new = _assigned(update, old.dtype)
-    result = _write_runs(old, _box("dynamic_update_slice", old, starts, new.shape), new)
+    result = write_runs(old, _box("dynamic_update_slice", old, starts, new.shape), new)
     return Array(LayoutLike(optional=True)(result, old))

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.operands import as_array, as_axes, cast, common_dtype, value_of
+from gradmesh.api.operands import (
+    as_array,
+    as_axes,
+    cast,
+    common_dtype,
+    read_only,
+    value_of,
+    viewable,
+)
 from gradmesh.api.standard import elementary, elementwise, statistics
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.creation import eye
@@ -59,7 +67,7 @@ def _matrices(what: str, x: ArrayLike, square: bool = True) -> Array:
     shape = np.shape(x)
     if len(shape) < 2 or (square and shape[-1] != shape[-2]):
         raise np.linalg.LinAlgError(f"{what} needs {'square ' * square}matrices, got shape {shape}")
-    return as_array(x)
+    return viewable(x)
 
 
 def _call(op: Primitive, *arrays: Array, extra: Sequence[Array] = ()) -> list[Array]:
@@ -188,11 +196,16 @@ def matrix_power(x: ArrayLike, n: int, /) -> Array:
 
 
 def diagonal(x: ArrayLike, /, offset: int = 0) -> Array:
-    """The elements of a diagonal, above the main one if `offset` is positive."""
+    """A read-only view of a diagonal, above the main one if `offset` is positive."""
     x = _matrices("diagonal", x, square=False)
     row, column = max(0, -offset), max(0, offset)
     count = max(0, min(x.shape[-2] - row, x.shape[-1] - column))
-    return Array(Gather(x.ndim - 2)(value_of(x), Iota(count, row)(), Iota(count, column)()))
+    return read_only(
+        x,
+        lambda value: Gather(value.ndim - 2)(value, Iota(count, row)(), Iota(count, column)()),
+        (*x.shape[:-2], count),
+        [*((axis,) for axis in range(x.ndim - 2)), (-2, -1)],
+    )
 
 
 def trace(x: ArrayLike, /, offset: int = 0, *, dtype: Any = None) -> Array:

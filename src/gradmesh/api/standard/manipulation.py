@@ -8,9 +8,21 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.operands import as_axes, as_axis, as_lengths, as_shape, cast, promoted, value_of
+from gradmesh.api.operands import (
+    as_axes,
+    as_axis,
+    as_lengths,
+    as_shape,
+    cast,
+    promoted,
+    read_only,
+    value_of,
+    viewable,
+)
 from gradmesh.api.scope import known
 from gradmesh.api.sharding.relayout import on_host
+from gradmesh.api.views.steps import Pick, Regroup
+from gradmesh.api.views.view import View
 from gradmesh.ir import INDEX, Shape, Value
 from gradmesh.primitives.arrays import movement, scalar, window
 from gradmesh.primitives.arrays.gather_scatter import Gather
@@ -31,61 +43,81 @@ def flat(x: Value) -> Value:
 
 
 def reshape(x: ArrayLike, /, shape: Axes, *, copy: bool | None = None) -> Array:
-    """The same elements in another shape, of which one length may be -1."""
-    value, lengths = value_of(x), as_shape(shape)
+    """The same elements in another shape, of which one length may be -1.
+
+    It is a view wherever NumPy's would be.
+    """
+    array, lengths = viewable(x), as_shape(shape)
+    own = array._value
+    size = own.type.size
     if lengths.count(-1) == 1 and (others := -math.prod(lengths)) > 0:
-        lengths = tuple(value.type.size // others if n == -1 else n for n in lengths)
-    if any(length < 0 for length in lengths) or math.prod(lengths) != value.type.size:
-        raise ValueError(f"cannot reshape an array of shape {value.shape} to {shape}")
-    return Array(movement.reshape(value, lengths))
+        lengths = tuple(size // others if n == -1 else n for n in lengths)
+    if any(length < 0 for length in lengths) or math.prod(lengths) != size:
+        raise ValueError(f"cannot reshape an array of shape {own.shape} to {shape}")
+    step = Regroup(own.shape, lengths)
+    if not copy and (not isinstance(own, View) or step.is_view(own.strides)):
+        return array._viewed(step)
+    if copy is False:
+        raise ValueError(f"reshape needs a copy of this view to give it shape {shape}")
+    return Array(step.read(array._detached()))._boxed()
+
+
+def ravel(x: ArrayLike, /) -> Array:
+    """The elements along one axis: a view if they lie side by side in that order, else a copy."""
+    x = viewable(x)
+    return reshape(x, -1, copy=None if x._as_view().is_row_major else True)
+
+
+def _arranged(x: Array, axes: Sequence[int | None]) -> Array:
+    return x._viewed(Pick.arranging(x._value.shape, axes))
 
 
 def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
-    """Reorder the axes."""
-    value = value_of(x)
-    if len(axes) != value.ndim:
-        raise ValueError(f"permute_dims needs {value.ndim} axes, got {axes}")
-    return Array(movement.transpose(value, as_axes(axes, value.ndim)))
+    """A view with the axes in another order."""
+    x = viewable(x)
+    if len(axes) != x.ndim:
+        raise ValueError(f"permute_dims needs {x.ndim} axes, got {axes}")
+    return _arranged(x, as_axes(axes, x.ndim))
 
 
 def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:
-    """Move some axes, and keep the order of the others."""
-    value = value_of(x)
-    sources, targets = as_axes(source, value.ndim), as_axes(destination, value.ndim)
+    """A view with some axes moved, and the others in their order."""
+    x = viewable(x)
+    sources, targets = as_axes(source, x.ndim), as_axes(destination, x.ndim)
     if len(sources) != len(targets):
         raise ValueError(
             f"moveaxis needs a destination for each source, got {source} and {destination}"
         )
-    order = [axis for axis in range(value.ndim) if axis not in sources]
+    order = [axis for axis in range(x.ndim) if axis not in sources]
     for target, axis in sorted(zip(targets, sources, strict=True)):
         order.insert(target, axis)
-    return Array(movement.transpose(value, order))
+    return _arranged(x, order)
 
 
 def expand_dims(x: ArrayLike, /, axis: Axes = 0) -> Array:
-    """Insert axes of length 1, at these positions of the result."""
-    value = value_of(x)
-    ndim, lengths = value.ndim + len(as_shape(axis)), iter(value.shape)
+    """A view with new axes of length 1, at these positions of the result."""
+    x = viewable(x)
+    ndim, sources = x.ndim + len(as_shape(axis)), iter(range(x.ndim))
     axes = as_axes(axis, ndim)
-    return Array(
-        movement.reshape(value, tuple(1 if a in axes else next(lengths) for a in range(ndim)))
-    )
+    return _arranged(x, [None if a in axes else next(sources) for a in range(ndim)])
 
 
 def squeeze(x: ArrayLike, /, axis: Axes | None = None) -> Array:
-    """Remove these axes of length 1, or all such."""
-    value = value_of(x)
-    axes = [a for a in as_axes(axis, value.ndim) if axis is not None or value.shape[a] == 1]
-    if any(value.shape[a] != 1 for a in axes):
-        raise ValueError(f"squeeze needs axes of length 1, got axis {axis} of shape {value.shape}")
-    return Array(
-        movement.reshape(value, tuple(n for a, n in enumerate(value.shape) if a not in axes))
-    )
+    """A view without these axes of length 1, or all such."""
+    x = viewable(x)
+    axes = [a for a in as_axes(axis, x.ndim) if axis is not None or x.shape[a] == 1]
+    if any(x.shape[a] != 1 for a in axes):
+        raise ValueError(f"squeeze needs axes of length 1, got axis {axis} of shape {x.shape}")
+    return _arranged(x, [a for a in range(x.ndim) if a not in axes])
 
 
 def broadcast_to(x: ArrayLike, /, shape: Axes) -> Array:
-    """Repeat the array to a shape."""
-    return Array(movement.broadcast_to(value_of(x), as_lengths("broadcast_to", shape)))
+    """A read-only view that repeats the array to a shape."""
+    x, lengths = viewable(x), as_lengths("broadcast_to", shape)
+    movement.Broadcast(lengths).infer(x._value.type)
+    followed = movement.broadcast_labels(x.shape, lengths)
+    sources = [(followed.index(a),) if a in followed else () for a in range(len(lengths))]
+    return read_only(x, movement.Broadcast(lengths), lengths, sources)
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
@@ -93,10 +125,16 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     return np.broadcast_shapes(*shapes)
 
 
+def _viewed_whole(x: ArrayLike) -> Array:
+    return viewable(x)[...] if isinstance(x, Array) and not x.weak else Array(value_of(x))
+
+
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[Array, ...]:
     """The arrays, repeated to one shape."""
     shape = broadcast_shapes(*map(np.shape, arrays))
-    return tuple(broadcast_to(x, shape) for x in arrays)
+    return tuple(
+        x if x.shape == shape else broadcast_to(x, shape) for x in map(_viewed_whole, arrays)
+    )
 
 
 def _joinable(what: str, arrays: Sequence[ArrayLike]) -> list[Value]:
@@ -129,11 +167,10 @@ def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
 
 
 def flip(x: ArrayLike, /, axis: Axes | None = None) -> Array:
-    """Reverse the order along some axes."""
-    value = value_of(x)
-    for flipped in as_axes(axis, value.ndim):
-        value = movement.Flip(flipped)(value)
-    return Array(value)
+    """A view in the reverse order along some axes."""
+    array = viewable(x)
+    axes = as_axes(axis, array.ndim)
+    return array[tuple(slice(None, None, -1 if a in axes else 1) for a in range(array.ndim))]
 
 
 def _rolled(x: Value, shift: ArrayLike, axis: int) -> Value:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.operands import as_axes, as_axis, promoted, value_of
+from gradmesh.api.operands import as_axes, as_axis, promoted, viewable
+from gradmesh.api.standard.manipulation import moveaxis
 from gradmesh.ir import Value
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
-from gradmesh.primitives.arrays.movement import move_axis, reshape, transpose
+from gradmesh.primitives.arrays.movement import move_axis, reshape
 from gradmesh.primitives.linalg.dot import Dot
 from gradmesh.primitives.precision import working
 
@@ -50,10 +51,10 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def matrix_transpose(x: ArrayLike, /) -> Array:
     """Swap the last two axes."""
-    value = value_of(x)
-    if value.ndim < 2:
-        raise ValueError(f"matrix_transpose needs at least two axes, got shape {value.shape}")
-    return Array(transpose(value, [*range(value.ndim - 2), value.ndim - 1, value.ndim - 2]))
+    x = viewable(x)
+    if x.ndim < 2:
+        raise ValueError(f"matrix_transpose needs at least two axes, got shape {x.shape}")
+    return moveaxis(x, -1, -2)
 
 
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: int | Sequence[Sequence[int]] = 2) -> Array:
@@ -73,4 +74,4 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
     x, y = (move_axis(v, as_axis(axis, v.ndim), v.ndim - 1) for v in promoted(x1, x2))
     rows = reshape(scalar.conjugate(x), (*x.shape[:-1], 1, x.shape[-1]))
     product = matmul(Array(rows), Array(reshape(y, (*y.shape, 1))))
-    return product.reshape(product.shape[:-2])
+    return Array(reshape(product._read(), product._value.shape[:-2]))

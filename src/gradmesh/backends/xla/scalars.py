@@ -124,6 +124,7 @@ _OWN: dict[str, Callable[..., Array]] = {
     "divide": _divide,
     "erf": lax.erf,
     "floor_divide": _floor_divide,
+    "from_real_parts": lambda x, y: lax.complex(*jnp.broadcast_arrays(x.real, y.real)),
     "pow": _power,
     "remainder": _remainder,
     "sech_squared": _sech_squared,

@@ -66,6 +66,12 @@ def _one_minus_square(x: Value) -> Value:
     return multiply(subtract(1, x), add(1, x))
 
 
+def _from_real_parts(x: NDArray, y: NDArray) -> NDArray:
+    result = np.empty(np.broadcast_shapes(x.shape, y.shape), x.dtype)
+    result.real, result.imag = x.real, y.real
+    return result
+
+
 def _erf(x: NDArray) -> NDArray:
     return np.asarray(scipy_erf(x))
 
@@ -172,6 +178,16 @@ imag: Elementwise = Elementwise(
     result=real_dtype,
     adjoint=lambda c: multiply(convert(c, complex_dtype(c.dtype)), -1j),
 )
+# The real parts of two numbers as one. Multiplying by 1j would turn an infinity into NaN.
+from_real_parts = Elementwise(
+    "from_real_parts",
+    _from_real_parts,
+    [
+        lambda t, r, x, y: convert(real(t), t.dtype),
+        lambda t, r, x, y: multiply(convert(real(t), t.dtype), 1j),
+    ],
+    "c",
+)
 
 sqrt = Elementwise("sqrt", np.sqrt, [lambda t, r, x: multiply(t, divide(0.5, r))], domain=POSITIVE)
 exp = Elementwise("exp", np.exp, [lambda t, r, x: multiply(t, r)])
@@ -260,6 +276,10 @@ def indicator(condition: Value, like: Value) -> Value:
 
 def real(x: Value) -> Value:
     return convert(x, real_dtype(x.dtype))
+
+
+def make_complex(re: Value, im: Value) -> Value:
+    return from_real_parts(*(convert(part, complex_dtype(part.dtype)) for part in (re, im)))
 
 
 def conjugate(x: Value) -> Value:

@@ -59,6 +59,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "conj": lambda a, b: (a, -b),
     "exp": _exp,
     "imag": lambda a, b: b,
+    "from_real_parts": lambda a, b, c, d: (a, c),
     "abs": trigonometry.hypot,
     "equal": lambda a, b, c, d: a.equals(c) & b.equals(d),
     "not_equal": lambda a, b, c, d: a.differs(c) | b.differs(d),

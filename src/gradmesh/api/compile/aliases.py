@@ -1,0 +1,184 @@
+"""Arguments and results of a compiled function that share a cell.
+
+A view is passed as its value, and written back afterwards, so `f(a[i])` compiles once for all `i`.
+Only if the function writes to what another argument or a captured array can see does it get their
+cell instead, and the steps to each view become part of its signature.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradmesh.api import tree
+from gradmesh.api.array import Array
+from gradmesh.api.operands import as_array, is_weak, value_of
+from gradmesh.api.scope import Cell
+from gradmesh.api.views.steps import Pick, Step, merged
+from gradmesh.api.views.view import View
+from gradmesh.ir import Value, current_builder
+
+
+def _steps(x: Array) -> tuple[Step, ...]:
+    return merged(x._value.steps) if isinstance(x._value, View) else ()
+
+
+def strides_of(x: Array, position: int) -> Hashable:
+    """What tells an argument from a fresh array, and decides which of its reshapes are views."""
+    view = x._value
+    return (
+        None if not isinstance(view, View) or view.is_row_major else (position, repr(view.strides))
+    )
+
+
+def stand_in(leaf: Any, value: Value) -> Array:
+    """The array that a traced function gets for an argument."""
+    cell = Array(value, is_weak(leaf))
+    cell._is_boxed = not leaf._is_immutable if isinstance(leaf, Array) else type(leaf) is np.ndarray
+    view = leaf._value if isinstance(leaf, Array) else None
+    if not isinstance(view, View) or view.is_row_major:
+        return cell
+    return Array(View(value.type, cell, (), True, view.strides))
+
+
+def _followed(x: Array, steps: Sequence[Step]) -> Array:
+    for step in steps:
+        x = x._viewed(step, begins=False)
+    return x
+
+
+def _owner(x: Any) -> Any:
+    return x._cell if isinstance(x, Cell) else x
+
+
+def _may_overlap(x: Any, y: Any) -> bool:
+    if x is y or not isinstance(x, Array):
+        return True
+    first = [step for own in (x, y) for step in _steps(own)[:1] if isinstance(step, Pick)]
+    return len(first) < 2 or not first[0].is_apart_from(first[1])
+
+
+def overlapping(arrays: Sequence[Any], written: Sequence[int]) -> list[Any]:
+    """The cells, or NumPy arrays, in which a write to one of `arrays` may show in another."""
+    owners = list(map(id, map(_owner, arrays)))
+    if len(set(owners)) == len(owners):
+        return []
+    counts, found = Counter(owners), {}
+    for place in (p for p in written if counts[owners[p]] > 1):
+        others = (x for p, x in enumerate(arrays) if owners[p] == owners[place] and p != place)
+        if any(_may_overlap(arrays[place], other) for other in others):
+            found[owners[place]] = _owner(arrays[place])
+    return list(found.values())
+
+
+class Alias:
+    """A static stand-in for an argument: steps from the cell of this number, or a captured one."""
+
+    def __init__(self, number: int, steps: tuple[Step, ...], captured: Any) -> None:
+        self.number, self.steps, self.captured = number, steps, captured
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Alias) and (self.number, self.steps) == (other.number, other.steps)
+
+    def __hash__(self) -> int:
+        return hash((self.number, self.steps))
+
+    def __call__(self, cells: Sequence[Array]) -> Array:
+        return _followed(cells[self.number] if self.captured is None else self.captured, self.steps)
+
+
+def with_cells(
+    leaves: Sequence[Any], structure: tree.Structure, shared: Sequence[Any], captured: Sequence[Any]
+) -> tuple[list[Any], tree.Structure]:
+    """A call of `from_cells(function)` that stands for a call of `function`."""
+    outside = set(map(id, captured))
+    cells = [cell for cell in shared if id(cell) not in outside]
+    numbers = {id(cell): id(cell) for cell in shared} | {id(x): n for n, x in enumerate(cells)}
+
+    def replaced(leaf: Any) -> Any:
+        if id(cell := _owner(leaf)) not in numbers:
+            return leaf
+        steps = _steps(leaf) if isinstance(leaf, Array) else ()
+        return Alias(numbers[id(cell)], steps, cell if id(cell) in outside else None)
+
+    outline = tree.flatten((structure.unflatten(range(len(leaves))), [0] * len(cells)))[1]
+    return [*map(replaced, leaves), *cells], outline
+
+
+def from_cells(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(arguments: Any, cells: Sequence[Array]) -> Any:
+        return function(*tree.map(lambda x: x(cells) if isinstance(x, Alias) else x, arguments))
+
+    return call
+
+
+class Fresh(NamedTuple):
+    """A result that is one output of the program."""
+
+    weak: bool
+    is_boxed: bool = False
+
+    def array(self, value: Value) -> Array:
+        result = Array(value, self.weak)
+        result._is_boxed = self.is_boxed
+        return result
+
+
+class Shared(NamedTuple):
+    """A result that is, or views, an argument, a captured array or a cell that results share."""
+
+    place: int
+    steps: tuple[Step, ...] | None
+
+
+class Results:
+    """The leaves that a traced function returned, and how to make them from a program's outputs.
+
+    Args:
+        leaves: The results.
+        cells: The cell of each argument and captured array, by its place among them.
+        count: How many such places there are.
+    """
+
+    def __init__(self, leaves: Sequence[Any], cells: dict[int, Any], count: int) -> None:
+        places = {id(cell): place for place, cell in cells.items()}
+        arrays = [x for x in leaves if isinstance(x, Array)]
+        uses = Counter(id(x._cell) for x in arrays if not x._is_immutable)
+        own = {id(x._cell): x._cell for x in arrays if uses[id(x._cell)] > 1}
+        inner: list[Any] = [cell for key, cell in own.items() if key not in places]
+        places |= {id(cell): place for place, cell in enumerate(inner, count)}
+        self._inner = [Fresh(cell.weak, cell._is_boxed) for cell in inner]
+        self.outputs = list(map(value_of, inner))
+        self.leaves = [self._slot(x, places) if isinstance(x, Array) else x for x in leaves]
+        self.are_fresh = not any(type(x) is Shared for x in self.leaves)
+
+    def _slot(self, x: Array, places: dict[int, int]) -> Fresh | Shared:
+        place, steps = places.get(id(x._cell)), _steps(x)
+        if place is None:
+            self.outputs.append(value_of(x))
+            return Fresh(x.weak, not x.ndim and not x._is_immutable)
+        if not steps:
+            return Shared(place, None)
+        self.outputs += [*(operand for step in steps for operand in step.operands), value_of(x)]
+        return Shared(place, steps)
+
+    def rebuilt(self, outputs: Iterator[Value], given: Sequence[Any]) -> list[Any]:
+        """The results. `given` has the arguments and captured arrays, with their new values."""
+        sources = [*given, *(slot.array(next(outputs)) for slot in self._inner)]
+
+        def shared(slot: Shared) -> Array:
+            source = sources[slot.place]
+            source = sources[slot.place] = source if type(source) is Array else as_array(source)
+            if slot.steps is None:
+                return source
+            view = _followed(source, [step.with_operands(outputs) for step in slot.steps])
+            value = next(outputs)
+            if isinstance(view._value, View) and current_builder() is None:
+                view._value.remember(value)
+            return view
+
+        return [
+            x.array(next(outputs)) if type(x) is Fresh else shared(x) if type(x) is Shared else x
+            for x in self.leaves
+        ]

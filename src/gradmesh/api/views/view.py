@@ -1,0 +1,193 @@
+"""What a view holds in place of a value.
+
+Values are immutable, so a view keeps none: it follows its steps from the cell's present value. A
+write makes the cell's next value, and the compiler, derivatives and partitioning never see a view.
+"""
+
+import functools
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from gradmesh.api.ownership import is_private
+from gradmesh.api.views.steps import Regroup, Step, Strides, merged, row_major
+from gradmesh.ir import ArrayType, Builder, Constant, NDArray, Value, current_builder
+from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+
+
+class Cell(Protocol):
+    """The array that holds the elements."""
+
+    _value: Value
+    _scope: Any
+
+    def _is_own(self) -> bool: ...
+    def _read(self) -> Value: ...
+    def _write(self, value: Value) -> None: ...
+
+
+# What eager views have read, where reading again would copy or communicate. An entry goes with
+# the cell's value or with the view, so it never keeps old memory.
+_results: WeakKeyDictionary[Value, WeakKeyDictionary[View, Value]] = WeakKeyDictionary()
+
+
+class View(Value):
+    """Part of a cell.
+
+    Attributes:
+        cell_strides: The cell's own strides, unless they are row-major.
+        runs_on_host: Whether NumPy can follow all the steps.
+    """
+
+    __slots__ = ("__weakref__", "_traced", "cell", "cell_strides", "runs_on_host", "steps")
+
+    def __init__(
+        self,
+        type: ArrayType,
+        cell: Cell,
+        steps: tuple[Step, ...],
+        runs_on_host: bool,
+        cell_strides: Strides | None = None,
+    ) -> None:
+        self.type = type
+        self.cell = cell
+        self.steps = steps
+        self.runs_on_host = runs_on_host
+        self.cell_strides = cell_strides
+        # The builder in which it was made, and the cell's value and its own when last read there.
+        self._traced: tuple[Builder, Value, Value] | None = None
+
+    @property
+    def is_writable(self) -> bool:
+        return all(step.is_writable for step in self.steps)
+
+    @property
+    def strides(self) -> Strides:
+        strides = self.cell_strides or row_major(self.cell._value.shape)
+        for step in self.steps:
+            strides = step.plain().strides(strides)
+        return strides
+
+    @property
+    def is_row_major(self) -> bool:
+        """Whether NumPy would call it C-contiguous."""
+        pairs = zip(self.shape, self.strides, row_major(self.shape), strict=True)
+        return all(own == dense for length, own, dense in pairs if length != 1)
+
+    def followed_by(self, step: Step) -> View:
+        steps = merged([*self.steps, step])
+        on_host = all(own.runs_on_host for own in steps)
+        return View(step.infer(self.type), self.cell, steps, on_host, self.cell_strides)
+
+    def on_host(self, whole: NDArray) -> NDArray:
+        for step in self.steps:
+            whole = step.on_host(whole)
+        return whole
+
+    def _replayed(self, source: Value) -> Value:
+        for step in merged(self.steps):
+            source = step.read(source)
+        return source
+
+    def begin(self) -> None:
+        """Read it where it is made, if that may communicate: a loop then does not do so each trip,
+        and one process of a job can print it."""
+        source, builder = self.cell._read(), current_builder()
+        if builder is not None:
+            self._traced = builder, source, self.read()
+        elif not isinstance(source, Constant) or not source.layout.mesh.is_local:
+            self.read()
+
+    def read(self) -> Value:
+        source, builder = self.cell._read(), current_builder()
+        if builder is None and self.runs_on_host and type(source) is Constant:
+            layout = source.layout
+            if not layout.mesh.dims:
+                whole = source.whole()
+                if whole.flags.c_contiguous or Regroup not in map(type, self.steps):
+                    return Constant(self.type, layout, self.on_host(whole))
+        if self._traced and self._traced[1] is source and _is_within(builder, self._traced[0]):
+            return self._traced[2]
+        if type(source) is Constant and (found := _results.get(source, _NONE).get(self)):
+            return found
+        value = self._replayed(source)
+        if builder is None:
+            self.remember(value)
+        elif self._traced and self._traced[0] is builder:
+            self._traced = builder, source, value
+        return value
+
+    def remember(self, value: Value) -> None:
+        """Keep what it holds until the cell's next write."""
+        source = self.cell._value
+        if isinstance(source, Constant) and isinstance(value, Constant) and value is not source:
+            _results.setdefault(source, WeakKeyDictionary())[self] = value
+
+    def write(self, part: Value) -> None:
+        require_writable(self)
+        is_small = self.type.size < self.cell._value.type.size
+        in_place = is_small and self.runs_on_host and can_write_in_place(self.cell)
+        if in_place and write_in_place(self.cell, self.steps, part):
+            return
+        old, steps = self.cell._read(), merged(self.steps)
+
+        def before(count: int) -> Value:
+            return functools.reduce(lambda x, step: step.read(x), steps[:count], old)
+
+        for count, step in reversed(list(enumerate(steps))):
+            part = step.write(functools.partial(before, count), part)
+        self.cell._write(LayoutLike(optional=True)(part, old))
+
+
+_NONE: WeakKeyDictionary[View, Value] = WeakKeyDictionary()
+
+
+def _is_within(builder: Builder | None, outer: Builder) -> bool:
+    while builder is not None and builder is not outer:
+        builder = builder.parent
+    return builder is outer
+
+
+def require_writable(view: View) -> None:
+    if not view.is_writable:
+        raise ValueError(
+            "assignment destination is read-only: it is a broadcast, a diagonal or a sliding "
+            "window; write to a copy()"
+        )
+
+
+def forget_reads(cell: Cell) -> None:
+    """Before a write, so that what views have read does not hold on to the cell's memory."""
+    if _results and type(cell._value) is Constant:
+        _results.pop(cell._value, None)
+
+
+def can_write_in_place(cell: Cell) -> bool:
+    """Whether the write is eager, and nothing else can see the cell's memory."""
+    if current_builder() is not None or not cell._is_own():
+        return False
+    forget_reads(cell)
+    return is_private(cell)
+
+
+def write_in_place(cell: Cell, steps: tuple[Step, ...], part: Value, key: Any = ...) -> bool:
+    """Write at the cost of what changes, if both arrays are in this process's memory."""
+    old = cell._value
+    if not isinstance(old, Constant) or not isinstance(part, Constant):
+        return False
+    mesh, other = old.layout.mesh, part.layout.mesh
+    if (mesh.dims and not (mesh.is_local and mesh.backend == "native")) or (
+        other.dims and other != mesh
+    ):
+        return False
+    place = whole = old.whole()
+    for step in steps:
+        place = step.on_host(place)
+    new = part.whole()
+    if new.ndim and type(place[key]) is not np.ndarray:
+        # NumPy's versions differ on a sequence of one element in place of a scalar.
+        return False
+    place[key] = new
+    cell._value = Constant(old.type, old.layout, whole)
+    return True
