@@ -56,6 +56,7 @@ from gradmesh.api.standard.manipulation import *
 from gradmesh.api.standard.products import *
 from gradmesh.api.standard.searching import *
 from gradmesh.api.standard.statistics import *
+from gradmesh.api.standard.top_k import top_k as top_k
 from gradmesh.backends.plan_cache import stats as stats
 from gradmesh.errors import (
     CheckpointError as CheckpointError,
@@ -72,7 +73,7 @@ from gradmesh.layout.job import process_count as process_count, process_index as
 from gradmesh.runtime import processes as _processes
 
 # Files and datasets would add a sixth to the time of the import.
-lazy from gradmesh import data as data
+lazy from gradmesh import data as data, nn as nn, optimizers as optimizers
 lazy from gradmesh.storage import load as load, save as save
 
 # isort: split

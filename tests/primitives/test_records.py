@@ -14,8 +14,8 @@ from gradmesh.backends.eager.by_device import ReferenceExecutable
 from gradmesh.backends.lowered import Lowered
 from gradmesh.ir import ArrayType, Constant, Primitive, bind, trace
 
-for module in pkgutil.iter_modules(primitives.__path__):
-    importlib.import_module(f"{primitives.__name__}.{module.name}")
+for module in pkgutil.walk_packages(primitives.__path__, f"{primitives.__name__}."):
+    importlib.import_module(module.name)
 
 
 def records(cls=Primitive):

@@ -39,9 +39,9 @@ Batched = Sequence[Lane | Value] | None
 class Factors:
     """How an operation may be split, in the manner of einsum.
 
-    Axes with the same factor are split alike. A factor that no result has is reduced: splitting
-    it leaves each device a partial result, to be combined by `reduction`. Splitting a factor in
-    `shifted` makes neighbours exchange data.
+    Axes with the same factor are split alike. A factor that a result lacks is reduced in it:
+    splitting it leaves each device a partial result, to be combined by `reduction`. Splitting a
+    factor in `shifted` makes neighbours exchange data.
     """
 
     operands: Sequence[Labels]
@@ -109,6 +109,8 @@ class Primitive:
     passes_masks: ClassVar[bool] = False
     # Its first operand is a table, of which its second names the few elements to read.
     reads_table: ClassVar[bool] = False
+    # It widens operands of 16 bits itself, so they may reach it as they are stored.
+    reads_halves: ClassVar[bool] = False
     # NumPy's work on each byte, against an addition's. At 0, eager code does not divide it.
     eager_work: ClassVar[int] = 0
     # It has a meaning only on shards, and so none in NumPy.
@@ -162,6 +164,10 @@ class Primitive:
     def rewrite(self, *operands: Any, **_: Any) -> Value | None:
         """A simpler way to the same bits, if the operands' definitions allow one."""
         return None
+
+    def arithmetic(self, *types: Any, **_: Any) -> int:
+        """Its multiplications, if machine code is so much faster that eager code should compile."""
+        return 0
 
     def is_view(self, *types: Any, **_: Any) -> bool:
         """Whether `evaluate` takes no time, since it gives a view."""

@@ -33,6 +33,12 @@ class OwnRules(Primitive):
         their cotangents to those of the `given` operands."""
         raise TraceError(f"{self.name} has no reverse derivative")
 
+    def pullback(
+        self, operands: Values, results: Values, given: Sequence[int]
+    ) -> Callable[[Tangents], Tangents] | None:
+        """The function of `pull`, if it needs no more than results that are already known."""
+        return None
+
 
 @dataclass(frozen=True)
 class Checkpoint(Switch):

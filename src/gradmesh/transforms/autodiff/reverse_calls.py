@@ -92,7 +92,8 @@ def reverse_custom(op: Custom, use: Use, linearize: Linearize) -> Reversed:
 
 
 def reverse_own(op: OwnRules, use: Use) -> Reversed:
-    results, backward = op.pull(use.operands, use.given)
+    ready = use.known and op.pullback(use.operands, use.known, use.given)
+    results, backward = (use.known or (), ready) if ready else op.pull(use.operands, use.given)
 
     def pullback(cotangents: Tangents, running: Tangents) -> Tangents:
         return summed(running, backward(spread(len(results), use.active, cotangents)))

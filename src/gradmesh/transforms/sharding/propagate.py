@@ -293,10 +293,11 @@ def _apply(
                 pending.update(name for name in operands[position].pending if name not in used)
         for position in additive:
             wanted[position] = wanted[position].with_pending(tuple(pending))
-    results = [
-        Placement(_axes(labels, assignment), tuple(sorted(pending)), factors.reduction, placed)
-        for labels in factors.results
-    ]
+    results = []
+    for labels in factors.results:
+        own = pending.union(*(dims for label, dims in assignment.items() if label not in labels))
+        axes = _axes(labels, assignment)
+        results.append(Placement(axes, tuple(sorted(own)), factors.reduction, placed))
     return Step(equation, wanted, results, factors=factors)
 
 

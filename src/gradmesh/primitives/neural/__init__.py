@@ -1,0 +1,1 @@
+"""The operations of neural networks that would be slow or large as compositions."""
