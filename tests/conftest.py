@@ -5,6 +5,10 @@ import signal
 
 import pytest
 
+# Mirrors of the model hub advise a timeout of decades, which its client cannot wait for.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):

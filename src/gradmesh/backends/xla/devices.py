@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from gradmesh.backends.xla import job
 from gradmesh.errors import Error, LayoutError
@@ -59,7 +59,8 @@ class Grid:
     def sharding(self, layout: Layout) -> Sharding:
         if self.is_spread:
             return NamedSharding(self.mesh, self.spec(layout))
-        return SingleDeviceSharding(self.devices[0])
+        single: Sharding = make_single_device_sharding(self.devices[0])
+        return single
 
 
 grid_of = functools.lru_cache(maxsize=256)(Grid)
