@@ -30,6 +30,14 @@ def outcome(lines, devices, wrap):
     return found
 
 
+def sensitivities(lines, devices, expected):
+    """How far each array moves if the inputs change in their last bits."""
+    noise = "np.random.default_rng(1).integers(-2, 3, {0}.shape) * np.finfo({0}.dtype).eps"
+    nudges = [f"{name} *= 1 + {noise.format(name)}" for name in "abc"]
+    nudged = outcome([*lines, *nudges], devices, lambda f: f)
+    return [np.abs(x - y).max() for x, y in zip(nudged, expected, strict=True)]
+
+
 def difference(lines, devices):
     expected = outcome(lines, devices, lambda f: f)
     try:
@@ -44,6 +52,10 @@ def difference(lines, devices):
             # Each output has its own scale, but cancelling leaves the rounding of larger ones.
             residue = 32 * np.finfo(got.dtype).eps * max(np.abs(x).max() for x in expected)
             wrong &= ~(np.abs(got - wanted) <= tolerance * np.abs(wanted).max() + residue)
+            # A sine of a large value magnifies rounding, in eager code as much as in compiled.
+            if wrong.any():
+                moved = sensitivities(lines, devices, expected)[number]
+                wrong &= ~(np.abs(got - wanted) <= 8 * moved)
         if wrong.any():
             return f"array {number} differs in {wrong.sum()} of {wrong.size} elements"
     return None
