@@ -9,6 +9,9 @@ import pytest
 if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:
     os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 
+# Open MPI's launcher refuses root, which is the only user of many containers.
+os.environ |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):

@@ -89,5 +89,4 @@ __version__ = "0.1.0"
 for _module in (fft, linalg, random, testing, tree):
     _sys.modules[f"{__name__}.{_module.__name__.rpartition('.')[2]}"] = _module
 
-# At import, so that a process that ends early is missed by the others at once.
-_processes.join()
+_processes.prepare()

@@ -114,6 +114,7 @@ def test_on_threads(check):
 
 def check_in_turn():
     """A failure stays for good in a job, so all processes wipe it together between the checks."""
+    gm.process_count()
     link = processes.link
     for check, *arguments in CHECKS:
         check(*arguments)
@@ -256,6 +257,7 @@ def test_ctrl_c_ends_a_run():
 
 
 def check_shared_memory():
+    assert gm.process_count() == 2
     with open("/proc/self/maps") as maps:
         assert all("(deleted)" in line for line in maps if "/dev/shm/mpich" in line)
 
@@ -268,7 +270,9 @@ def test_a_running_job_has_no_file_in_shared_memory_that_a_crash_could_leave():
 
 def test_a_job_without_mpi_says_what_to_install(tmp_path):
     script = tmp_path / "script.py"
-    script.write_text("import sys\nsys.modules['mpi4py'] = None\nimport gradmesh")
+    script.write_text(
+        "import sys\nsys.modules['mpi4py'] = None\nimport gradmesh\ngradmesh.process_index()"
+    )
     with launch(script) as job:
         assert 'pip install "gradmesh[mpi]"' in job.communicate(timeout=60)[0]
     assert job.returncode != 0

@@ -11,14 +11,36 @@ import sysconfig
 from importlib.util import find_spec
 
 from gradmesh.cli.arguments import at_least
-from gradmesh.runtime.processes import launcher_environment
+from gradmesh.layout.launcher import MEMBER, SWITCH
 
 _HOST = re.compile(r"\w[\w.@-]*(:\d+)?")
+RESTARTS = "GRADMESH_RESTARTS"
+# Open MPI reads other characters as patterns, and sets its own variables itself.
+_FORWARDED = re.compile(r"(?!OMPI_|PMIX_|PRTE_|HOSTNAME$)\w+", re.ASCII)
 
 
 def find_mpiexec() -> str | None:
     """The launcher that was installed with this Python comes first, since its MPI does too."""
     return shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+
+
+def is_open_mpi(mpiexec: str) -> bool:
+    version = subprocess.run([mpiexec, "--version"], capture_output=True, text=True).stdout
+    return "Open MPI" in version or "OpenRTE" in version
+
+
+def _environment(options: argparse.Namespace) -> dict[str, str]:
+    own = {name: value for name, value in os.environ.items() if name != MEMBER}
+    # A process cannot see that one on another host has exited, so that one must say so.
+    return ({SWITCH: "on"} if options.hosts else {}) | own | {RESTARTS: "0"}
+
+
+def _as_mpich(options: argparse.Namespace) -> list[str]:
+    """Open MPI would bind each process, count slots, and keep variables from other hosts."""
+    placement = "node" if options.hosts and ":" not in options.hosts else "slot"
+    words = ["--bind-to", "none", "--map-by", f"{placement}:OVERSUBSCRIBE"]
+    names = filter(_FORWARDED.fullmatch, _environment(options)) if options.hosts else ()
+    return [*words, *(word for name in names for word in ("-x", name))]
 
 
 def _hosts(text: str) -> str:
@@ -40,11 +62,11 @@ def _command(options: argparse.Namespace) -> list[str]:
             "gradmesh run: mpiexec would take the argument ':' as the start of another program"
         )
     hosts = ["-host", options.hosts] if options.hosts else []
-    return [mpiexec, "-n", str(options.n), *hosts, *program]
+    flags = _as_mpich(options) if is_open_mpi(mpiexec) else []
+    return [mpiexec, "-n", str(options.n), *hosts, *flags, *program]
 
 
-def _attempt(command: list[str], number: int, stops: list[int]) -> int:
-    environment = launcher_environment() | {"GRADMESH_RESTARTS": str(number)}
+def _attempt(command: list[str], environment: dict[str, str], stops: list[int]) -> int:
     with subprocess.Popen(command, env=environment) as job:
 
         def stop(signal_number: int, _: object) -> None:
@@ -60,7 +82,7 @@ def _attempt(command: list[str], number: int, stops: list[int]) -> int:
 def run(options: argparse.Namespace) -> int:
     command, stops = _command(options), list[int]()
     for number in range(options.max_restarts + 1):
-        status = _attempt(command, number, stops)
+        status = _attempt(command, _environment(options) | {RESTARTS: str(number)}, stops)
         if stops or not status:
             return 128 + stops[0] if stops else 0
         is_last = number == options.max_restarts

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from gradmesh.errors import LayoutError
-from gradmesh.layout.job import process_count, process_index
+from gradmesh.layout.job import joined
 
 BACKENDS = ("native", "xla")
 DEFAULT_TIMEOUT = 300
@@ -80,13 +80,14 @@ class Mesh:
     def _local_share(self) -> tuple[int, ...]:
         if not self.dims:
             return (0,)
-        share, left_over = divmod(self.size, process_count())
+        job = joined(self.timeout)
+        share, left_over = divmod(self.size, job.size)
         if left_over:
             raise LayoutError(
-                f"a mesh of {self.size} devices cannot be shared equally by {process_count()} "
+                f"a mesh of {self.size} devices cannot be shared equally by {job.size} "
                 "processes; make its size a multiple of gm.process_count()"
             )
-        return tuple(range(process_index() * share, (process_index() + 1) * share))
+        return tuple(range(job.rank * share, (job.rank + 1) * share))
 
     def _physical(self, devices: Sequence[int]) -> tuple[int, ...]:
         if len(devices) != self.size:

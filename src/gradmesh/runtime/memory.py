@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from gradmesh.ir import DType, NDArray, Shape
+from gradmesh.layout.machine import control_groups
 
 # Touching new pages costs more than most kernels, so blocks from this size are used again.
 POOLED_BYTES = 1 << 18
@@ -93,20 +94,13 @@ def _fields(path: Path) -> dict[str, int]:
 def _room_in_groups() -> float:
     """What the control groups around this process still allow. File cache can be given up."""
     room = math.inf
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controller, path = line.split(":", 2)
-        if controller in ("", "memory"):
-            root = Path("/sys/fs/cgroup", controller)
-            limit, usage = (
-                ("limit_in_bytes", "usage_in_bytes") if controller else ("max", "current")
-            )
-            for group in (Path(path), *Path(path).parents):
-                folder = root / group.relative_to("/")
-                with contextlib.suppress(OSError, ValueError):
-                    most, used = (int((folder / f"memory.{x}").read_text()) for x in (limit, usage))
-                    stat = _fields(folder / "memory.stat")
-                    cached = stat.get("inactive_file", 0) + stat.get("active_file", 0)
-                    room = min(room, most - used + cached)
+    for folder, version in control_groups("memory"):
+        names = ("limit_in_bytes", "usage_in_bytes") if version == 1 else ("max", "current")
+        with contextlib.suppress(OSError, ValueError):
+            most, used = (int((folder / f"memory.{name}").read_text()) for name in names)
+            stat = _fields(folder / "memory.stat")
+            cached = stat.get("inactive_file", 0) + stat.get("active_file", 0)
+            room = min(room, most - used + cached)
     return room
 
 

@@ -63,6 +63,7 @@ class Link:
         self.boxes: dict[str, SimpleQueue[Message]] = {}
         self.board: Board = {}
         self.unclaimed: set[Parcel] = set()
+        self.is_closed = False
         self._mpi = mpi
         self._tags = [itertools.cycle(_TAGS) for _ in range(self.size)]
         self._sending: deque[Any] = deque()
@@ -160,10 +161,6 @@ class Link:
     def in_flight(self, requests: list[Any]) -> bool:
         return not self._mpi.Request.Testall(requests)
 
-    def abort(self, status: int) -> None:
-        # On any other communicator MPICH first tells its members, and waits for a stalled one.
-        self._mpi.COMM_WORLD.Abort(status)
-
     def close(self, seconds: float) -> bool:
         """Finish every transfer, as MPI needs before it ends. Returns whether that was in time."""
         for parcel in list(self.unclaimed):
@@ -172,6 +169,7 @@ class Link:
             return False
         # No thread may poll from here on.
         self._lock.acquire()
+        self.is_closed = True
         return True
 
 

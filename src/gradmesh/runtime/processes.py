@@ -4,6 +4,7 @@ import atexit
 import math
 import os
 import re
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -12,61 +13,40 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from gradmesh.errors import Error
-from gradmesh.layout import job
+from gradmesh.layout import job, launcher
+from gradmesh.layout.mesh import DEFAULT_TIMEOUT
 from gradmesh.runtime import blas
 from gradmesh.runtime.mpi_link import Link
+lazy from gradmesh.runtime import joining
 
-# Where MPICH, Open MPI and srun put the number of processes that they started.
-_COUNTS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-# Programs that a process starts inherit those variables, but are not part of the job.
-_MEMBER = "GRADMESH_JOB_MEMBER"
 # After a failure, the others get this long to report it themselves.
 GRACE_SECONDS = 1.0
 
 link: Link | None = None
 
 
-def launcher_environment() -> dict[str, str]:
-    """The environment in which to start a new job."""
-    return {name: value for name, value in os.environ.items() if name != _MEMBER}
+def prepare() -> None:
+    """At import: get ready to join later, and to end a job that would wait for this process."""
+    job.connect = _connect
+    if not isinstance(launcher.detect(), str):
+        os.environ[launcher.MEMBER] = str(os.getpid())
+        _report_uncaught()
+        atexit.register(_leave_unjoined)
+        os.register_at_fork(after_in_child=_forget)
 
 
-def join() -> None:
-    """Connect to the other processes, if a launcher started several."""
+def _connect(timeout: float) -> job.Job:
     global link
-    count = next((int(os.environ[name]) for name in _COUNTS if name in os.environ), 1)
-    if count == 1 or _MEMBER in os.environ:
-        return
-    os.environ[_MEMBER] = "1"
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise Error(
-            f'a job of {count} processes needs MPI; install it with pip install "gradmesh[mpi]" '
-            f"({error})"
-        ) from None
-    if MPI.COMM_WORLD.Get_size() != count:
-        raise Error(
-            f"the launcher started {count} processes, but MPI sees {MPI.COMM_WORLD.Get_size()}; "
-            f"use the launcher of {MPI.get_vendor()[0]}, or tell srun its interface with --mpi="
-        )
-    if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
-        raise Error("gradmesh needs an MPI library with MPI_THREAD_MULTIPLE")
-    link = Link(MPI)
-    job.current = job.Job(link.rank, link.size, _neighbours(MPI))
+    if isinstance(found := launcher.detect(), str):
+        return job.Job()
+    with joining.watched(found, max(timeout, DEFAULT_TIMEOUT)):
+        mpi = joining.start_mpi(found.number(found.size))
+        link = Link(mpi)
+        job.current = joining.survey(mpi, link.world)
     _unlink_shared_memory()
     blas.limit(job.core_count())
-    _report_uncaught(link)
     atexit.register(leave)
-    os.register_at_fork(after_in_child=_forget)
-
-
-def _neighbours(mpi: Any) -> int:
-    host = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
-    own, firsts = min(job.allowed_cores()), memoryview(bytearray(8 * host.Get_size())).cast("q")
-    host.Allgather(memoryview(own.to_bytes(8, sys.byteorder)).cast("q"), firsts)
-    host.Free()
-    return firsts.tolist().count(own)
+    return job.current
 
 
 def _unlink_shared_memory() -> None:
@@ -95,12 +75,18 @@ def describe(error: BaseException, where: str) -> dict[str, Any]:
     return {"kind": type(error).__name__, "text": text, "where": where, "missing": missing}
 
 
-def _abort(link: Link, status: int) -> NoReturn:
+def _abort(status: int) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     # The launcher drops output that it has not yet passed on.
     time.sleep(0.1)
-    link.abort(status)
+    if mpi := joining.running_mpi():
+        # On any other communicator MPICH first tells its members, and waits for a stalled one.
+        mpi.COMM_WORLD.Abort(status)
+    else:
+        # MPICH's launcher ends the job for a signal, but not for the status of a process that
+        # never started MPI.
+        os.kill(os.getpid(), signal.SIGKILL)
     os._exit(status)
 
 
@@ -120,28 +106,44 @@ def _all_left(link: Link, seconds: float) -> bool:
     return True
 
 
-def _report_uncaught(own: Link) -> None:
+def _report_uncaught() -> None:
     report = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if link is None:
+        found, status = launcher.detect(), 130 if issubclass(kind, KeyboardInterrupt) else 1
+        if isinstance(found, str):
             report(kind, error, trace)
             return
-        print(f"gradmesh: process {own.rank} of {own.size} failed:", file=sys.stderr)
+        rank, size = link.rank if link else found.number(found.rank), found.number(found.size)
+        print(f"gradmesh: process {rank} of {size} failed:", file=sys.stderr)
         report(kind, error, trace)
         sys.stdout.flush()
-        fail(error)
-        _all_left(own, GRACE_SECONDS / 2)
-        _abort(own, 130 if issubclass(kind, KeyboardInterrupt) else 1)
+        if link:
+            fail(error)
+            _all_left(link, GRACE_SECONDS / 2)
+            _abort(status)
+        if joining.running_mpi() or (found.host_size in os.environ and found.spans_hosts):
+            # Processes that wait to join would not see this one exit.
+            _abort(status)
 
     sys.excepthook = hook
 
 
+def _leave_unjoined() -> None:
+    if job.current is not None or isinstance(launcher.detect(), str):
+        return
+    if mpi := joining.running_mpi():
+        joining.announce_absence(mpi)
+    elif os.environ.get(launcher.SWITCH) == "on" and "mpi4py.MPI" not in sys.modules:
+        job.joined()
+        leave()
+
+
 def leave() -> None:
-    if link is None or sys.modules["mpi4py.MPI"].Is_finalized():
+    if link is None or link.is_closed or not joining.running_mpi():
         return
     sys.stdout.flush()
     if not (_all_left(link, GRACE_SECONDS) and link.close(10 * GRACE_SECONDS)):
         cause = link.board.get("failure", (0, {"kind": "a transfer", "text": "never ended"}))[1]
         print(f"gradmesh: ending the job after {cause['kind']}: {cause['text']}", file=sys.stderr)
-        _abort(link, 1)
+        _abort(1)

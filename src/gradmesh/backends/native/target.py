@@ -8,6 +8,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from gradmesh.ir import DType
+from gradmesh.layout.job import common_target
 
 # What `GRADMESH_TARGET` may name: LLVM's processor, the features it implies, and its vector bytes.
 NAMED = {
@@ -41,7 +42,7 @@ class Target(NamedTuple):
 
 
 def current_target() -> Target:
-    return _target(os.environ.get("GRADMESH_TARGET", ""))
+    return _target(common_target() or os.environ.get("GRADMESH_TARGET", ""))
 
 
 def _cache_sizes() -> list[int]:
