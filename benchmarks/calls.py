@@ -1,5 +1,6 @@
 """One call of each array function, as text that runs on any array namespace."""
 
+import functools
 import math
 from types import SimpleNamespace
 
@@ -12,7 +13,8 @@ def each(names, call):
 
 
 # x and y are matrices in (0.1, 0.9), i and j hold integers, p and q booleans, z complex numbers,
-# v is a vector, r holds row numbers, s is short and sorted, and m is a batch of small matrices.
+# v, w and k are x, y and i as vectors, r holds row numbers, s is short and sorted, and m is a batch
+# of small matrices.
 CALLS = {
     **each(
         "abs acos asin asinh atan atanh ceil conj cos cosh erf exp expm1 floor isfinite isinf "
@@ -84,12 +86,128 @@ CALLS = {
     "unstack": "xp.unstack(m, axis=2)",
     "where": "xp.where(p, x, y)",
 }
-EAGER_ONLY = ("nonzero", "unique_")
+# NumPy's functions beyond the array API.
+CALLS |= {
+    **each(
+        "cbrt deg2rad exp2 fabs frexp modf rad2deg rint spacing sinc nan_to_num isneginf isposinf "
+        "array copy asanyarray asarray_chkfinite ascontiguousarray asfortranarray require "
+        "atleast_1d atleast_2d atleast_3d fliplr flipud rot90 ravel diagonal trace cumsum ptp "
+        "minmax median nanmedian nanmax nanmin nanmean nanstd nanvar nansum nanprod nanargmax "
+        "nanargmin nancumsum average ediff1d gradient trapezoid histogram histogram_bin_edges "
+        "sort_complex tril_indices_from triu_indices_from",
+        "xp.@(x)",
+    ),
+    **each(
+        "divmod float_power fmax fmin fmod heaviside logaddexp2 isclose allclose array_equal "
+        "array_equiv vdot append",
+        "xp.@(x, y)",
+    ),
+    **each("gcd lcm union1d intersect1d setdiff1d setxor1d", "xp.@(i, j)"),
+    **each("angle iscomplex isreal real_if_close", "xp.@(z)"),
+    **each("cumprod nancumprod", "xp.@(x + 0.5, axis=1)"),
+    **each("hstack vstack dstack column_stack", "xp.@([x, y])"),
+    **each("split array_split hsplit vsplit", "xp.@(x, [3, 7])"),
+    **each("argwhere flatnonzero packbits", "xp.@(p)"),
+    **each("quantile nanquantile percentile nanpercentile", "xp.@(x, 0.3, axis=1)"),
+    **each("partition argpartition", "xp.@(x, 5)[:, 5]"),
+    **each("convolve correlate", "xp.@(v, s[:9], 'same')"),
+    **each("cov corrcoef", "xp.@(x.reshape(10, -1))"),
+    **each("polyadd polysub", "xp.@(v, s)"),
+    **each("polyder polyint trim_zeros", "xp.@(v)"),
+    **each("bartlett blackman hamming hanning", "xp.@(x.size)"),
+    **each("identity tri diag_indices tril_indices triu_indices", "xp.@(x.shape[0])"),
+    **each("diag diagflat", "xp.@(x[0], 1)"),
+    **each("logspace geomspace", "xp.@(1, 2, x.size)"),
+    **each("mgrid ogrid", "xp.@[:x.shape[0], :x.shape[1]]"),
+    **each("r_ c_", "xp.@[v, w]"),
+    **each("bitwise_count unique", "xp.@(i)"),
+    **each("putmask place", "changed(xp.@, x, p, s)"),
+    "apply_along_axis": "xp.apply_along_axis(xp.cumsum, 1, x)",
+    "apply_over_axes": "xp.apply_over_axes(xp.sum, m, (1, 2))",
+    "bincount": "xp.bincount(k, v, minlength=20)",
+    "block": "xp.block([[x, y], [y, x]])",
+    "choose": "xp.choose(i % 3, [x, y, -x])",
+    "compress": "xp.compress(p[:, 0], x, axis=0)",
+    "copyto": "changed(xp.copyto, x, y, 'same_kind', p)",
+    "cross": "xp.cross(x[:, :3 * (x.shape[1] // 3)].reshape(-1, 3), s[:3])",
+    "delete": "xp.delete(x, 3, axis=0)",
+    "diag_indices_from": "xp.diag_indices_from(m[0])",
+    "digitize": "xp.digitize(x, s)",
+    "dot": "xp.dot(x, y[0])",
+    "dsplit": "xp.dsplit(m, [2])",
+    "extract": "xp.extract(p, x)",
+    "fill_diagonal": "changed(xp.fill_diagonal, x, s)",
+    "fromfunction": "xp.fromfunction(lambda a, b: a * b, x.shape)",
+    "histogram2d": "xp.histogram2d(v, w)",
+    "histogramdd": "xp.histogramdd(x.reshape(-1, 2), 5)",
+    "indices": "xp.indices(x.shape)",
+    "inner": "xp.inner(x, y[:8])",
+    "insert": "xp.insert(x, 3, y[0], axis=0)",
+    "interp": "xp.interp(x, s, s * s)",
+    "ix_": "xp.ix_(r, r)",
+    "kaiser": "xp.kaiser(x.size, 5.0)",
+    "kron": "xp.kron(x, y[:2, :2])",
+    "ldexp": "xp.ldexp(x, i)",
+    "lexsort": "xp.lexsort((x, i))",
+    "mask_indices": "xp.mask_indices(x.shape[0], xp.triu)",
+    "matvec": "xp.matvec(m, m[:, 0])",
+    "outer": "xp.outer(x[:, 0], y[0])",
+    "piecewise": "xp.piecewise(x, [p], [xp.sin, 2.0])",
+    "poly": "xp.poly(s[:8])",
+    "polydiv": "xp.polydiv(s[:8], s[8:11])",
+    "polyfit": "xp.polyfit(v, w, 2)",
+    "polymul": "xp.polymul(v, s[:9])",
+    "polyval": "xp.polyval(s[:6], x)",
+    "put": "changed(xp.put, x, r, s)",
+    "put_along_axis": "changed(xp.put_along_axis, x, j[:, :1], y[:, :1], 1)",
+    "ravel_multi_index": "xp.ravel_multi_index((i, j), (20, 20))",
+    "resize": "xp.resize(x[0], (x.shape[1], x.shape[0]))",
+    "rollaxis": "xp.rollaxis(m, 2)",
+    "roots": "xp.sort(xp.abs(xp.roots(s[:4])))",
+    "select": "xp.select([p, q], [x, y], 1.0)",
+    "swapaxes": "xp.swapaxes(m, 1, 2)",
+    "top_k": "xp.top_k(x, 5)",
+    "unpackbits": "xp.unpackbits(k[:k.size // 8].astype(xp.uint8))",
+    "unravel_index": "xp.unravel_index(i, (4, 5))",
+    "unwrap": "xp.unwrap(9 * x)",
+    "vander": "xp.vander(v[:v.size // 5], 5)",
+    "vecmat": "xp.vecmat(m[:, 0], m)",
+    "vectorize": "xp.vectorize(lambda a, b: a * b + 1)(x[0], 2.0)",
+}
+# The shapes or dtypes of their results depend on the data.
+EAGER_ONLY = {
+    "argwhere", "compress", "extract", "flatnonzero", "intersect1d", "nonzero", "piecewise",
+    "polydiv", "polymul", "real_if_close", "roots", "setdiff1d", "setxor1d", "trim_zeros",
+    "union1d", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values",
+}  # fmt: skip
+
+
+def changed(function, x, *args):
+    """What a function that works in place leaves in a copy."""
+    function(x := x.copy(), *args)
+    return x
+
+
+def call(name, xp, given):
+    return eval(_code(name), {"xp": xp, "changed": changed, **given})
+
+
+@functools.cache
+def _code(name):
+    return compile(CALLS[name], name, "eval")
+
+
+def used_inputs(name, hosts):
+    return {key: x for key, x in hosts.items() if key in _code(name).co_names}
 
 
 def numpy_add_at(x, indices, values):
     np.add.at(x := x.copy(), indices, values)
     return x
+
+
+def numpy_slice(x, starts, sizes):
+    return x[tuple(map(slice, starts, np.add(starts, sizes)))]
 
 
 def numpy_update(x, update, starts):
@@ -104,7 +222,7 @@ NUMPY = SimpleNamespace(
     logsumexp=scipy.special.logsumexp,
     softmax=lambda x: scipy.special.softmax(x, -1),
     add_at=numpy_add_at,
-    dynamic_slice=lambda x, starts, sizes: x[tuple(map(slice, starts, np.add(starts, sizes)))],
+    dynamic_slice=numpy_slice,
     dynamic_update_slice=numpy_update,
 )
 
@@ -116,5 +234,6 @@ def host_inputs(size, dtype, order):
     roots = x.reshape(-1, order, order)
     hosts = {"x": x, "y": y, "i": i, "j": j, "p": x < 0.5, "q": y < 0.5, "z": x + 1j * y}
     hosts |= {"r": rng.integers(rows, size=rows), "s": np.sort(x[0, :32])}
+    hosts |= {"v": x.ravel(), "w": y.ravel(), "k": i.ravel()}
     hosts["m"] = roots @ roots.mT + np.eye(order, dtype=dtype)
     return hosts

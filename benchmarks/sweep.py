@@ -12,7 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
-from calls import CALLS, EAGER_ONLY, NUMPY, host_inputs
+from calls import CALLS, EAGER_ONLY, NUMPY, call, host_inputs
 
 import gradmesh as gm
 
@@ -54,16 +54,12 @@ def ratio(own, peer, seconds):
 
 
 def measure(name, arrays, seconds):
-    code, (hosts, placed, on_jax) = compile(CALLS[name], name, "eval"), arrays
-
-    def call(xp, given):
-        return eval(code, {"xp": xp, **given})
-
-    found = [ratio(lambda: call(gm, placed), lambda: call(NUMPY, hosts), seconds)]
-    if not name.startswith(EAGER_ONLY):
+    hosts, placed, on_jax = arrays
+    found = [ratio(lambda: call(name, gm, placed), lambda: call(name, NUMPY, hosts), seconds)]
+    if name not in EAGER_ONLY:
         own, peer = (
-            gm.compile(lambda given: call(gm, given)),
-            jax.jit(lambda given: call(JAX, given)),
+            gm.compile(lambda given: call(name, gm, given)),
+            jax.jit(lambda given: call(name, JAX, given)),
         )
         own(placed), (peer := peer.lower(on_jax).compile())
         found.append(

@@ -32,6 +32,32 @@ from gradmesh.api.compile.callback import callback as callback
 from gradmesh.api.compile.compiled import compile as compile
 from gradmesh.api.control.branches import cond as cond, switch as switch
 from gradmesh.api.control.loops import scan as scan, while_loop as while_loop
+from gradmesh.api.numpy.bits import *
+from gradmesh.api.numpy.calculus import *
+from gradmesh.api.numpy.convolution import *
+from gradmesh.api.numpy.creation import *
+from gradmesh.api.numpy.diagonals import *
+from gradmesh.api.numpy.grids import *
+from gradmesh.api.numpy.histograms import *
+from gradmesh.api.numpy.joining import *
+from gradmesh.api.numpy.mapping import *
+from gradmesh.api.numpy.moments import *
+from gradmesh.api.numpy.nans import *
+from gradmesh.api.numpy.numbers import *
+from gradmesh.api.numpy.padding import *
+from gradmesh.api.numpy.polynomials import *
+from gradmesh.api.numpy.products import *
+from gradmesh.api.numpy.quantiles import *
+from gradmesh.api.numpy.queries import *
+from gradmesh.api.numpy.ranges import *
+from gradmesh.api.numpy.reductions import *
+from gradmesh.api.numpy.scalar_types import *
+from gradmesh.api.numpy.selection import *
+from gradmesh.api.numpy.sets import *
+from gradmesh.api.numpy.shapes import *
+from gradmesh.api.numpy.sorting import *
+from gradmesh.api.numpy.unchanged import *
+from gradmesh.api.numpy.universal import *
 from gradmesh.api.sharding.defaults import (
     default_layout as default_layout,
     default_mesh as default_mesh,
@@ -40,23 +66,19 @@ from gradmesh.api.sharding.pack import pack as pack, unpack as unpack
 from gradmesh.api.sharding.relayout import relayout as relayout
 from gradmesh.api.sharding.sparse import SparseArray as SparseArray
 from gradmesh.api.standard import fft as fft, linalg as linalg
-from gradmesh.api.standard.constants import *
-from gradmesh.api.standard.creation import *
 from gradmesh.api.standard.datatypes import *
 from gradmesh.api.standard.datatypes import (
     __array_api_version__ as __array_api_version__,
     __array_namespace_info__ as __array_namespace_info__,
 )
 from gradmesh.api.standard.dlpack import *
-from gradmesh.api.standard.einsum import *
-from gradmesh.api.standard.elementary import *
-from gradmesh.api.standard.elementwise import *
-from gradmesh.api.standard.indexing import *
-from gradmesh.api.standard.manipulation import *
-from gradmesh.api.standard.products import *
-from gradmesh.api.standard.searching import *
+from gradmesh.api.standard.elementary import erf as erf, sigmoid as sigmoid
+from gradmesh.api.standard.indexing import (
+    add_at as add_at,
+    dynamic_slice as dynamic_slice,
+    dynamic_update_slice as dynamic_update_slice,
+)
 from gradmesh.api.standard.statistics import *
-from gradmesh.api.standard.top_k import top_k as top_k
 from gradmesh.backends.plan_cache import stats as stats
 from gradmesh.errors import (
     CheckpointError as CheckpointError,
@@ -75,13 +97,6 @@ from gradmesh.runtime import processes as _processes
 # Files and datasets would add a sixth to the time of the import.
 lazy from gradmesh import data as data, nn as nn, optimizers as optimizers
 lazy from gradmesh.storage import load as load, save as save
-
-# isort: split
-# These come last, since NumPy's signatures extend those of the array API.
-from gradmesh.api.numpy.creation import *
-from gradmesh.api.numpy.queries import *
-from gradmesh.api.numpy.reductions import *
-from gradmesh.api.numpy.universal import *
 
 __version__ = "0.1.0"
 

@@ -216,13 +216,5 @@ class Array(Cell, Methods):
             raise TypeError("a 0-dimensional array has no length")
         return self.shape[0]
 
-    def copy(self) -> Array:
-        result = Array(self._detached(), self.weak)
-        result._is_boxed = not self._is_immutable
-        return result
-
-    def item(self) -> Any:
-        return self._number("item()")
-
     def tolist(self) -> Any:
         return self._concrete("tolist()", "return it, or use gm.callback").whole().tolist()

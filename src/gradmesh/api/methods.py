@@ -3,25 +3,32 @@
 # mypy: disable-error-code="no-any-return"
 
 import importlib
+import math
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradmesh.api import dispatch
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.standard import (
-    creation,
-    dlpack,
-    elementwise,
-    indexing,
-    manipulation,
-    products,
-    searching,
-    statistics,
+from gradmesh.api.dtypes import as_dtype
+from gradmesh.api.numpy import (
+    bits,
+    diagonals,
+    numbers,
+    orders,
+    products as numpy_products,
+    reductions,
+    selection,
+    shapes,
+    sorting,
 )
+from gradmesh.api.numpy.attributes import Flags, Flat
+from gradmesh.api.numpy.outputs import require_cast
+from gradmesh.api.numpy.ufuncs import array_ufunc
+from gradmesh.api.standard import creation, dlpack, elementwise, indexing, manipulation, products
 from gradmesh.api.standard.datatypes import API_VERSIONS
-from gradmesh.api.ufuncs import apply_ufunc
 from gradmesh.layout import Layout, Mesh
 
 Function = Callable[..., Array]
@@ -31,14 +38,19 @@ Operator = Callable[[Any, ArrayLike], Array]
 _OPERANDS = (Array, int, float, complex, np.ndarray, np.generic, list, tuple)
 
 
-def _method(function: Function) -> Function:
-    """NumPy's functions call methods with `out` and `dtype` unset."""
+def _in_place(function: Function) -> Callable[..., None]:
+    def method(self: Array, *args: Any, **options: Any) -> None:
+        self[...] = function(self, *args, **options)
 
-    def method(self: Array, *args: Any, **options: Any) -> Array:
-        given = {k: v for k, v in options.items() if v is not None or k not in ("out", "dtype")}
-        return function(self, *args, **given)
+    method.__doc__ = f"As `gm.{function.__name__}`, but in place."
+    return method
 
-    method.__doc__ = function.__doc__
+
+def _on_host(name: str) -> Callable[..., Any]:
+    def method(self: Array, *args: Any, **options: Any) -> Any:
+        return getattr(np.asarray(self), name)(*args, **options)
+
+    method.__doc__ = "As NumPy's, on the whole array."
     return method
 
 
@@ -86,6 +98,35 @@ class Methods:
     def mT(self: Any) -> Array:
         return products.matrix_transpose(self)
 
+    @property
+    def itemsize(self: Any) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def strides(self: Any) -> tuple[int, ...]:
+        """The steps in bytes that NumPy's array would have. They say nothing of the storage."""
+        steps = self._as_view().strides
+        if any(map(math.isnan, steps)):
+            raise AttributeError("this view has no strides")
+        return tuple(int(step) * self.itemsize for step in steps)
+
+    @property
+    def base(self: Any) -> Array | None:
+        """The array of which this one is a view."""
+        return None if self._cell is self else self._cell
+
+    @property
+    def flags(self: Any) -> Flags:
+        return Flags(self)
+
+    @property
+    def flat(self: Any) -> Flat:
+        return Flat(self)
+
+    @flat.setter
+    def flat(self: Any, values: ArrayLike) -> None:
+        Flat(self)[:] = values
+
     def __array_namespace__(self: Any, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:
             raise ValueError(
@@ -96,7 +137,10 @@ class Methods:
     def __array_ufunc__(
         self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any
     ) -> Any:
-        return apply_ufunc(ufunc, method, inputs, options)
+        return array_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self: Any, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return dispatch.array_function(function, types, args, options)
 
     def __dlpack__(
         self: Any,
@@ -158,7 +202,7 @@ class Methods:
         return elementwise.negative(self)
 
     def __pos__(self: Any) -> Array:
-        return self.copy()
+        return elementwise.positive(self)
 
     def __abs__(self: Any) -> Array:
         return elementwise.abs(self)
@@ -179,28 +223,71 @@ class Methods:
         """The array replicated over a mesh, unless it is there already; or in a layout."""
         return creation.asarray(self, device=device)
 
-    def reshape(self: Any, *shape: Any, order: str = "C") -> Array:
-        if order != "C":
-            raise ValueError(f"reshape goes in row-major order, got order={order!r}")
-        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self: Any, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
+        return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
     def transpose(self: Any, *axes: Any) -> Array:
-        order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None
-        return self.T if order is None else manipulation.permute_dims(self, order)
+        return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def ravel(self: Any) -> Array:
-        return manipulation.ravel(self)
+    def copy(self: Any, order: str = "C") -> Array:
+        result = Array(self._detached(), self.weak)
+        result._is_boxed = not self._is_immutable
+        return result if order == "C" else orders.in_order(result, orders.resolved(self, order))
 
-    def flatten(self: Any) -> Array:
-        return self.reshape(-1).copy()
+    def flatten(self: Any, order: str = "C") -> Array:
+        return shapes.ravel(self, order).copy()
 
-    astype, squeeze = _method(creation.astype), _method(manipulation.squeeze)
-    clip, conj, take = _method(elementwise.clip), _method(elementwise.conj), _method(indexing.take)
-    sum, prod, mean = _method(statistics.sum), _method(statistics.prod), _method(statistics.mean)
-    var, std, max = _method(statistics.var), _method(statistics.std), _method(statistics.max)
-    min, any, all = _method(statistics.min), _method(statistics.any), _method(statistics.all)
-    argmax, argmin = _method(searching.argmax), _method(searching.argmin)
-    argsort = _method(searching.argsort)
+    def astype(
+        self: Any,
+        dtype: Any,
+        order: str = "K",
+        casting: str = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+        *,
+        device: creation.Device = None,
+    ) -> Array:
+        if casting != "unsafe":
+            require_cast(self, as_dtype(dtype), casting)
+        return orders.in_order(creation.astype(self, dtype, copy=copy, device=device), order)
+
+    def view(self: Any, dtype: Any = None) -> Array:
+        """A view of the same bytes. In another dtype it is read-only."""
+        return bits.view_as(self, self.dtype if dtype is None else dtype)
+
+    def item(self: Any, *index: Any) -> Any:
+        if not index:
+            return self._number("item()")
+        key = index[0] if len(index) == 1 else index
+        return (self if isinstance(key, tuple) else self.flat)[key].item()
+
+    def fill(self: Any, value: ArrayLike) -> None:
+        self[...] = value
+
+    def compress(
+        self: Any, condition: ArrayLike, axis: int | None = None, out: Any = None
+    ) -> Array:
+        return selection.compress(condition, self, axis, out)
+
+    def put(self: Any, indices: ArrayLike, values: ArrayLike, mode: str = "raise") -> None:
+        selection.put(self, indices, values, mode)
+
+    sort, partition = _in_place(sorting.sort), _in_place(sorting.partition)
+    tobytes, tofile = _on_host("tobytes"), _on_host("tofile")
+    conj = conjugate = elementwise.conj
+    ravel, repeat, squeeze, swapaxes = shapes.ravel, shapes.repeat, shapes.squeeze, shapes.swapaxes
+    clip, round, dot = numbers.clip, numbers.round, numpy_products.dot
+    choose, nonzero, take = selection.choose, selection.nonzero, selection.take
+    diagonal, trace = diagonals.diagonal, diagonals.trace
+    argpartition, argsort, searchsorted = (
+        sorting.argpartition,
+        sorting.argsort,
+        sorting.searchsorted,
+    )
+    sum, prod, mean = reductions.sum, reductions.prod, reductions.mean
+    var, std, max, min = reductions.var, reductions.std, reductions.max, reductions.min
+    any, all, argmax, argmin = reductions.any, reductions.all, reductions.argmax, reductions.argmin
+    cumsum, cumprod = reductions.cumsum, reductions.cumprod
 
 
 for _name, _member in vars(Methods).items():

@@ -13,6 +13,8 @@ from gradmesh.api.views.steps import ReadOnly, Step
 from gradmesh.ir import INDEX, Constant, DType, Literal, Shape, Value, literal
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
+from gradmesh.primitives.arrays.movement import reshape
+from gradmesh.primitives.arrays.window import concatenate
 from gradmesh.primitives.control.calls import require
 from gradmesh.runtime import memory
 
@@ -21,10 +23,27 @@ def is_weak(x: ArrayLike) -> bool:
     return x.weak if isinstance(x, Array) else type(x) in NUMBER_DTYPES
 
 
+def holds_arrays(x: Any) -> bool:
+    """Whether it is an array, or nested sequences with one somewhere among them."""
+    if not isinstance(x, list | tuple):
+        return isinstance(x, Array)
+    # The set of types is found at the speed of NumPy's own conversion.
+    return not set(map(type, x)) <= NUMBER_DTYPES.keys() and any(map(holds_arrays, x))
+
+
+def _stacked(parts: Sequence[ArrayLike]) -> Value:
+    values = promoted(*(Array(value_of(part)) for part in parts))
+    if len({value.shape for value in values}) > 1:
+        raise ValueError(f"an array needs parts of one shape, got {[x.shape for x in values]}")
+    return concatenate([reshape(value, (1, *value.shape)) for value in values], 0)
+
+
 def value_of(x: ArrayLike) -> Value:
     """The value of an array, or a private copy of anything else."""
     if isinstance(x, Array):
         return x._read()
+    if holds_arrays(x):
+        return _stacked(x)
     host = unmasked(x)
     if host.dtype == object and hasattr(x, "toarray"):
         raise TypeError(
@@ -70,6 +89,8 @@ def _dtype_of(x: ArrayLike) -> DType:
         return x.dtype
     if (dtype := NUMBER_DTYPES.get(type(x))) is not None:
         return dtype
+    if holds_arrays(x):
+        return promote(*[(_dtype_of(part), False) for part in x])
     return as_dtype(np.asarray(x).dtype)
 
 

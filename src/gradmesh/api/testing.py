@@ -5,6 +5,16 @@ from typing import Any
 
 import numpy as np
 
+# For `import gradmesh as np`.
+lazy from numpy.testing import (
+    assert_allclose,
+    assert_almost_equal,
+    assert_array_almost_equal,
+    assert_array_equal,
+    assert_array_less,
+    assert_equal,
+)  # fmt: skip
+
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.autodiff.gradients import jvp, vjp
@@ -13,7 +23,10 @@ from gradmesh.api.standard.creation import asarray
 from gradmesh.api.standard.statistics import sum
 from gradmesh.ir import is_inexact
 
-__all__ = ["check_gradients"]
+__all__ = [
+    "assert_allclose", "assert_almost_equal", "assert_array_almost_equal", "assert_array_equal",
+    "assert_array_less", "assert_equal", "check_gradients",
+]  # fmt: skip
 
 
 def _random_like(nested: Any, rng: np.random.Generator) -> Any:

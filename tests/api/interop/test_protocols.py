@@ -59,7 +59,7 @@ def test_numpy_functions_take_arrays():
     assert_same(host, 2 * VALUES)
 
 
-@pytest.mark.parametrize("export", [np.asarray, np.from_dlpack, np.median])
+@pytest.mark.parametrize("export", [np.asarray, np.from_dlpack, np.array2string])
 def test_no_derivative_is_dropped_silently(export):
     for transform in (gm.grad, gm.compile):
         with pytest.raises(gm.TraceError):

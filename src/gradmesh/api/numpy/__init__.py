@@ -1,18 +1,44 @@
 """NumPy's functions, with NumPy's signatures, composed from those of `standard`."""
 
-from gradmesh.api import dispatch as _dispatch
-from gradmesh.api.array import Array as _Array
+import numpy as np
+
+from gradmesh.api import dispatch
 from gradmesh.api.numpy import (
-    creation as _creation,
-    queries as _queries,
-    reductions as _reductions,
-    universal as _universal,
+    bits,
+    calculus,
+    convolution,
+    creation,
+    diagonals,
+    grids,
+    histograms,
+    joining,
+    mapping,
+    moments,
+    nans,
+    numbers,
+    padding,
+    polynomials,
+    products,
+    quantiles,
+    queries,
+    ranges,
+    reductions,
+    scalar_types,
+    selection,
+    sets,
+    shapes,
+    sorting,
+    universal,
+)  # fmt: skip
+
+CHAPTERS = (
+    bits, calculus, convolution, creation, diagonals, grids, histograms, joining, mapping, moments,
+    nans, numbers, padding, polynomials, products, quantiles, queries, ranges, reductions,
+    scalar_types, selection, sets, shapes, sorting, universal,
+)  # fmt: skip
+
+for chapter in CHAPTERS:
+    dispatch.register("numpy", {name: getattr(chapter, name) for name in chapter.__all__})
+dispatch.register(
+    np.lib.stride_tricks.__name__, {"sliding_window_view": shapes.sliding_window_view}
 )
-from gradmesh.api.standard import elementwise as _elementwise, products as _products
-
-for _chapter in (_creation, _queries, _reductions, _universal):
-    _dispatch.register("numpy", {name: getattr(_chapter, name) for name in _chapter.__all__})
-_dispatch.register("numpy", {"matmul": _products.matmul, "vecdot": _products.vecdot})
-_dispatch.register("numpy", {"where": _elementwise.where})
-
-_Array.__array_function__ = lambda self, *call: _dispatch.array_function(*call)  # type: ignore[attr-defined]

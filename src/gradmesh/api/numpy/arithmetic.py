@@ -1,30 +1,21 @@
 """The universal functions that NumPy has beyond the array API, as plain functions."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.control.loops import while_loop
 from gradmesh.api.dtypes import floating
-from gradmesh.api.operands import as_array, cast, common_dtype, is_weak, value_of
+from gradmesh.api.numpy.arguments import constant, typed
+from gradmesh.api.numpy.bits import bitcast
+from gradmesh.api.operands import as_array, cast, common_dtype, is_weak
 from gradmesh.api.standard import elementary, elementwise, manipulation, statistics
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.elementwise import where
 from gradmesh.ir import BOOL, FLOAT64, DType, is_inexact
 from gradmesh.ir.types import kind
-from gradmesh.primitives.arrays.elementwise import Bitcast, StopGradient
 from gradmesh.primitives.precision import working
-
-
-def typed(x: ArrayLike, dtype: Any) -> Array:
-    return Array(cast(x, np.dtype(dtype)))
-
-
-def constant(x: ArrayLike) -> Array:
-    """The array, with no derivative."""
-    return Array(StopGradient()(value_of(x)))
 
 
 def _reals(what: str, *operands: ArrayLike) -> tuple[DType, list[Array]]:
@@ -42,15 +33,11 @@ def _integers(what: str, *operands: ArrayLike) -> list[Array]:
     return [typed(x, dtype) for x in operands]
 
 
-def _as_bits(x: Array, dtype: Any) -> Array:
-    return Array(Bitcast(np.dtype(dtype))(value_of(x)))
-
-
 def _power_of_two(exponent: Array, dtype: DType) -> Array:
     """Exactly, for the exponents of normal numbers."""
     info = np.finfo(dtype)
     biased = typed(exponent, f"i{dtype.itemsize}") + (info.maxexp - 1)
-    return _as_bits(biased << info.nmant, dtype)
+    return bitcast(biased << info.nmant, dtype)
 
 
 def fabs(x: ArrayLike, /) -> Array:
@@ -68,9 +55,7 @@ def reciprocal(x: ArrayLike, /) -> Array:
     """`1 / x`, in the dtype of `x`."""
     if is_inexact(common_dtype(x)):
         return elementwise.reciprocal(x)
-    whole = typed(
-        x, np.result_type(common_dtype(x), np.int8) if common_dtype(x) == BOOL else common_dtype(x)
-    )
+    whole = typed(x, np.int8 if common_dtype(x) == BOOL else common_dtype(x))
     return where(elementwise.abs(whole) == 1, whole, 0)
 
 
@@ -210,7 +195,7 @@ def _exponent(x: Array) -> Array:
     info = np.finfo(x.dtype)
     is_tiny = elementwise.abs(x) < info.smallest_normal
     scaled = constant(where(is_tiny, x * 2.0**info.nmant, x))
-    biased = (_as_bits(scaled, f"i{x.dtype.itemsize}") >> info.nmant) & (2 * info.maxexp - 1)
+    biased = (bitcast(scaled, f"i{x.dtype.itemsize}") >> info.nmant) & (2 * info.maxexp - 1)
     exponent = typed(biased, np.int32) - where(is_tiny, np.int32(info.nmant), 0) - (info.maxexp - 2)
     return where(elementary.isfinite(x) & (x != 0), exponent, 0)
 

@@ -9,6 +9,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported, as_dtype
 from gradmesh.api.numpy import reductions
+from gradmesh.api.numpy.arguments import along
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.operands import as_array, as_axes, as_axis, cast
 from gradmesh.api.sharding.relayout import on_host
@@ -36,11 +37,6 @@ _IDENTITIES: dict[str, Any] = {
     "logical_or": False,
     "logical_xor": False,
 }
-
-
-def along(axis: int, key: Any) -> tuple[Any, ...]:
-    """The index that applies `key` to one axis."""
-    return (*[slice(None)] * axis, key)
 
 
 def running(combine: Binary, x: Array, groups: Array | None = None) -> Array:

@@ -6,8 +6,10 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import FLOAT16
+from gradmesh.api.numpy.arguments import fresh
 from gradmesh.api.operands import cast, common_dtype, is_weak
 from gradmesh.api.standard.elementwise import where as select
+from gradmesh.api.views.view import View
 from gradmesh.ir import DType
 from gradmesh.ir.types import BFLOAT16
 
@@ -21,11 +23,11 @@ def require_cast(x: ArrayLike, dtype: DType, casting: Any) -> None:
 
 
 def stored(result: Array, out: Any, casting: str = "same_kind", where: ArrayLike = True) -> Array:
-    """The result; or `out`, once the result has been written to it."""
+    """The result, which is no view; or `out`, once the result has been written to it."""
     if type(out) is tuple:
         (out,) = out
     if out is None:
-        return result
+        return fresh(result) if type(result._value) is View else result
     if not isinstance(out, Array | np.ndarray):
         raise TypeError(f"out= needs an array, got {type(out).__name__}")
     if result.shape != out.shape:

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
+from gradmesh.api.numpy.arguments import arrayed, flat_unless
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.operands import as_array, as_axes, cast, common_dtype
 from gradmesh.api.standard import elementary, elementwise, manipulation, searching, statistics
@@ -20,7 +21,8 @@ from gradmesh.primitives.precision import real_dtype, working
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "cumprod", "cumsum",
-    "cumulative_prod", "cumulative_sum", "max", "mean", "min", "prod", "ptp", "std", "sum", "var",
+    "cumulative_prod", "cumulative_sum", "max", "mean", "min", "minmax", "prod", "ptp", "std",
+    "sum", "var",
 ]  # fmt: skip
 
 
@@ -109,6 +111,20 @@ def min(
 amax, amin = max, min
 
 
+def minmax(
+    a: ArrayLike,
+    axis: Axis = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: ArrayLike = True,
+) -> tuple[Array, Array]:
+    """The smallest element and the largest."""
+    outs, starts = out or (None, None), initial if isinstance(initial, tuple) else (initial,) * 2
+    least = min(a, axis, outs[0], keepdims, starts[0], where)
+    return least, max(a, axis, outs[1], keepdims, starts[1], where)
+
+
 def ptp(a: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Array:
     """The largest element less the smallest."""
     return stored(max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims), out)
@@ -157,7 +173,20 @@ def argmin(
     return stored(searching.argmin(a, axis, keepdims=keepdims), out)
 
 
-def _count(x: Array, axis: Axis, keepdims: bool, where: ArrayLike) -> Any:
+def aligned(weights: ArrayLike, x: Array, axis: Axis) -> Array:
+    """Weights for all of `x`, or for the given axes, so that they broadcast against it."""
+    own = arrayed(weights)
+    if own.shape == x.shape:
+        return own
+    if axis is None:
+        raise TypeError(f"weights of shape {own.shape} for shape {x.shape} need axis=")
+    axes = as_axes(axis, x.ndim)
+    if own.shape != tuple(x.shape[a] for a in axes):
+        raise ValueError(f"weights of shape {own.shape} do not fit axes {axes} of shape {x.shape}")
+    return manipulation.moveaxis(own[(..., *[None] * (x.ndim - own.ndim))], range(own.ndim), axes)
+
+
+def count_of(x: Array, axis: Axis, keepdims: bool = False, where: ArrayLike = True) -> Any:
     if where is True:
         return math.prod(x.shape[a] for a in as_axes(axis, x.ndim))
     counts = count_nonzero(manipulation.broadcast_to(where, x.shape), axis, keepdims=keepdims)
@@ -176,7 +205,7 @@ def _widened(a: ArrayLike, dtype: Any) -> tuple[Array, Any]:
 def masked_mean(a: ArrayLike, axis: Axis, dtype: Any, keepdims: bool, where: ArrayLike) -> Array:
     wide, result = _widened(a, dtype)
     total = sum(wide, axis, keepdims=keepdims, where=where)
-    return Array(cast(total / _count(wide, axis, keepdims, where), result))
+    return Array(cast(total / count_of(wide, axis, keepdims, where), result))
 
 
 def mean(
@@ -209,7 +238,7 @@ def spread(
     centre = masked_mean(wide, axis, None, True, where) if centre is None else centre
     centred = masked(wide - centre, where, 0)
     squares = elementwise.real(centred * elementwise.conj(centred))
-    freedom = _count(wide, axis, keepdims, where) - lost
+    freedom = count_of(wide, axis, keepdims, where) - lost
     freedom = (elementwise.maximum if isinstance(freedom, Array) else builtins.max)(freedom, 0)
     variance = sum(squares, axis, keepdims=keepdims) / freedom
     return Array(cast(elementary.sqrt(variance) if is_root else variance, real_dtype(result)))
@@ -281,11 +310,6 @@ def cumulative_prod(
     """Running products along an axis; with `include_initial`, from a first 1."""
     totals = statistics.cumulative_prod(x, axis, dtype=dtype, include_initial=include_initial)
     return stored(totals, out, "unsafe")
-
-
-def flat_unless(axis: object, a: ArrayLike) -> ArrayLike:
-    """Without an axis, NumPy works on the elements in row-major order."""
-    return manipulation.reshape(a, -1) if axis is None or not np.ndim(a) else a
 
 
 def cumsum(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Array:

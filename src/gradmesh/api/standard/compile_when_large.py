@@ -9,13 +9,18 @@ from gradmesh.backends.eager.execute import FUSED_SIZE, execute_together
 from gradmesh.ir import current_builder
 
 
+def _is_large(x: object) -> bool:
+    if type(x) is Array:
+        return x._value.type.size >= FUSED_SIZE
+    return type(x) in (list, tuple) and bool(x) and _is_large(x[0])  # type: ignore[index]
+
+
 def fused[**P](function: Callable[P, Array]) -> Callable[P, Array]:
     """For a function that can be traced. A sum in it may change its order."""
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Array:
-        x = args[0] if args else None
-        if type(x) is not Array or x.size < FUSED_SIZE or current_builder() is not None:
+        if not any(map(_is_large, args)) or current_builder() is not None:
             return function(*args, **kwargs)
         return Array(
             execute_together(lambda: value_of(function(*args, **kwargs)), function.__name__, True)

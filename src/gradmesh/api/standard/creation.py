@@ -9,11 +9,10 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype, floating
-from gradmesh.api.operands import as_lengths, cast, common_dtype, value_of, viewable
+from gradmesh.api.operands import as_lengths, cast, common_dtype, holds_arrays, value_of, viewable
 from gradmesh.api.sharding.defaults import default_layout, made_by_default, placed_by_default
 from gradmesh.api.sharding.relayout import relayout
 from gradmesh.api.standard.compile_when_large import fused
-from gradmesh.api.standard.manipulation import broadcast_arrays, reshape, stack
 from gradmesh.backends.eager.execute import FUSED_SIZE, execute_together
 from gradmesh.ir import FLOAT64, INDEX, Constant, NDArray, Value, current_builder
 from gradmesh.layout import NO_MESH, Layout, Mesh
@@ -22,11 +21,6 @@ from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
 from gradmesh.primitives.arrays.movement import Iota, broadcast_to
 from gradmesh.primitives.linalg.matrix import above_diagonal
-
-__all__ = [
-    "arange", "asarray", "astype", "empty", "empty_like", "eye", "full", "full_like", "linspace",
-    "meshgrid", "ones", "ones_like", "tril", "triu", "zeros", "zeros_like",
-]  # fmt: skip
 
 Device = Mesh | Layout | None
 ShapeLike = int | Sequence[int]
@@ -51,24 +45,11 @@ def made_on(device: Device, make: Callable[[], Value], computed: int = 0) -> Arr
     return Array(made_by_default(make))._boxed()
 
 
-def _holds_arrays(obj: Any) -> bool:
-    return isinstance(obj, Array) or (
-        isinstance(obj, list | tuple) and any(map(_holds_arrays, obj))
-    )
-
-
 def _from_host(obj: Any, dtype: Any) -> Value:
     if not isinstance(obj, list | tuple):
         return value_of(obj) if dtype is None else cast(obj, dtype)
-    if _holds_arrays(obj):
-        return value_of(
-            stack(
-                [
-                    x if dtype is None and np.isscalar(x) else Array(_from_host(x, dtype))
-                    for x in obj
-                ]
-            )
-        )
+    if holds_arrays(obj):
+        return value_of(obj if dtype is None else [Array(_from_host(x, dtype)) for x in obj])
     with np.errstate(over="ignore"):
         return value_of(np.asarray(obj, dtype))
 
@@ -90,7 +71,7 @@ def asarray(
     if copy is False:
         raise ValueError("asarray needs a copy for this, but got copy=False")
     value = _from_host(obj, dtype)
-    if stays or (device is None and _holds_arrays(obj)):
+    if stays or (device is None and holds_arrays(obj)):
         return Array(value)._boxed()
     placed = (
         Array(placed_by_default(value))
@@ -279,16 +260,3 @@ def tril(x: ArrayLike, /, k: int = 0) -> Array:
 def triu(x: ArrayLike, /, k: int = 0) -> Array:
     """The matrices with zeros below diagonal `k`."""
     return _triangle("triu", x, lambda height: scalar.less_equal(_diagonal(k), height))
-
-
-def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Array, ...]:
-    """Each vector repeated along the axes of the others. `"xy"` swaps the first two axes."""
-    if indexing not in ("xy", "ij"):
-        raise ValueError(f"meshgrid needs the indexing 'xy' or 'ij', got {indexing!r}")
-    axes = list(range(len(arrays)))
-    axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
-    shapes = [
-        [np.size(x) if a == axis else 1 for a in range(len(axes))]
-        for x, axis in zip(arrays, axes, strict=True)
-    ]
-    return tuple(grid.copy() for grid in broadcast_arrays(*map(reshape, arrays, shapes)))

@@ -13,9 +13,7 @@ from gradmesh.ir import DType
 from gradmesh.ir.types import HALVES, kind
 from gradmesh.layout import NO_MESH, Mesh
 
-__all__ = [
-    "can_cast", "finfo", "iinfo", "isdtype", "result_type",
-]  # fmt: skip
+__all__ = ["finfo", "iinfo", "isdtype"]
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 __array_api_version__ = API_VERSIONS[-1]
@@ -42,6 +40,10 @@ class FloatInfo(NamedTuple):
     def tiny(self) -> float:
         return self.smallest_normal
 
+    def __getattr__(self, name: str) -> Any:
+        """NumPy's further limits, such as `resolution` and `nmant`."""
+        return getattr(ml_dtypes.finfo(self.dtype), name)  # type: ignore[no-untyped-call]
+
 
 def _dtype(x: Any) -> DType:
     is_array = isinstance(x, Array | np.ndarray | np.generic)
@@ -51,11 +53,6 @@ def _dtype(x: Any) -> DType:
 def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype that arithmetic on these arrays, dtypes and Python numbers gives."""
     return promote(*[(_dtype(x), is_weak(x)) for x in arrays_and_dtypes])
-
-
-def can_cast(from_: Any, to: Any, /) -> bool:
-    """Whether promotion leads from a dtype, or an array's, to another."""
-    return bool(result_type(_dtype(from_), to) == _dtype(to))
 
 
 def finfo(type: Any, /) -> FloatInfo:

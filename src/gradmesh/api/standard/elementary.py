@@ -15,12 +15,6 @@ from gradmesh.ir import current_builder
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import Elementwise
 
-__all__ = [
-    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "copysign", "cos", "cosh", "erf",
-    "exp", "expm1", "hypot", "isfinite", "isinf", "log", "log1p", "log2", "log10", "logaddexp",
-    "sigmoid", "signbit", "sin", "sinh", "sqrt", "tan", "tanh",
-]  # fmt: skip
-
 
 def _floating(op: Elementwise, *operands: ArrayLike) -> Array:
     result = without_promotion(op, *operands)

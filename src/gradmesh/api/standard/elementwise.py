@@ -6,7 +6,7 @@ from typing import Any, overload
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.dtypes import floating
+from gradmesh.api.dtypes import Unsupported, floating
 from gradmesh.api.operands import as_array, cast, common_dtype, is_weak, value_of
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.index_keys import nonzero
@@ -20,20 +20,11 @@ from gradmesh.primitives.arrays.layout_constraints import LayoutLike
 from gradmesh.primitives.arrays.movement import full
 from gradmesh.primitives.precision import real_dtype, working
 
-__all__ = [
-    "abs", "add", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "ceil", "clip", "conj", "divide", "equal", "floor",
-    "floor_divide", "greater", "greater_equal", "imag", "isnan", "less", "less_equal",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "multiply",
-    "negative", "nextafter", "not_equal", "positive", "pow", "real", "reciprocal", "remainder",
-    "round", "sign", "square", "subtract", "trunc", "where",
-]  # fmt: skip
-
 
 def apply(op: Elementwise, dtype: DType, *operands: ArrayLike) -> Array:
     """Apply a scalar operation to operands that are first given this dtype."""
     if kind(dtype).replace("u", "i") not in op.kinds:
-        raise TypeError(f"{op.name} does not take arrays of {dtype}")
+        raise Unsupported(f"{op.name} does not take arrays of {dtype}")
     wide = working(dtype)
     result = op(*[convert(cast(x, dtype), wide) for x in operands])
     if wide is not dtype and result.dtype == wide:
@@ -311,10 +302,7 @@ def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Array
         if _is_traced_integer(max) and dtype.itemsize < INDEX.itemsize:
             max = minimum(max, limits.max)
     raised = as_array(x) if min is None else maximum(x, min)
-    clipped = raised if max is None else minimum(raised, max)
-    # The standard keeps the dtype. With bounds of another kind it is silent, and NumPy promotes.
-    keeps = is_inexact(clipped.dtype) == is_inexact(dtype) and dtype != BOOL and not is_weak(x)
-    return Array(cast(clipped, dtype)) if keeps else clipped
+    return raised if max is None else minimum(raised, max)
 
 
 def positive(x: ArrayLike, /) -> Array:

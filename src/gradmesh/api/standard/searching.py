@@ -1,22 +1,21 @@
-"""Searching, sorting and sets. Functions whose shapes depend on the data are eager only."""
+"""Searching and sorting."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.operands import as_array, as_axis, cast, common_dtype, promoted, value_of
+from gradmesh.api.operands import as_axis, cast, common_dtype, promoted, value_of
 from gradmesh.api.scope import known
-from gradmesh.api.sharding.relayout import on_host, relayout
+from gradmesh.api.sharding.relayout import relayout
 from gradmesh.api.standard import statistics
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.creation import zeros_like
 from gradmesh.api.standard.elementwise import minimum
-from gradmesh.api.standard.index_keys import nonzero, replicated_beside
 from gradmesh.api.standard.indexing import dynamic_slice, take
 from gradmesh.api.standard.manipulation import concat, flat
 from gradmesh.backends.eager.execute import FUSED_SIZE
-from gradmesh.ir import BOOL, INDEX, Constant, Value, current_builder
+from gradmesh.ir import BOOL, INDEX, Value, current_builder
 from gradmesh.layout import UNPLACED, Layout
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import StopGradient, convert
@@ -25,11 +24,6 @@ from gradmesh.primitives.arrays.layout_constraints import LayoutLike
 from gradmesh.primitives.arrays.movement import Flip, iota
 from gradmesh.primitives.arrays.sorting import Search, Sort
 from gradmesh.primitives.precision import working
-
-__all__ = [
-    "argmax", "argmin", "argsort", "isin", "nonzero", "searchsorted", "sort", "unique_all",
-    "unique_counts", "unique_inverse", "unique_values",
-]  # fmt: skip
 
 # A block that is read twice fits in the first cache.
 _BLOCK = 4096
@@ -73,6 +67,7 @@ def _by_blocks(extreme: Any, x: Array) -> Array:
 
 
 def _search(extreme: Any, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
+    axis = None if axis in (0, -1) and not np.ndim(x) else axis
     search = fused(lambda x: _first_extreme(extreme, x, axis, keepdims))
     if isinstance(x, Array) and current_builder() is None and (axis is None or x.ndim == 1):
         mesh = x.layout.mesh
@@ -152,52 +147,3 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
     return Array(
         (scalar.not_equal if invert else scalar.equal)(Gather(0)(ordered, nearest), values)
     )
-
-
-class UniqueAll(NamedTuple):
-    values: Array
-    indices: Array
-    inverse_indices: Array
-    counts: Array
-
-
-class UniqueCounts(NamedTuple):
-    values: Array
-    counts: Array
-
-
-class UniqueInverse(NamedTuple):
-    values: Array
-    inverse_indices: Array
-
-
-def _unique(x: ArrayLike, **wanted: Any) -> list[Array]:
-    x = as_array(x)
-    host = on_host("unique", Array(_wide(x)))
-    is_differentiated = not isinstance(value_of(x), Constant)
-    if not is_differentiated or wanted.get("return_index"):
-        found = np.unique(host, equal_nan=False, **wanted)
-        values, *others = [replicated_beside(x, own) for own in (found if wanted else [found])]
-        return [take(x, others[0]) if is_differentiated else values.astype(x.dtype), *others]
-    values, _, *others = _unique(x, return_index=True, **wanted)
-    return [values, *others]
-
-
-def unique_all(x: ArrayLike, /) -> UniqueAll:
-    """The distinct values in order, where each first occurs, which each element is, and counts."""
-    return UniqueAll(*_unique(x, return_index=True, return_inverse=True, return_counts=True))
-
-
-def unique_counts(x: ArrayLike, /) -> UniqueCounts:
-    """The distinct values in order, and how often each occurs."""
-    return UniqueCounts(*_unique(x, return_counts=True))
-
-
-def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
-    """The distinct values in order, and which of them each element is."""
-    return UniqueInverse(*_unique(x, return_inverse=True))
-
-
-def unique_values(x: ArrayLike, /) -> Array:
-    """The distinct values, in order. Each NaN is distinct."""
-    return _unique(x)[0]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.dtypes import as_dtype, floating
+from gradmesh.api.dtypes import Unsupported, as_dtype, floating
 from gradmesh.api.operands import as_axes, as_axis, cast, common_dtype, value_of
 from gradmesh.api.standard import elementary, elementwise
 from gradmesh.api.standard.compile_when_large import fused
@@ -19,23 +19,21 @@ from gradmesh.primitives.arrays.elementwise import StopGradient, convert
 from gradmesh.primitives.arrays.movement import full, reshape
 from gradmesh.primitives.arrays.reduction import kept_shape, reduce
 from gradmesh.primitives.arrays.window import concatenate, crop_axis
-from gradmesh.primitives.precision import real_dtype, working
+from gradmesh.primitives.precision import working
 
-__all__ = [
-    "all", "any", "count_nonzero", "cumulative_prod", "cumulative_sum", "diff", "logsumexp", "max",
-    "mean", "min", "prod", "softmax", "std", "sum", "var",
-]  # fmt: skip
+__all__ = ["logsumexp", "softmax"]
 
 Axis = int | Sequence[int] | None
 
 
 def _reduce(op: str, x: ArrayLike, dtype: DType, axis: Axis, keepdims: bool) -> Array:
     value = convert(cast(x, dtype), working(dtype))
-    axes = as_axes(axis, value.ndim)
+    # NumPy lets a scalar be reduced along its first or last axis.
+    axes = as_axes(None if not value.ndim and axis in (0, -1) else axis, value.ndim)
     if op in ("maximum", "minimum") and dtype != BOOL and 0 in [value.shape[a] for a in axes]:
         raise ValueError(f"the {op} of no elements is undefined, got shape {value.shape}")
     if op in ("maximum", "minimum") and dtype.kind == "c":
-        raise TypeError(f"the {op} needs real numbers, got {dtype}")
+        raise Unsupported(f"the {op} needs real numbers, got {dtype}")
     result = convert(reduce(op, value, axes), dtype)
     return Array(reshape(result, kept_shape(value.shape, axes)) if keepdims else result)
 
@@ -100,42 +98,6 @@ def mean(x: ArrayLike, /, axis: Axis = None, *, dtype: Any = None, keepdims: boo
     """The arithmetic mean."""
     wide, result = _widened(x, dtype)
     return Array(cast(sum(wide, axis, keepdims=keepdims) / _count(wide, axis), result))
-
-
-def _variance(x: ArrayLike, axis: Axis, lost: float, keepdims: bool) -> tuple[Array, DType]:
-    wide, result = _widened(x)
-    centred = wide - mean(wide, axis, keepdims=True)
-    squares = elementwise.real(centred * elementwise.conj(centred))
-    return sum(squares, axis, keepdims=keepdims) / builtins.max(
-        0, _count(wide, axis) - lost
-    ), real_dtype(result)
-
-
-def var(
-    x: ArrayLike,
-    /,
-    axis: Axis = None,
-    *,
-    correction: float = 0.0,
-    keepdims: bool = False,
-    ddof: float = 0,
-) -> Array:
-    """The variance, over the count less `correction`, which NumPy calls `ddof`."""
-    return Array(cast(*_variance(x, axis, correction or ddof, keepdims)))
-
-
-def std(
-    x: ArrayLike,
-    /,
-    axis: Axis = None,
-    *,
-    correction: float = 0.0,
-    keepdims: bool = False,
-    ddof: float = 0,
-) -> Array:
-    """The square root of `var`."""
-    variance, dtype = _variance(x, axis, correction or ddof, keepdims)
-    return Array(cast(elementary.sqrt(variance), dtype))
 
 
 def _cumulative(
