@@ -15,8 +15,6 @@ import gradmesh as gm
 TESTS = Path(__file__).parent
 # The primitives that have no native rule, or one only for some operands.
 LEFT_TO_NUMPY = {"Sort", "Search", "Fourier", "Cholesky", "Determinant", "Adjugate", "Eigen"}
-LEFT_TO_NUMPY |= {"Convolution", "MaxPool", "LargestTap", "ReadTaps", "AddToTaps", "TopK"}
-LEFT_TO_NUMPY |= {"Attention", "AttentionGradient"}
 LEFT_TO_NUMPY |= {"Svd", "Qr", "PseudoInverse"}
 
 

@@ -7,6 +7,7 @@ shortcuts give the same result sooner:
 | --- | --- |
 | The mesh is native and within this process | One NumPy call on the whole arrays |
 | That, and the arrays are large | The same call, in a band for each thread (`threaded`) |
+| A large convolution or the like | One compiled operation |
 | A function of several operations makes large arrays | One compiled program |
 """
 
@@ -42,6 +43,8 @@ plans: Cache[Hashable, EagerPlan] = Cache(limit=8192)
 _compiled_plans: Cache[Hashable, EagerPlan] = Cache(MOST_PROGRAMS)
 # From this many elements, NumPy's passes over temporaries cost about as much as compiling once.
 FUSED_SIZE = 1 << 22
+# From this many multiplications, a few dozen calls in NumPy cost as much as compiling once.
+COMPILED_ARITHMETIC = 1 << 25
 
 
 def execute(op: Primitive, operands: Sequence[Any]) -> Values:
@@ -64,6 +67,8 @@ def execute(op: Primitive, operands: Sequence[Any]) -> Values:
             op.cache["plans"] = Cache(MOST_PROGRAMS)
         own: Cache[Hashable, EagerPlan] = op.cache["plans"]
         plan = own.get(key[1:]) or own.put(key[1:], _plan(op, operands))
+    elif plan is None and op.arithmetic(*(x.type for x in operands)) >= COMPILED_ARITHMETIC:
+        plan = _compiled_plans.get(key) or _compiled_plans.put(key, _plan(op, operands, True))
     elif plan is None:
         plan = _plan(op, operands)
         # Loops and callbacks are new at each call, and would only crowd out other plans.
@@ -95,7 +100,7 @@ def execute_together(function: Callable[[], Value], what: str, compiles: bool = 
     return plan.run(inputs)[0]
 
 
-def _plan(op: Primitive, operands: Sequence[Constant]) -> EagerPlan:
+def _plan(op: Primitive, operands: Sequence[Constant], compiles: bool = False) -> EagerPlan:
     builder = Builder()
     results = builder.record(op, [builder.input(x.type) for x in operands])
     if isinstance(op, Relayout) and op.layout.mesh != operands[0].layout.mesh:
@@ -106,7 +111,7 @@ def _plan(op: Primitive, operands: Sequence[Constant]) -> EagerPlan:
     if op.bodies and not has_tapes:
         program = simplify(program)
     lowered = Lowered(program, [x.layout for x in operands], op.name)
-    if isinstance(op, CompiledCall):
+    if compiles or isinstance(op, CompiledCall):
         return EagerPlan(build(lowered), lowered.mesh)
     is_whole = lowered.mesh.is_local and lowered.mesh.backend == "native"
     if not is_whole or any(equation.op.needs_devices for equation in program.walk()):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradmesh.ir import ArrayType, NDArray, Value, Values
-from gradmesh.ir.primitive import Batched, Example, Factors, Lane, Tangents
+from gradmesh.ir.primitive import Batched, Example, Factors, Lane, Primitive, Tangents
 from gradmesh.primitives.arrays.movement import move_axis, reshape
 from gradmesh.primitives.arrays.scalar import add
 from gradmesh.primitives.base import sample
@@ -36,9 +36,12 @@ class Convolution(Sliding):
 
     `makes` names that array: "windows" is `y`, the convolution itself, "image" is `x`, and "taps"
     is `w`. The operands are the other two, in the order `x`, `y`, `w`.
+
+    With `replicated`, the order of summation may depend on the shapes alone.
     """
 
     makes: Side = "windows"
+    replicated: bool = False
     reads_halves = True
 
     @property
@@ -79,6 +82,9 @@ class Convolution(Sliding):
     def factors(self, a: ArrayType, b: ArrayType) -> Factors:
         *operands, result = ([*LEADING[side], *self.spatial_labels(side, 4)] for side in self.sides)
         return Factors(operands, [result], shifted=frozenset(range(4, 4 + len(self.slides))))
+
+    def for_replicas(self) -> Primitive:
+        return replace(self, replicated=True)
 
     def vmap(self, size: int, *operands: Lane) -> Batched:
         # The lanes join the axis that the result shares with the batched operands alone.

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gradmesh.ir import NDArray, Primitive, Shape, Site, Value, Values, bind
+from gradmesh.ir import NDArray, Primitive, Shape, Site, Value, Values
 from gradmesh.layout import Interval
 
 # What an array's last axes run over: the image, the windows, or the taps of one window.
@@ -102,7 +102,7 @@ class Sliding(Primitive):
                 if side != "taps":
                     operands[position] = split.fetch(x, x.ndim + axis, have[side], want[side])
             slides.append(slide.part(want["image"][split.rank], want["windows"][split.rank]))
-        return bind(replace(self, slides=tuple(slides)), *operands)
+        return Primitive.localize(replace(self, slides=tuple(slides)), site, *operands)
 
 
 def _shared_runs(slides: Sequence[Slide]) -> tuple[Any, Any]:

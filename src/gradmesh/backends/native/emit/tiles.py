@@ -1,0 +1,175 @@
+"""The innermost routines of every product: a tile in registers, and packing its operands."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Concatenate
+from weakref import WeakKeyDictionary
+
+from gradmesh.backends.native.llvm.writer import (
+    INT32,
+    POINTER,
+    Function,
+    Module,
+    Register,
+    Variable,
+)
+from gradmesh.backends.native.math.floats import fma
+from gradmesh.backends.native.math.operations import convert
+from gradmesh.backends.native.target import current_target
+from gradmesh.ir import BOOL, FLOAT32, INDEX, DType
+from gradmesh.ir.types import BFLOAT16
+from gradmesh.primitives.precision import working
+
+# Shuffles are fast only within parts of a register that are this wide.
+LANE_BYTES = 16
+
+_written: WeakKeyDictionary[Module, dict[Any, str]] = WeakKeyDictionary()
+
+
+def shared[**P](
+    write: Callable[Concatenate[Module, P], str],
+) -> Callable[Concatenate[Module, P], str]:
+    """Write a function once for each module and set of arguments."""
+
+    @functools.wraps(write)
+    def name(module: Module, /, *args: P.args, **kwargs: P.kwargs) -> str:
+        known, key = _written.setdefault(module, {}), (write, *args, *kwargs.items())
+        if key not in known:
+            known[key] = write(module, *args, **kwargs)
+        return known[key]
+
+    return name
+
+
+def pieces(code: Function, total: int, size: int) -> Iterator[tuple[Any, int]]:
+    """Emit a loop over the whole pieces, then the last one. Yields each start and size."""
+    whole = total - total % size
+    if whole:
+        with code.count(0, whole, size) as start:
+            yield start, size
+    if whole < total:
+        yield code.constant(whole), total - whole
+
+
+@shared
+def multiply_tile(module: Module, dtype: DType, rows: int, columns: int, restarts: bool) -> str:
+    """`c = a @ b`, or `c += a @ b`, for one tile that stays in registers.
+
+    One that `restarts` adds `c` after its own terms, and not before them.
+    """
+    code = Function(module, *[POINTER] * 3, *[INDEX] * 5, BOOL)
+    c, a, b, c_row, a_row, a_step, b_step, depth, adds = code.parameters
+    width = current_target().lanes(dtype)
+    masks = {start: code.first_lanes(columns - start, width) for start in range(0, columns, width)}
+    sums = {(row, start): Variable(code, dtype, width) for row in range(rows) for start in masks}
+
+    def add_earlier() -> None:
+        with code.when(adds):
+            for (row, start), total in sums.items():
+                before = c.at(c_row * row, dtype).at(start, dtype).load(dtype, width, masks[start])
+                total.set(before + total.get() if restarts else before)
+
+    for total in sums.values():
+        total.set(0)
+    if not restarts:
+        add_earlier()
+    offsets = [a_row * row for row in range(rows)]
+    with code.count(0, depth) as k:
+        left, right = a.at(k * a_step, dtype), b.at(k * b_step, dtype)
+        vectors = {s: right.at(s, dtype).load(dtype, width, mask) for s, mask in masks.items()}
+        for row, offset in enumerate(offsets):
+            factor = left.at(offset, dtype).load(dtype).splat(width)
+            for start, vector in vectors.items():
+                sums[row, start].set(fma(factor, vector, sums[row, start].get()))
+    if restarts:
+        add_earlier()
+    for (row, start), total in sums.items():
+        c.at(c_row * row, dtype).at(start, dtype).store(total.get(), columns - start)
+    return code.finish()
+
+
+def load_wide(source: Register, stored: DType, count: int, lanes: int) -> Register:
+    """A vector of the working dtype, with zeros after its first `count` elements."""
+    return convert(
+        source.load(stored, lanes, source.code.first_lanes(count, lanes)), working(stored)
+    )
+
+
+def copy_row(target: Register, source: Register, stored: DType, length: int) -> None:
+    """Copy consecutive elements, and widen those of 16 bits."""
+    dtype = working(stored)
+    width = current_target().lanes(dtype)
+    # A few vectors are not worth a loop.
+    for first, size in pieces(target.code, length, 4 * width):
+        into, out_of = target.at(first, dtype), source.at(first, stored)
+        for start in range(0, size, width):
+            vector = load_wide(out_of.at(start, stored), stored, size - start, width)
+            into.at(start, dtype).store(vector, size - start)
+
+
+def _joined(parts: Sequence[Register]) -> Register:
+    while len(parts) > 1:
+        picks = range(2 * parts[0].lanes)
+        parts = [
+            low.shuffle(picks, high) for low, high in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    return parts[0]
+
+
+def columns_of(parts: Sequence[Register]) -> list[Register]:
+    """From a short vector of each row, as wide as `LANE_BYTES`, to a vector of each column."""
+    short, width = parts[0].lanes, len(parts)
+    vectors = [_joined(parts[row::short]) for row in range(short)]
+    # Interleaving the two halves, log2(short) times, transposes each square.
+    half = short // 2
+    for _ in range(short.bit_length() - 1):
+        vectors = [
+            vectors[row].shuffle(
+                [n - n % short + base + n % short // 2 + n % 2 * width for n in range(width)],
+                vectors[row + half],
+            )
+            for row in range(half)
+            for base in (0, half)
+        ]
+    return vectors
+
+
+def load_columns(rows: Sequence[Register], stored: DType, count: int) -> list[Register]:
+    """The first `count` elements of each row, at most `column_run`, as widened columns."""
+    dtype = working(stored)
+    short = LANE_BYTES // dtype.itemsize
+    if stored == BFLOAT16 and count == 2 * short:
+        # Pairs move as words, and each half of a word is the top of a float.
+        words = columns_of([row.load(FLOAT32, short) for row in rows])
+        pairs = [word.cast("bitcast", INT32) for word in words]
+        return [x.cast("bitcast", dtype) for pair in pairs for x in (pair << 16, pair & -0x10000)]
+    columns = []
+    for start in range(0, count, short):
+        parts = [load_wide(row.at(start, stored), stored, count - start, short) for row in rows]
+        columns += columns_of(parts)
+    return columns[:count]
+
+
+def column_run(stored: DType) -> int:
+    return LANE_BYTES // stored.itemsize
+
+
+@shared
+def transposer(module: Module, stored: DType, length: int) -> str:
+    """Copy a vector's worth of rows of this length, so that each column becomes a widened vector.
+
+    It takes the target, the source, their steps between rows, and the number of rows that exist.
+    Those beyond repeat the last.
+    """
+    code = Function(module, POINTER, POINTER, *[INDEX] * 3)
+    target, source, stride, step, count = code.parameters
+    dtype = working(stored)
+    rows = [
+        source.at((count > row).select(row, count - 1) * step, stored)
+        for row in range(current_target().lanes(dtype))
+    ]
+    for start, size in pieces(code, length, column_run(stored)):
+        columns = load_columns([row.at(start, stored) for row in rows], stored, size)
+        for number, column in enumerate(columns):
+            target.at((start + number) * stride, dtype).store(column)
+    return code.finish()

@@ -1,0 +1,98 @@
+"""Machine code agrees with each primitive's meaning on random shapes, targets and core counts.
+
+`SHAPES=0:500` runs a longer campaign.
+"""
+
+import os
+
+import numpy as np
+import pytest
+from helpers import assert_same
+from primitives.test_records import applying, expected, random_layouts
+
+import gradmesh as gm
+from gradmesh.backends.native import codegen, target
+from gradmesh.backends.native.routines import panels
+from gradmesh.primitives.arrays.top_k import TopK
+from gradmesh.primitives.neural.attention import Attention, AttentionGradient
+from gradmesh.primitives.neural.convolution import LEADING, Convolution
+from gradmesh.primitives.neural.pooling import AddToTaps, LargestTap, MaxPool, ReadTaps
+from gradmesh.primitives.neural.sliding import Slide, lengths_of
+
+SEEDS = range(*map(int, os.environ.get("SHAPES", "0:6").split(":")))
+
+
+def pick(rng, *options):
+    return options[rng.integers(len(options))]
+
+
+def random_slides(rng):
+    axes, slides = pick(rng, 1, 2, 2, 3), []
+    for _ in range(axes):
+        size = pick(rng, 1, 1, 2, 3, 3, [300, 8, 4][axes - 1])
+        count = int(rng.integers(1, [1500, 40, 9][axes - 1] // pick(rng, 1, 4) + 1))
+        slide = Slide(0, count, size, pick(rng, 1, 1, 2, 3), pick(rng, 1, 1, 2))
+        before, after = (pick(rng, 0, 0, -1, 1, size // 2) for _ in range(2))
+        slides.append(slide._replace(length=max(1, slide.reach - before - after), before=before))
+    return tuple(slides)
+
+
+def convolutions(rng, draw):
+    slides = random_slides(rng)
+    most = 5 if np.prod([s.size * s.count for s in slides]) > 8000 else 300
+    lengths = [pick(rng, 1, 2, 5), pick(rng, 1, 1, 3), pick(rng, 1, 3, most), pick(rng, 1, 7, 20)]
+    for makes in LEADING:
+        op = Convolution(slides, makes)
+        sides = op.sides[:2]
+        yield op, [draw(*(lengths[a] for a in LEADING[x]), *lengths_of(slides, x)) for x in sides]
+
+
+def pools(rng, draw):
+    slides = random_slides(rng)
+    x = draw(2, 3, *lengths_of(slides, "image"))
+    x[x > 0.7] = np.nan
+    (taps,) = LargestTap(slides).evaluate(x)
+    yield from ((op(slides), [x]) for op in (MaxPool, LargestTap))
+    yield ReadTaps(slides), [x, taps]
+    yield AddToTaps(slides), [draw(*taps.shape), taps]
+
+
+def attentions(rng, draw):
+    batch, group = pick(rng, (), (3,), (2, 5)), pick(rng, 1, 3)
+    queries, keys = (int(rng.integers(1, pick(rng, 10, 200))) for _ in range(2))
+    depth, width = (pick(rng, 1, 5, 16, 40) for _ in range(2))
+    q, k, v = draw(*batch, group, queries, depth), *(draw(*batch, keys, n) for n in (depth, width))
+    mask = draw(*(pick(rng, 1, n, n) for n in (*batch, group, queries, keys)))
+    is_seen = (mask > -0.2) & (np.arange(mask.shape[-1]) >= pick(rng, 0, 100))
+    masks = pick(rng, [], [is_seen], [np.where(is_seen, mask, -np.inf)])
+    fields = 2.0, pick(rng, None, 0, 7, -3)
+    result, logsumexp = expected(Attention(*fields), [q, k, v, *masks])
+    yield Attention(*fields), [q, k, v, *masks]
+    others = draw(*result.shape), logsumexp, draw(*logsumexp.shape)
+    yield AttentionGradient(*fields), [q, k, v, *others, *masks]
+
+
+def selections(rng, draw):
+    x = draw(3, int(rng.integers(1, 400))).round(pick(rng, 1, 6))
+    x[x > 0.5] = np.nan
+    yield (
+        TopK(int(rng.integers(x.shape[1] + 1)), pick(rng, True, False)),
+        [pick(rng, x, np.sort(x))],
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("cases", [convolutions, pools, attentions, selections])
+def test_native_code(cases, seed, monkeypatch, run_by_numpy):
+    rng = np.random.default_rng(seed)
+    dtype, cores = pick(rng, np.float32, np.float32, np.float64), pick(rng, 1, 2, 3, 8)
+    monkeypatch.setenv("GRADMESH_TARGET", pick(rng, *target.NAMED))
+    for module in (codegen, panels):
+        monkeypatch.setattr(module, "core_count", lambda: cores)
+    for op, arrays in cases(rng, lambda *shape: (rng.normal(size=shape) / 4).astype(dtype)):
+        given = arrays
+        if rng.random() < 0.3:
+            given = list(map(gm.relayout, arrays, random_layouts(arrays, gm.Mesh({"a": 2}), rng)))
+        tolerance = 2e-4 if dtype == np.float32 else None
+        assert_same(gm.compile(applying(op))(*given), expected(op, arrays), tolerance)
+    assert not run_by_numpy
