@@ -4,11 +4,15 @@ import dis
 import operator
 import sys
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from gradmesh.api import display
+from gradmesh.api.lengths import symbolic
+from gradmesh.api.lengths.bounded import data_of
+from gradmesh.api.lengths.integers import settled
+from gradmesh.api.lengths.symbolic import Integer, Symbolic
 from gradmesh.api.ownership import ONE_HOLDER
 from gradmesh.api.scope import Cell, current_scope, is_eager, keep_derivative, known
 from gradmesh.api.views.steps import Step
@@ -34,6 +38,12 @@ def _is_formatting(caller: FrameType) -> bool:
     """Whether `float` was called by the `%` of a string, which has no other way to a number."""
     steps = dis.get_instructions(caller.f_code)
     return any(step.offset == caller.f_lasti and step.argrepr in ("%", "%=") for step in steps)
+
+
+def _as_number(length: Integer) -> int:
+    if not isinstance(length, Symbolic):
+        return length
+    return cast(int, Array(symbolic.value(length), weak=True))
 
 
 class Array(Cell, Methods):
@@ -106,20 +116,24 @@ class Array(Cell, Methods):
             return constant
         if is_eager() and isinstance(value, Var):
             raise escaped_error(value)
+        if (constant := settled(value)) is not None:
+            return constant
         raise TraceError(
             f"{use} needs the value of a traced {value.type} array, which exists only when the "
             f"compiled code runs; {way_out}"
         )
 
     def _number(self, use: str, way_out: str = "return it, or use gm.callback") -> Any:
-        if self.size != 1:
+        if self._value.type.size != 1 and isinstance(self.size, int):
             error = ValueError if use.startswith("a Python") else TypeError
             raise error(f"{use} needs an array of one element, got shape {self.shape}")
         return self._concrete(use, way_out).whole().item()
 
     @property
     def shape(self) -> Shape:
-        return self._value.type.shape
+        """The length of each axis. One that only compiled code knows is a traced integer."""
+        shape = self._value.type.shape
+        return shape if current_builder() is None else tuple(map(_as_number, shape))
 
     @property
     def dtype(self) -> DType:
@@ -131,23 +145,23 @@ class Array(Cell, Methods):
 
     @property
     def size(self) -> int:
-        return self._value.type.size
+        return _as_number(self._value.type.size)
 
     @property
     def layout(self) -> Layout:
         """How the array is split over its mesh, or while it is traced, how it will be."""
-        found = layout_of(self._read())
+        found = layout_of(data_of(self._read()))
         return found or self._concrete("layout", "see compiled.explain(*args)").layout
 
     @property
     def device(self) -> Mesh | None:
         """The array's mesh, or `None` where tracing cannot tell."""
-        layout = layout_of(self._read() if type(self._value) is View else self._value)
+        layout = layout_of(data_of(self._read() if type(self._value) is View else self._value))
         return layout.mesh if layout else None
 
     @property
     def nbytes(self) -> int:
-        return self._value.type.nbytes
+        return _as_number(self._value.type.nbytes)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         whole = self._concrete("NumPy", "use gradmesh's functions, or gm.callback").whole()
@@ -188,8 +202,8 @@ class Array(Cell, Methods):
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" or self.ndim:
             raise TypeError(f"an index needs an integer scalar, got {self._value.type}")
-        way_out = "name the parameter in gm.compile(..., static=), or use gm.dynamic_slice"
-        return operator.index(self._number("a shape, slice bound or range", way_out))
+        way_out = "name the parameter in gm.compile(..., static=), or slice a longer array"
+        return operator.index(self._number("a shape, step or range", way_out))
 
     def __format__(self, spec: str) -> str:
         return format(self._number("formatting"), spec) if spec else str(self)
@@ -214,7 +228,7 @@ class Array(Cell, Methods):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a 0-dimensional array has no length")
-        return self.shape[0]
+        return operator.index(self.shape[0])
 
     def tolist(self) -> Any:
         return self._concrete("tolist()", "return it, or use gm.callback").whole().tolist()

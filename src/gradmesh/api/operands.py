@@ -1,5 +1,6 @@
 """From what users pass to the values that primitives take."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -9,14 +10,22 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import NUMBER_DTYPES, as_dtype, promote, unmasked
+from gradmesh.api.lengths import bounded, rules, symbolic
+from gradmesh.api.lengths.checks import insist
+from gradmesh.api.lengths.integers import integer
+from gradmesh.api.lengths.symbolic import Integer, Symbolic
+from gradmesh.api.scope import is_eager, known
 from gradmesh.api.views.steps import ReadOnly, Step
 from gradmesh.ir import INDEX, Constant, DType, Literal, Shape, Value, literal
+from gradmesh.ir.builder import set_length_rule
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.movement import reshape
 from gradmesh.primitives.arrays.window import concatenate
 from gradmesh.primitives.control.calls import require
 from gradmesh.runtime import memory
+
+set_length_rule(rules.apply)
 
 
 def is_weak(x: ArrayLike) -> bool:
@@ -134,9 +143,44 @@ def as_shape(shape: int | Sequence[int]) -> Shape:
     return tuple(map(operator.index, lengths))
 
 
+def shape_of(x: ArrayLike) -> Shape:
+    """The shape as primitives take it, in which a run-time length is `Symbolic`."""
+    return x._value.shape if isinstance(x, Array) else np.shape(x)
+
+
+def as_integer(x: Any) -> Integer:
+    """A Python integer, or what is known of a traced one."""
+    if isinstance(x, Array) and not x.ndim and x.dtype.kind in "iu" and not is_eager():
+        value = x._read()
+        if known(value) is None:
+            return integer(value)
+    return x if isinstance(x, Symbolic) else operator.index(x)
+
+
+def _as_extent(x: Any) -> Integer:
+    length = as_integer(x)
+    if isinstance(length, int) or length.high == math.inf:
+        return operator.index(length if isinstance(length, int) else x)
+    bounded.expect_lengths()
+    if length.low < 0:
+        found = symbolic.value(length)
+        message = "a shape needs lengths that are not negative, got {}"
+        insist(scalar.less_equal(0, found), ValueError, message, lambda: [found])
+    return symbolic.maximum(length, 0)
+
+
+def as_extents(shape: int | Sequence[int]) -> Shape:
+    """A shape whose lengths may be traced, if they are known not to pass some bound."""
+    is_one = isinstance(shape, int | Symbolic) or not (
+        isinstance(shape, Sequence) or np.ndim(shape)
+    )
+    lengths: Any = (shape,) if is_one else shape
+    return bounded.as_shape(n if type(n) is int else _as_extent(n) for n in lengths)
+
+
 def as_lengths(what: str, shape: int | Sequence[int]) -> Shape:
-    lengths = as_shape(shape)
-    if any(length < 0 for length in lengths):
+    lengths = as_extents(shape)
+    if any(symbolic.high(length) < 0 for length in lengths):
         raise ValueError(f"{what} needs lengths that are not negative, got {lengths}")
     return lengths
 

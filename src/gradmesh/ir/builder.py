@@ -1,9 +1,10 @@
 """Applying primitives: recorded by the current builder, or else run at once."""
 
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ Executor = Callable[["Primitive", Values], Values]
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 current_builder = _current.get
 _execute: Executor
+_with_lengths: Executor
 
 
 def set_executor(executor: Executor) -> None:
@@ -30,10 +32,18 @@ def set_executor(executor: Executor) -> None:
     _execute = executor
 
 
+def set_length_rule(rule: Executor) -> None:
+    """Name what applies operations in a trace where some lengths are found at run time."""
+    global _with_lengths
+    _with_lengths = rule
+
+
 def bind(op: Primitive, *operands: Value) -> Values:
     """Apply `op` and return all its results."""
     builder = _current.get()
-    return _execute(op, operands) if builder is None else builder.apply(op, operands)
+    if builder is None:
+        return _execute(op, operands)
+    return (_with_lengths if builder.shared.has_lengths else builder.apply)(op, operands)
 
 
 @contextmanager
@@ -62,6 +72,14 @@ def escaped_error(var: Var) -> TraceError:
     )
 
 
+class Shared:
+    """What the nested builders of one trace know about lengths that are found at run time."""
+
+    def __init__(self) -> None:
+        self.has_lengths = False
+        self.integers: dict[Hashable, Any] = {}
+
+
 class Builder:
     """Records operations as a program, sharing repeated ones and applying their rewrites.
 
@@ -73,6 +91,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.parent = _current.get()
+        self.shared: Shared = Shared() if self.parent is None or is_eager() else self.parent.shared
         self.inputs: list[Var] = []
         self.equations: list[Equation] = []
         self.captured: dict[Value, Var] = {}
@@ -83,6 +102,8 @@ class Builder:
         self, type: ArrayType, known: Value | None = None, like: Value | Layout | None = None
     ) -> Var:
         """A new input, which will have the layout of `like` if that is known."""
+        if self.shared.has_lengths:
+            type = type.with_shape(tuple(map(operator.index, type.shape)))
         self.inputs.append(Var(type, self, known))
         if like is not None:
             self.models[self.inputs[-1]] = like
@@ -131,6 +152,8 @@ class Builder:
         if isinstance(value, Literal) or self.owns(value):
             return value
         if value not in self.captured:
+            if (fixed := value.with_fixed_shape()) is not value:
+                return self.lift(fixed)
             self.captured[value] = Var(value.type, self)
         return self.captured[value]
 

@@ -32,6 +32,10 @@ class Value:
     def ndim(self) -> int:
         return len(self.type.shape)
 
+    def with_fixed_shape(self) -> Value:
+        """The value as a program can hold it."""
+        return self
+
 
 Values = Sequence[Value]
 

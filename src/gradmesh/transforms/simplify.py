@@ -13,6 +13,8 @@ from weakref import WeakSet
 from gradmesh.ir import Environment, Equation, Program, Value, Values, evaluate, rewrite
 from gradmesh.ir.builder import bind, trace
 from gradmesh.ir.primitive import Primitive
+from gradmesh.primitives.arrays.movement import broadcast_to
+from gradmesh.primitives.arrays.ranges import MaskDerivative
 from gradmesh.primitives.control.calls import Call
 from gradmesh.primitives.control.loop_switch import Loop, Switch, switch
 from gradmesh.transforms.dependence import behind, mask_of, positions, result_sources, union
@@ -27,7 +29,7 @@ def simplify(program: Program, keep_calls: bool = False) -> Program:
     Calls are inlined, which loses their custom derivatives, unless `keep_calls` is set.
     """
     program = prune(program)
-    if not keep_calls and any(isinstance(equation.op, Call) for equation in program.walk()):
+    if not keep_calls and any(isinstance(e.op, Call | MaskDerivative) for e in program.walk()):
         program = _inlined(program)
     if any(equation.op.bodies for equation in program.equations):
         program = prune(rewrite(program, _rebuild))
@@ -38,6 +40,8 @@ def _inlined(program: Program) -> Program:
     def inline(equation: Equation, operands: list[Value]) -> Values:
         if isinstance(op := equation.op, Call):
             return evaluate(op.branches[0], operands[1:], inline)
+        if isinstance(op, MaskDerivative):
+            return [broadcast_to(operands[0], equation.results[0].shape)]
         return bind(map_bodies(op, _inlined), *operands)
 
     return prune(rewrite(program, inline))

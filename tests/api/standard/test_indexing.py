@@ -75,8 +75,7 @@ def test_masks():
 
     agrees(write, [x], write(x), rng)
     assert_same(split(x, 3)[split(x, 3) > 0], x[x > 0])
-    with pytest.raises(gm.TraceError, match="depends on the data"):
-        gm.compile(lambda x: x[x > 0])(x)
+    assert_same(gm.compile(lambda x: x[x > 0])(x), x[x > 0])
 
 
 @pytest.mark.parametrize("index", [5, -6, np.array([0, 5]), np.array(2**63, np.uint64)], ids=str)

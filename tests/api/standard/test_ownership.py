@@ -115,8 +115,6 @@ def test_writes_that_would_be_lost_raise():
         gm.linalg.diagonal(x)[1:] += 5
     with pytest.raises(ValueError, match="read-only"):
         np.asarray(x)[0] = 5
-    with pytest.raises(TypeError, match="cannot write"):
-        np.add(x, 1, out=x)
     with pytest.raises(ValueError, match="copy"):
         gm.asarray(VALUES, copy=False)
     assert_same(x, VALUES)

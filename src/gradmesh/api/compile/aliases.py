@@ -13,11 +13,13 @@ import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
+from gradmesh.api.lengths import results
+from gradmesh.api.lengths.integers import has_symbols
 from gradmesh.api.operands import as_array, is_weak, value_of
 from gradmesh.api.scope import Cell
 from gradmesh.api.views.steps import Pick, Step, merged
 from gradmesh.api.views.view import View
-from gradmesh.ir import Value, current_builder
+from gradmesh.ir import Shape, Value, current_builder
 
 
 def _steps(x: Array) -> tuple[Step, ...]:
@@ -125,11 +127,32 @@ class Fresh(NamedTuple):
         return result
 
 
+class Padded(NamedTuple):
+    """A result that is one output, cut short to the lengths that the next ones give."""
+
+    shape: Shape
+
+
+def _fresh(x: Array, outputs: list[Value]) -> Fresh | Padded:
+    outputs += results.flattened(value := value_of(x))
+    if has_symbols(value.shape):
+        return Padded(value.shape)
+    return Fresh(x.weak, not x.ndim and not x._is_immutable)
+
+
+def _made(slot: Fresh | Padded, outputs: Iterator[Value]) -> Array:
+    if isinstance(slot, Fresh):
+        return slot.array(next(outputs))
+    return Array(results.rebuilt(slot.shape, outputs))
+
+
 class Shared(NamedTuple):
     """A result that is, or views, an argument, a captured array or a cell that results share."""
 
     place: int
     steps: tuple[Step, ...] | None
+    # Whether its value follows its steps' operands, which saves reading it again.
+    has_value: bool = False
 
 
 class Results:
@@ -148,24 +171,25 @@ class Results:
         own = {id(x._cell): x._cell for x in arrays if uses[id(x._cell)] > 1}
         inner: list[Any] = [cell for key, cell in own.items() if key not in places]
         places |= {id(cell): place for place, cell in enumerate(inner, count)}
-        self._inner = [Fresh(cell.weak, cell._is_boxed) for cell in inner]
-        self.outputs = list(map(value_of, inner))
+        self.outputs: list[Value] = []
+        self._inner = [_fresh(cell, self.outputs) for cell in inner]
         self.leaves = [self._slot(x, places) if isinstance(x, Array) else x for x in leaves]
         self.are_fresh = not any(type(x) is Shared for x in self.leaves)
 
-    def _slot(self, x: Array, places: dict[int, int]) -> Fresh | Shared:
+    def _slot(self, x: Array, places: dict[int, int]) -> Fresh | Padded | Shared:
         place, steps = places.get(id(x._cell)), _steps(x)
-        if place is None:
-            self.outputs.append(value_of(x))
-            return Fresh(x.weak, not x.ndim and not x._is_immutable)
+        if place is None or any(not own.is_writable and has_symbols(own) for own in steps):
+            return _fresh(x, self.outputs)
         if not steps:
             return Shared(place, None)
-        self.outputs += [*(operand for step in steps for operand in step.operands), value_of(x)]
-        return Shared(place, steps)
+        has_value = not has_symbols(x._value.shape)
+        self.outputs += [operand for step in steps for operand in step.operands]
+        self.outputs += [value_of(x)] if has_value else []
+        return Shared(place, steps, has_value)
 
     def rebuilt(self, outputs: Iterator[Value], given: Sequence[Any]) -> list[Any]:
         """The results. `given` has the arguments and captured arrays, with their new values."""
-        sources = [*given, *(slot.array(next(outputs)) for slot in self._inner)]
+        sources = [*given, *(_made(slot, outputs) for slot in self._inner)]
 
         def shared(slot: Shared) -> Array:
             source = sources[slot.place]
@@ -173,12 +197,16 @@ class Results:
             if slot.steps is None:
                 return source
             view = _followed(source, [step.with_operands(outputs) for step in slot.steps])
-            value = next(outputs)
-            if isinstance(view._value, View) and current_builder() is None:
+            value = next(outputs) if slot.has_value else None
+            if value and isinstance(view._value, View) and current_builder() is None:
                 view._value.remember(value)
             return view
 
         return [
-            x.array(next(outputs)) if type(x) is Fresh else shared(x) if type(x) is Shared else x
+            _made(x, outputs)
+            if isinstance(x, Fresh | Padded)
+            else shared(x)
+            if type(x) is Shared
+            else x
             for x in self.leaves
         ]

@@ -5,7 +5,7 @@ from gradmesh.api.numpy.arguments import one_of
 
 
 def is_row_major(x: Array) -> bool:
-    return not x.size or x._as_view().is_row_major
+    return 0 in x._value.shape or x._as_view().is_row_major
 
 
 def is_column_major(x: Array) -> bool:

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.lengths.bounded import broadcast_shapes
+from gradmesh.api.lengths.symbolic import capacity
 from gradmesh.api.operands import promoted
 from gradmesh.api.standard.products import contract
 from gradmesh.ir import Value
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.gather_scatter import Gather
-from gradmesh.primitives.arrays.movement import Iota, reshape, transpose
+from gradmesh.primitives.arrays.movement import Iota, broadcast_to, reshape, transpose
 from gradmesh.primitives.arrays.reduction import reduce
 from gradmesh.primitives.precision import working
 
@@ -59,20 +61,20 @@ def _broadcast(terms: Sequence[_Term]) -> list[_Term]:
     lengths: dict[int, int] = {}
     for value, labels in terms:
         for label, length in zip(labels, value.shape, strict=True):
-            if 1 not in (length, lengths.setdefault(label, length)) and length != lengths[label]:
+            try:
+                (lengths[label],) = broadcast_shapes((lengths.get(label, 1),), (length,))
+            except ValueError:
                 name = repr(chr(label)) if label > 0 else "'...'"
                 raise ValueError(
                     f"einsum needs one length for {name}, got {lengths[label]} and {length}"
-                )
-            lengths[label] = lengths[label] if length == 1 else length
-    kept = [
-        [x for x, n in zip(labels, value.shape, strict=True) if n == lengths[x]]
-        for value, labels in terms
-    ]
-    return [
-        _Term(reshape(t.value, tuple(lengths[x] for x in own)), own)
-        for t, own in zip(terms, kept, strict=True)
-    ]
+                ) from None
+
+    def narrowed(value: Value, labels: list[int]) -> _Term:
+        kept = {x: n for x, n in zip(labels, value.shape, strict=True) if n != 1 or lengths[x] == 1}
+        value = reshape(value, tuple(kept.values()))
+        return _Term(broadcast_to(value, tuple(lengths[x] for x in kept)), list(kept))
+
+    return [narrowed(*term) for term in terms]
 
 
 def _pairs(terms: Sequence[_Term], result: Sequence[int]) -> list[Any]:
@@ -82,7 +84,8 @@ def _pairs(terms: Sequence[_Term], result: Sequence[int]) -> list[Any]:
     numbers = {label: n for n, label in enumerate({x: 0 for term in terms for x in term.labels})}
     arguments: list[Any] = []
     for value, labels in terms:
-        arguments += [np.broadcast_to(0.0, value.shape), [numbers[label] for label in labels]]
+        room = tuple(map(capacity, value.shape))
+        arguments += [np.broadcast_to(0.0, room), [numbers[label] for label in labels]]
     path = np.einsum_path(*arguments, [numbers[x] for x in result], optimize=("greedy", 2**62))[0][
         1:
     ]

@@ -7,22 +7,24 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import unmasked
-from gradmesh.api.operands import as_array, cast, value_of
+from gradmesh.api.lengths import masks
+from gradmesh.api.lengths.bounded import as_shape, broadcast_shapes, with_length
+from gradmesh.api.lengths.integers import has_symbols, integer
+from gradmesh.api.lengths.runs import Run
+from gradmesh.api.lengths.symbolic import (
+    Integer,
+    capacity,
+    is_within,
+    low,
+    value as value_for,
+    variable,
+)
+from gradmesh.api.operands import as_array, as_integer, cast, shape_of, value_of
+from gradmesh.api.scope import known
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard.manipulation import stack
-from gradmesh.api.views.runs import Run
 from gradmesh.api.views.steps import Pick
-from gradmesh.ir import (
-    BOOL,
-    INDEX,
-    Constant,
-    Literal,
-    NDArray,
-    Shape,
-    Value,
-    current_builder,
-    literal,
-)
+from gradmesh.ir import BOOL, INDEX, Constant, Literal, NDArray, Shape, Value, current_builder
 from gradmesh.layout import Layout
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import CheckIndex, convert, out_of_bounds
@@ -51,7 +53,7 @@ class Selection(NamedTuple):
 def positions(index: ArrayLike, length: int, size: int = 1) -> Value:
     """Checked indices that count from the start."""
     value = value_of(index)
-    if value.dtype.kind not in "iu" and value.type.size:
+    if value.dtype.kind not in "iu" and value.type.size != 0:
         raise IndexError(f"indices must be integers, got {value.dtype}")
     if value.dtype == np.uint64:
         value = scalar.minimum(value, np.iinfo(INDEX).max)
@@ -104,25 +106,53 @@ def entries_of(key: Any, shape: Shape) -> Entries:
     for entry, count in zip(entries, counts, strict=True):
         lengths = shape[axis : axis + (len(shape) - sum(counts) if entry is ... else count)]
         if is_mask(entry) and any(
-            n not in (0, own) for n, own in zip(entry.shape, lengths, strict=True)
+            n not in (0, own) and not has_symbols((n, own))
+            for n, own in zip(shape_of(entry), lengths, strict=True)
         ):
             raise IndexError(
-                f"a mask of shape {entry.shape} does not match axes of lengths {lengths}"
+                f"a mask of shape {shape_of(entry)} does not match axes of lengths {lengths}"
             )
         covered.append((entry, lengths))
         axis += len(lengths)
     return covered
 
 
-def _scalar_run(entry: Any, length: int) -> Run:
-    if not isinstance(entry, int):
-        start = positions(entry, length)
-        if not length:
-            raise out_of_bounds(0, 0)
-        return Run(int(start.whole()) if isinstance(start, Literal) else start, 1)
-    if not -length <= entry < length:
-        raise out_of_bounds(entry, length)
-    return Run(entry % length, 1)
+def position(entry: Any, length: int, size: int = 1) -> Integer:
+    """One checked index that counts from the start."""
+    last = capacity(length) - max(0, int(low(size)))
+    if isinstance(entry, int):
+        if not -capacity(length) <= entry <= last or (entry < 0 < entry + low(size)):
+            raise out_of_bounds(entry, length)
+        if not has_symbols((length, size)):
+            return entry % length if entry else 0
+    elif last < 0:
+        raise out_of_bounds(0, 0)
+    index = value_of(entry)
+    if index.dtype.kind in "iu" and is_within(found := integer(index), 0, length - size):
+        return found
+    start = positions(entry, length, size)
+    return int(start.whole()) if isinstance(start, Literal) else variable(start, 0, last)
+
+
+def _slice_run(entry: slice, length: int) -> Run:
+    first, last = (x if x is None else as_integer(x) for x in (entry.start, entry.stop))
+    return Run.sliced(first, last, 1 if entry.step is None else operator.index(entry.step), length)
+
+
+def is_traced_mask(entry: Any, lengths: Shape) -> bool:
+    """Whether a mask selects a number of elements that is found at run time."""
+    return is_mask(entry) and (
+        has_symbols(lengths) or (isinstance(entry, Array) and known(value_of(entry)) is None)
+    )
+
+
+def _mask_positions(entry: Any, lengths: Shape) -> list[Value]:
+    if not is_traced_mask(entry, lengths):
+        return list(map(value_of, np.nonzero(np.atleast_1d(on_host("x[mask]", entry)))))
+    mask = value_of(entry) if entry.ndim else broadcast_to(value_of(entry), (1,))
+    for axis, length in enumerate(lengths):
+        mask = with_length(mask, axis, length)
+    return masks.positions_where(mask)
 
 
 def is_basic(entries: Entries) -> bool:
@@ -142,9 +172,9 @@ def pick(entries: Entries) -> Pick:
             runs += [Run(0, length) for length in lengths]
         elif isinstance(entry, slice):
             axes.append(len(runs))
-            runs.append(Run.of(range(lengths[0])[entry]))
+            runs.append(_slice_run(entry, lengths[0]))
         else:
-            runs.append(_scalar_run(entry, lengths[0]))
+            runs.append(Run(position(entry, lengths[0]), 1))
     return Pick(tuple(runs), tuple(axes))
 
 
@@ -160,18 +190,18 @@ def select(entries: Entries, scatters: bool = False) -> Selection:
         lengths = lengths or (1,) * (entry is not ...)
         own = [Run(0, length) for length in lengths]
         if isinstance(entry, slice):
-            own = [Run.of(range(lengths[0])[entry])]
+            own = [_slice_run(entry, lengths[0])]
         if entry is None or entry is ... or isinstance(entry, slice):
-            kept += [run.size for run in own]
+            kept += as_shape(run.size for run in own)
         elif not is_advanced:
-            own = [_scalar_run(entry, lengths[0])]
+            own = [Run(position(entry, lengths[0]), 1)]
         else:
             advanced.append(number)
             place = len(kept)
             if is_mask(entry):
-                found = list(map(value_of, np.nonzero(np.atleast_1d(on_host("x[mask]", entry)))))
+                found = _mask_positions(entry, lengths)
             elif isinstance(entry, int):
-                found = [literal(_scalar_run(entry, lengths[0]).start, INDEX)]
+                found = [value_for(position(entry, lengths[0]))]
             else:
                 found = [positions(entry, lengths[0])]
             arrays.update(enumerate(found, len(source)))
@@ -179,7 +209,7 @@ def select(entries: Entries, scatters: bool = False) -> Selection:
         runs += own
     in_front = bool(advanced) and advanced[-1] - advanced[0] >= len(advanced)
     try:
-        block = np.broadcast_shapes(*(index.shape for index in arrays.values())) if arrays else ()
+        block = broadcast_shapes(*(index.shape for index in arrays.values()))
     except ValueError:
         shapes = [index.shape for index in arrays.values()]
         raise IndexError(f"index arrays must broadcast together, got shapes {shapes}") from None
@@ -196,6 +226,8 @@ def replicated_beside(x: Array, found: NDArray) -> Array:
 def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
     """For each axis, the positions of the elements that are not zero."""
     x = as_array(x)
+    if x.ndim and known(value_of(x)) is None:
+        return tuple(map(Array, masks.positions_where(cast(x, BOOL))))
     return tuple(
         replicated_beside(x, own) for own in np.nonzero(on_host("nonzero", Array(cast(x, BOOL))))
     )

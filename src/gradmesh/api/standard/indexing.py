@@ -6,8 +6,13 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.lengths.bounded import as_shape, broadcast_shapes
+from gradmesh.api.lengths.integers import has_symbols
+from gradmesh.api.lengths.masks import read_where, write_where
+from gradmesh.api.lengths.runs import Run, read_runs, write_runs
+from gradmesh.api.lengths.symbolic import capacity, low
 from gradmesh.api.operands import as_axis, as_lengths, cast, common_dtype, value_of
-from gradmesh.api.scope import concrete, current_scope, untraced
+from gradmesh.api.scope import current_scope
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.host_keys import has_ellipsis, is_plain, is_read_by, read_on_host
 from gradmesh.api.standard.index_keys import (
@@ -16,12 +21,13 @@ from gradmesh.api.standard.index_keys import (
     entries_of,
     is_basic,
     is_mask,
+    is_traced_mask,
     pick,
+    position,
     positions,
     select,
 )
 from gradmesh.api.standard.manipulation import flat
-from gradmesh.api.views.runs import Run, read_runs, write_runs
 from gradmesh.api.views.steps import merged
 from gradmesh.api.views.view import View, can_write_in_place, require_writable, write_in_place
 from gradmesh.ir import BOOL, Constant, DType, Shape, Value
@@ -55,6 +61,8 @@ def read(x: Array, key: Any) -> Array:
         if step.axes or has_ellipsis(key):
             return x._viewed(step)
         return Array(Array(x._as_view().followed_by(step))._detached())
+    if (lone := _lone_mask(entries)) and is_traced_mask(*entries[lone[0]]):
+        return Array(read_where(value_of(x), value_of(entries[lone[0]][0]), lone[1]))
     selection = select(entries)
     part = read_runs(reshape(value_of(x), selection.source), selection.runs)
     if selection.arrays:
@@ -66,7 +74,7 @@ def read(x: Array, key: Any) -> Array:
 
 def _fitted(update: Value, shape: Shape) -> Value:
     extra = max(0, update.ndim - len(shape))
-    if set(update.shape[:extra]) <= {1}:
+    if all(n == 1 or has_symbols(n) for n in update.shape[:extra]):
         update = reshape(update, update.shape[extra:])
     return broadcast_to(update, shape)
 
@@ -82,22 +90,36 @@ def _updated(x: Value, entries: Entries, update: Value, mode: Mode) -> Value:
         part = scatter(transpose(read_runs(source, runs), order), part, *selection.arrays.values())
         part = transpose(part, np.argsort(order).tolist())
     else:
-        part = reshape(part, tuple(run.size for run in runs))
+        part = reshape(part, as_shape(run.size for run in runs))
         part = scalar.add(read_runs(source, runs), part) if mode == "add" else part
     return reshape(write_runs(source, runs, part), x.shape)
 
 
-def _masked(x: Value, entries: Entries, update: Value) -> Value | None:
-    """`x[mask] = v` for one `v` at every position has a fixed shape, so it can be compiled."""
-    masks = [number for number, (entry, _) in enumerate(entries) if is_mask(entry)]
-    whole = [e is ... or (isinstance(e, slice) and e == slice(None)) for e, _ in entries]
+def _lone_mask(entries: Entries) -> tuple[int, int] | None:
+    """The number of a mask, and its first axis, if the key takes all of the other axes."""
+    masks = [number for number, (entry, own) in enumerate(entries) if is_mask(entry) and own]
+    whole = [e is ... or (isinstance(e, slice) and _is_colon(e)) for e, _ in entries]
     if len(masks) != 1 or sum(whole) != len(entries) - 1:
         return None
-    (mask, lengths), after = entries[masks[0]], sum(len(own) for _, own in entries[masks[0] + 1 :])
-    if mask.shape != lengths or set(update.shape[: update.ndim - after]) - {1}:
+    return masks[0], sum(len(own) for _, own in entries[: masks[0]])
+
+
+def _is_colon(entry: slice) -> bool:
+    return entry.start is None and entry.stop is None and entry.step is None
+
+
+def _masked(x: Value, entries: Entries, update: Value) -> Value | None:
+    """`x[mask] = v` as a `where`, which needs no positions."""
+    if (lone := _lone_mask(entries)) is None:
         return None
-    update = _fitted(update, x.shape[x.ndim - after :])
-    return scalar.where(reshape(value_of(mask), (*lengths, *[1] * after)), update, x)
+    (entry, lengths), first = entries[lone[0]], lone[1]
+    mask, after = value_of(entry), x.ndim - first - len(lengths)
+    if mask.shape == lengths and set(update.shape[: max(0, update.ndim - after)]) <= {1}:
+        update = _fitted(update, x.shape[x.ndim - after :])
+        return scalar.where(reshape(mask, (*lengths, *[1] * after)), update, x)
+    if not is_traced_mask(entry, lengths):
+        return None
+    return write_where(x, mask, first, _fitted(update, read_where(x, mask, first).shape))
 
 
 def write(x: Array, key: Any, update: ArrayLike) -> None:
@@ -172,11 +194,12 @@ def _assigned(update: ArrayLike, dtype: DType) -> Value:
 
 def overwrite(x: Array, result: Array) -> Array:
     """Make `result` the value of `x`, which keeps its shape, dtype and layout."""
-    if result._value.shape != x._value.shape:
-        raise ValueError(f"cannot write a result of shape {result.shape} to shape {x.shape}")
+    shape, found = x._value.shape, result._value.shape
+    if found != shape and not has_symbols((found, shape)):
+        raise ValueError(f"cannot write a result of shape {found} to shape {shape}")
     if "buifc".index(kind(result.dtype)) > "buifc".index(kind(x.dtype)):
         raise TypeError(f"cannot write a result of {result.dtype} to an array of {x.dtype}")
-    new = cast(result, x.dtype)
+    new = broadcast_to(cast(result, x.dtype), shape)
     x._write(new if type(x._value) is View else LayoutLike(optional=True)(new, value_of(x)))
     return x
 
@@ -214,9 +237,7 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
         raise ValueError(
             f"take_along_axis needs indices with {value.ndim} axes, got shape {index.shape}"
         )
-    others = np.broadcast_shapes(
-        *((*v.shape[:axis], 1, *v.shape[axis + 1 :]) for v in (value, index))
-    )
+    others = broadcast_shapes(*((*v.shape[:axis], 1, *v.shape[axis + 1 :]) for v in (value, index)))
     value, index = (
         broadcast_to(v, (*others[:axis], v.shape[axis], *others[axis + 1 :]))
         for v in (value, index)
@@ -231,16 +252,16 @@ def _box(what: str, x: Value, starts: Any, sizes: Shape) -> list[Run]:
             f"{what} needs one start and one size for each of {x.ndim} axes, "
             f"got {len(given)} and {sizes}"
         )
-    if any(size > length for size, length in zip(sizes, x.shape, strict=True)):
+    if any(low(size) > capacity(length) for size, length in zip(sizes, x.shape, strict=True)):
         raise IndexError(f"{what} needs a box that fits in shape {x.shape}, got {sizes}")
-    runs = []
-    for start, size, length in zip(given, sizes, x.shape, strict=True):
-        if isinstance(start, Array):
-            runs.append(Run(positions(start, length, size), size))
-        else:
-            with untraced():
-                runs.append(Run(int(concrete(positions(start, length, size)).whole()), size))
-    return runs
+    given = [start if isinstance(start, Array) else _fixed_start(start) for start in given]
+    return list(map(Run, map(position, given, x.shape, sizes), sizes))
+
+
+def _fixed_start(start: Any) -> int:
+    if np.asarray(start).dtype.kind not in "iu":
+        raise IndexError(f"indices must be integers, got {start!r}")
+    return int(start)
 
 
 def dynamic_slice(x: ArrayLike, starts: Any, sizes: int | Sequence[int]) -> Array:

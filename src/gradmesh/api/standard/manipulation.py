@@ -8,14 +8,19 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.lengths import bounded
+from gradmesh.api.lengths.integers import has_symbols
+from gradmesh.api.lengths.symbolic import high, value as value_for
 from gradmesh.api.operands import (
     as_axes,
     as_axis,
+    as_extents,
     as_lengths,
     as_shape,
     cast,
     promoted,
     read_only,
+    shape_of,
     value_of,
     viewable,
 )
@@ -47,12 +52,13 @@ def reshape(x: ArrayLike, /, shape: Axes, *, copy: bool | None = None) -> Array:
 
     It is a view wherever NumPy's would be.
     """
-    array, lengths = viewable(x), as_shape(shape)
+    array, lengths = viewable(x), as_extents(shape)
     own = array._value
     size = own.type.size
-    if lengths.count(-1) == 1 and (others := -math.prod(lengths)) > 0:
+    if lengths.count(-1) == 1 and high(others := -math.prod(lengths)) > 0:
         lengths = tuple(size // others if n == -1 else n for n in lengths)
-    if any(length < 0 for length in lengths) or math.prod(lengths) != size:
+    total = math.prod(lengths)
+    if any(high(n) < 0 for n in lengths) or (total != size and not has_symbols((total, size))):
         raise ValueError(f"cannot reshape an array of shape {own.shape} to {shape}")
     step = Regroup(own.shape, lengths)
     if not copy and (not isinstance(own, View) or step.is_view(own.strides)):
@@ -106,6 +112,8 @@ def squeeze(x: ArrayLike, /, axis: Axes | None = None) -> Array:
     """A view without these axes of length 1, or all such."""
     x = viewable(x)
     axes = [a for a in as_axes(axis, x.ndim) if axis is not None or x.shape[a] == 1]
+    if has_symbols(tuple(shape_of(x)[a] for a in axes)):
+        return reshape(x, [n for a, n in enumerate(shape_of(x)) if a not in axes])
     if any(x.shape[a] != 1 for a in axes):
         raise ValueError(f"squeeze needs axes of length 1, got axis {axis} of shape {x.shape}")
     return _arranged(x, [a for a in range(x.ndim) if a not in axes])
@@ -114,8 +122,9 @@ def squeeze(x: ArrayLike, /, axis: Axes | None = None) -> Array:
 def broadcast_to(x: ArrayLike, /, shape: Axes) -> Array:
     """A read-only view that repeats the array to a shape."""
     x, lengths = viewable(x), as_lengths("broadcast_to", shape)
-    movement.Broadcast(lengths).infer(x._value.type)
-    followed = movement.broadcast_labels(x.shape, lengths)
+    if not has_symbols((shape_of(x), lengths)):
+        movement.Broadcast(lengths).infer(x._value.type)
+    followed = movement.broadcast_labels(shape_of(x), lengths)
     sources = [(followed.index(a),) if a in followed else () for a in range(len(lengths))]
     return read_only(x, movement.Broadcast(lengths), lengths, sources)
 
@@ -131,9 +140,9 @@ def _viewed_whole(x: ArrayLike) -> Array:
 
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[Array, ...]:
     """The arrays, repeated to one shape."""
-    shape = broadcast_shapes(*map(np.shape, arrays))
+    shape = bounded.broadcast_shapes(*map(shape_of, arrays))
     return tuple(
-        x if x.shape == shape else broadcast_to(x, shape) for x in map(_viewed_whole, arrays)
+        x if shape_of(x) == shape else broadcast_to(x, shape) for x in map(_viewed_whole, arrays)
     )
 
 
@@ -147,14 +156,14 @@ def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
     """Join arrays along an axis; with `None`, after flattening them."""
     values = [flat(x) if axis is None else x for x in _joinable("concat", arrays)]
     op = window.Concatenate(as_axis(axis or 0, values[0].ndim))
-    op.infer(*(value.type for value in values))
     return Array(values[0] if len(values) == 1 else op(*values))
 
 
 def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
     """Join arrays along a new axis."""
     values = _joinable("stack", arrays)
-    if len({value.shape for value in values}) > 1:
+    shapes = tuple({value.shape for value in values})
+    if len(shapes) > 1 and not has_symbols(shapes):
         raise ValueError(
             f"stack needs arrays of one shape, got {[value.shape for value in values]}"
         )
@@ -177,9 +186,9 @@ def _rolled(x: Value, shift: ArrayLike, axis: int) -> Value:
     length = x.shape[axis]
     if not length:
         return x
-    if isinstance(shift, Array) and known(value_of(shift)) is None:
+    if has_symbols(length) or (isinstance(shift, Array) and known(value_of(shift)) is None):
         moved = scalar.subtract(movement.Iota(length)(), cast(shift, INDEX))
-        return LayoutLike()(Gather(axis)(x, scalar.remainder(moved, length)), x)
+        return LayoutLike()(Gather(axis)(x, scalar.remainder(moved, value_for(length))), x)
     cut = -operator.index(shift) % length
     return window.concatenate(
         [window.crop_axis(x, axis, cut, length), window.crop_axis(x, axis, 0, cut)], axis
@@ -223,7 +232,7 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Arra
         raise ValueError(f"repeat needs counts that are integers and not negative, got {counts}")
     if counts.size == 1:
         return Array(_repeated(value, axis, 1, counts.item()))
-    sources = np.repeat(np.arange(value.shape[axis]), counts.astype(INDEX))
+    sources = np.repeat(np.arange(operator.index(value.shape[axis])), counts.astype(INDEX))
     return Array(Gather(axis)(value, value_of(sources)))
 
 
@@ -263,7 +272,7 @@ def pad(
             if mode == "constant":
                 shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
                 return [movement.broadcast_to(value_of(fills[axis, end]), shape)]
-            sources = np.pad(np.arange(x.shape[axis]), width, mode)  # type: ignore[call-overload]
+            sources = np.pad(np.arange(operator.index(x.shape[axis])), width, mode)  # type: ignore[call-overload]
             return [_taken(x, axis, sources[-width:] if end else sources[:width])] if width else []
 
         if before or after:

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.lengths.bounded import broadcast_shapes
 from gradmesh.api.operands import as_axes, as_axis, promoted, viewable
 from gradmesh.api.standard.manipulation import moveaxis
 from gradmesh.ir import Value
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
-from gradmesh.primitives.arrays.movement import move_axis, reshape
+from gradmesh.primitives.arrays.movement import broadcast_to, move_axis, reshape
 from gradmesh.primitives.linalg.dot import Dot
 from gradmesh.primitives.precision import working
 
@@ -36,13 +35,14 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         raise ValueError(f"matmul needs at least one axis each, got {x.shape} and {y.shape}")
     if x.ndim == y.ndim == 2 and working(x.dtype) is x.dtype:
         return Array(_MATRIX_PRODUCT(x, y))
-    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
     row, inner, column = range(len(batch), len(batch) + 3)
 
     def labelled(value: Value, matrix: list[int]) -> tuple[Value, list[int]]:
         lead = len(batch) - value.ndim + len(matrix)
-        kept = [a for a in range(lead, len(batch)) if value.shape[a - lead] == batch[a]]
-        return reshape(value, (*(batch[a] for a in kept), *value.shape[-2:])), kept + matrix
+        kept = [a for a in range(lead, len(batch)) if value.shape[a - lead] != 1 or batch[a] == 1]
+        value = reshape(value, (*(value.shape[a - lead] for a in kept), *value.shape[-2:]))
+        return broadcast_to(value, (*(batch[a] for a in kept), *value.shape[-2:])), kept + matrix
 
     rows, columns = [row] * (x.ndim > 1), [column] * (y.ndim > 1)
     left, right = labelled(x, [*rows, inner]), labelled(y, [inner, *columns])

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.lengths.symbolic import capacity, value as value_for
 from gradmesh.api.operands import as_axis, cast, common_dtype, promoted, value_of
 from gradmesh.api.scope import known
 from gradmesh.api.sharding.relayout import relayout
@@ -52,8 +53,9 @@ def _first_extreme(extreme: Any, x: ArrayLike, axis: int | None, keepdims: bool)
     best = value_of(extreme(Array(value), axis, keepdims=True))
     hits = scalar.bitwise_or(scalar.equal(value, best), scalar.not_equal(value, value))
     # Narrow positions fit twice as many lanes in a vector.
-    narrow = np.dtype(np.int32) if value.shape[axis] < 2**31 else INDEX
-    places = scalar.where(hits, convert(iota(value.shape, axis), narrow), value.shape[axis])
+    beyond = capacity(value.shape[axis])
+    narrow = np.dtype(np.int32) if beyond < 2**31 else INDEX
+    places = scalar.where(hits, convert(iota(value.shape, axis), narrow), beyond)
     return Array(cast(statistics.min(Array(places), axis, keepdims=keepdims), INDEX))
 
 
@@ -96,7 +98,7 @@ def _sorted(x: ArrayLike, axis: int | None, descending: bool, positions: bool) -
     # Sorting the reverse, and reversing that, keeps equal elements in their order.
     result = Flip(axis)(Sort(axis, positions)(Flip(axis)(value)))
     return LayoutLike()(
-        scalar.subtract(value.shape[axis] - 1, result) if positions else result, value
+        scalar.subtract(value_for(value.shape[axis] - 1), result) if positions else result, value
     )
 
 
@@ -135,7 +137,7 @@ def searchsorted(
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
     """Whether each element of `x1` is among those of `x2`."""
     values, members = (_wide(Array(x)) for x in promoted(x1, x2))
-    if members.type.size <= _FEW:
+    if isinstance(members.type.size, int) and members.type.size <= _FEW:
         hits = [Array(values) == member for member in Array(flat(members))]
         hits.append(zeros_like(Array(values), BOOL))
         # Pairs of pairs keep the expression shallow enough to be one kernel.
@@ -143,7 +145,7 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
             hits = [*hits[2:], hits[0] | hits[1]]
         return hits[0] ^ invert
     ordered = Sort(0)(flat(members))
-    nearest = scalar.minimum(Search("left")(ordered, values), ordered.shape[0] - 1)
-    return Array(
-        (scalar.not_equal if invert else scalar.equal)(Gather(0)(ordered, nearest), values)
-    )
+    places, last = Search("left")(ordered, values), value_for(ordered.shape[0] - 1)
+    hit = scalar.equal(Gather(0)(ordered, scalar.minimum(places, last)), values)
+    hit = scalar.bitwise_and(hit, scalar.less_equal(places, last))
+    return Array(scalar.bitwise_invert(hit) if invert else hit)

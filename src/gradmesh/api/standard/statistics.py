@@ -9,7 +9,9 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported, as_dtype, floating
-from gradmesh.api.operands import as_axes, as_axis, cast, common_dtype, value_of
+from gradmesh.api.lengths.bounded import not_empty
+from gradmesh.api.lengths.symbolic import capacity
+from gradmesh.api.operands import as_axes, as_axis, cast, common_dtype, shape_of, value_of
 from gradmesh.api.standard import elementary, elementwise
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.manipulation import broadcast_to, concat, flat
@@ -30,8 +32,8 @@ def _reduce(op: str, x: ArrayLike, dtype: DType, axis: Axis, keepdims: bool) -> 
     value = convert(cast(x, dtype), working(dtype))
     # NumPy lets a scalar be reduced along its first or last axis.
     axes = as_axes(None if not value.ndim and axis in (0, -1) else axis, value.ndim)
-    if op in ("maximum", "minimum") and dtype != BOOL and 0 in [value.shape[a] for a in axes]:
-        raise ValueError(f"the {op} of no elements is undefined, got shape {value.shape}")
+    if op in ("maximum", "minimum") and dtype != BOOL:
+        value = not_empty(value, axes, f"the {op} of no elements is undefined")
     if op in ("maximum", "minimum") and dtype.kind == "c":
         raise Unsupported(f"the {op} needs real numbers, got {dtype}")
     result = convert(reduce(op, value, axes), dtype)
@@ -90,7 +92,7 @@ def _widened(x: ArrayLike, dtype: Any = None) -> tuple[Array, DType]:
     return Array(cast(x, working(result))), result
 
 
-def _count(x: Array, axis: Axis) -> int:
+def _count(x: Array, axis: Axis) -> Any:
     return math.prod(x.shape[a] for a in as_axes(axis, x.ndim))
 
 
@@ -142,11 +144,11 @@ def diff(
         raise ValueError(f"diff needs an order that is not negative, got {n}")
     axis = as_axis(axis, np.ndim(x))
     parts = [part for part in (prepend, x, append) if part is not None] if n else [x]
-    slab = kept_shape(np.shape(x), [axis])
+    slab = kept_shape(shape_of(x), [axis])
     y = concat([p if np.ndim(p) else broadcast_to(p, slab) for p in parts], axis)
     subtract = elementwise.not_equal if y.dtype == BOOL else elementwise.subtract
-    for _ in range(builtins.min(n, y.shape[axis])):
-        value, last = value_of(y), y.shape[axis] - 1
+    for _ in range(builtins.min(n, capacity(shape_of(y)[axis]))):
+        value, last = value_of(y), shape_of(y)[axis] - 1
         y = subtract(
             Array(crop_axis(value, axis, 1, last + 1)), Array(crop_axis(value, axis, 0, last))
         )
@@ -158,7 +160,7 @@ def _shifted(x: ArrayLike, axis: Axis) -> tuple[Array, Array, DType]:
     dtype = floating(common_dtype(x))
     wide = Array(cast(x, working(dtype)))
     real, axes = StopGradient()(value_of(elementwise.real(wide))), as_axes(axis, wide.ndim)
-    peak = Array(reshape(reduce("maximum", real, axes), kept_shape(wide.shape, axes)))
+    peak = Array(reshape(reduce("maximum", real, axes), kept_shape(real.shape, axes)))
     peak = elementwise.where(elementary.isfinite(peak), peak, 0)
     return elementwise.subtract(wide, peak), peak, dtype
 

@@ -2,14 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from gradmesh.api.views.runs import Run, read_runs, write_runs
+from gradmesh.api.lengths import symbolic
+from gradmesh.api.lengths.bounded import as_shape
+from gradmesh.api.lengths.integers import has_symbols, rebound, substituted, symbols_in
+from gradmesh.api.lengths.reshapes import groups
+from gradmesh.api.lengths.runs import Run, read_runs, write_runs
 from gradmesh.ir import ArrayType, NDArray, Shape, Value
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
-from gradmesh.primitives.arrays.movement import reshape, reshape_groups, transpose
+from gradmesh.primitives.arrays.movement import reshape, transpose
 from gradmesh.primitives.precision import real_dtype
 
 # How far apart NumPy would keep the neighbours along each axis, in elements.
@@ -30,15 +34,16 @@ class Step:
 
     @property
     def operands(self) -> Sequence[Value]:
-        """The positions that it finds at run time."""
-        return ()
+        """The positions and lengths that it finds at run time."""
+        return list(map(symbolic.value, symbols_in(self)))
 
     @property
     def runs_on_host(self) -> bool:
-        return not self.operands
+        return not has_symbols(self)
 
     def with_operands(self, operands: Iterator[Value]) -> Step:
-        return self
+        """The same step outside the trace that made it, given what has become of `operands`."""
+        return substituted(self, lambda old: rebound(old, next(operands)))
 
     def plain(self) -> Step:
         """The same step, in the form that reads and writes values."""
@@ -83,18 +88,14 @@ class Pick(Step):
 
     @property
     def shape(self) -> Shape:
-        return tuple(1 if axis is None else self.runs[axis].size for axis in self.axes)
+        return self._sizes(self.axes)
 
-    @property
-    def operands(self) -> Sequence[Value]:
-        return [run.start for run in self.runs if isinstance(run.start, Value)]
+    def _sizes(self, axes: Iterable[int | None]) -> Shape:
+        return as_shape(1 if axis is None else self.runs[axis].size for axis in axes)
 
     def with_operands(self, operands: Iterator[Value]) -> Step:
-        runs = [
-            run._replace(start=next(operands)) if isinstance(run.start, Value) else run
-            for run in self.runs
-        ]
-        return replace(self, runs=tuple(runs))
+        runs = substituted(self.runs, lambda old: rebound(old, next(operands)))
+        return Pick(tuple(itertools.starmap(Run.of, runs)), self.axes)
 
     def then(self, outer: Step) -> Step | None:
         if not isinstance(outer, Pick):
@@ -121,21 +122,21 @@ class Pick(Step):
     def read(self, x: Value) -> Value:
         part, (ordered, kept) = read_runs(x, self.runs), self._kept()
         if ordered != kept:
-            part = reshape(part, tuple(self.runs[axis].size for axis in ordered))
+            part = reshape(part, self._sizes(ordered))
             part = transpose(part, list(map(ordered.index, kept)))
         return reshape(part, self.shape)
 
     def write(self, x: Callable[[], Value], part: Value) -> Value:
         ordered, kept = self._kept()
         if ordered != kept:
-            part = reshape(part, tuple(self.runs[axis].size for axis in kept))
+            part = reshape(part, self._sizes(kept))
             part = transpose(part, list(map(kept.index, ordered)))
-        return write_runs(x(), self.runs, reshape(part, tuple(run.size for run in self.runs)))
+        return write_runs(x(), self.runs, reshape(part, self._sizes(range(len(self.runs)))))
 
     def on_host(self, x: NDArray) -> NDArray:
         key = []
         for start, size, step in self.runs:
-            assert isinstance(start, int)
+            assert isinstance(start, int) and isinstance(size, int)
             stop = start + size * step
             key.append(slice(start, None if stop < 0 else stop, step))
         ordered, kept = self._kept()
@@ -150,7 +151,7 @@ class Pick(Step):
             spans = [
                 range(start, start + size * step, step)
                 for start, size, step in runs
-                if isinstance(start, int)
+                if isinstance(start, int) and isinstance(size, int)
             ]
             if len(spans) == 2 and _are_apart(*spans):
                 return True
@@ -180,13 +181,13 @@ class Regroup(Step):
         """Whether NumPy would need no copy: the axes that join are evenly spaced together."""
         return all(
             strides[outer] == strides[inner] * self.source[inner]
-            for joined, _ in reshape_groups(self.source, self.shape)
+            for joined, _ in groups(self.source, self.shape)
             for outer, inner in itertools.pairwise(joined)
         )
 
     def strides(self, strides: Strides) -> Strides:
         found: list[float] = [0] * len(self.shape)
-        for sources, targets in reshape_groups(self.source, self.shape):
+        for sources, targets in groups(self.source, self.shape):
             within = row_major(tuple(self.shape[axis] for axis in targets))
             for axis, stride in zip(targets, within, strict=True):
                 found[axis] = stride * strides[sources[-1]]

@@ -126,9 +126,9 @@ class View(Value):
 
     def write(self, part: Value) -> None:
         require_writable(self)
-        is_small = self.type.size < self.cell._value.type.size
-        in_place = is_small and self.runs_on_host and can_write_in_place(self.cell)
-        if in_place and write_in_place(self.cell, self.steps, part):
+        in_place = self.runs_on_host and can_write_in_place(self.cell)
+        is_small = in_place and self.type.size < self.cell._value.type.size
+        if is_small and write_in_place(self.cell, self.steps, part):
             return
         old, steps = self.cell._read(), merged(self.steps)
 

@@ -21,6 +21,7 @@ from gradmesh.primitives.base import Linear, defined_by, is_literal, sample
 # (tangent, result, *operands) -> that operand's term of the result's tangent.
 Partial = Callable[..., Value]
 
+OUT_OF_BOUNDS = "index {} is out of bounds for an axis of length {}"
 SCALAR_OPS: dict[str, Elementwise] = {}
 _EXAMPLE_DTYPES: dict[str, list[Any]] = {
     "b": [np.bool_],
@@ -238,7 +239,7 @@ class Bitcast(Pointwise):
 
 
 def out_of_bounds(index: int, length: int) -> IndexError:
-    return IndexError(f"index {index} is out of bounds for an axis of length {length}")
+    return IndexError(OUT_OF_BOUNDS.format(index, length))
 
 
 @dataclass(frozen=True)

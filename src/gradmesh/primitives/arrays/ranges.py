@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradmesh.ir import INDEX, ArrayType, Literal, NDArray, Shape, Value, Values
-from gradmesh.ir.primitive import Batched, Example, Factors, Lane
+from gradmesh.ir.primitive import Batched, Example, Factors, Lane, Tangents
 from gradmesh.primitives.arrays import scalar
-from gradmesh.primitives.arrays.elementwise import common_shape
+from gradmesh.primitives.arrays.elementwise import Pointwise, common_shape
 from gradmesh.primitives.arrays.gather_scatter import Gather
 from gradmesh.primitives.arrays.movement import Iota, iota, reshape
 from gradmesh.primitives.arrays.window import Span, window
@@ -44,6 +44,26 @@ def select_range(
 
 def shift(x: Value, axis: int, offset: Value, capacity: int) -> Value:
     return Shift(axis, capacity)(x, offset)
+
+
+@dataclass(frozen=True)
+class MaskDerivative(Pointwise):
+    """`(x, holds)` to `x`, broadcast, with a derivative of exactly zero wherever `holds` is false.
+
+    It goes when no more derivatives can be taken.
+    """
+
+    def infer(self, x: ArrayType, holds: ArrayType) -> Sequence[ArrayType]:
+        return [x.with_shape(common_shape([x.shape, holds.shape]))]
+
+    def evaluate(self, x: NDArray, holds: NDArray) -> Sequence[NDArray]:
+        return [np.broadcast_to(x, common_shape([x.shape, holds.shape]))]
+
+    def differentiable(self, count: int) -> Sequence[int]:
+        return (0,)
+
+    def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:
+        return [tangents[0] and scalar.where(operands[1], tangents[0], 0)]
 
 
 @dataclass(frozen=True)

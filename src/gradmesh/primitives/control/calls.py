@@ -8,7 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradmesh.errors import TraceError
-from gradmesh.ir import INDEX, ArrayType, NDArray, Value, Values, bind, is_eager, literal, trace
+from gradmesh.ir import (
+    INDEX,
+    ArrayType,
+    DType,
+    NDArray,
+    Value,
+    Values,
+    bind,
+    is_eager,
+    literal,
+    trace,
+)
 from gradmesh.ir.primitive import Batched, Factors, Lane, Primitive, Tangents
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.reduction import reduce
@@ -114,6 +125,21 @@ class Insist(Primitive):
 
     def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:
         return tangents[1:]
+
+
+@dataclass(frozen=True)
+class Reject(Primitive):
+    """Raise, with its operands in the gaps of a message. It stands for a scalar of `dtype`."""
+
+    error: type[Exception]
+    message: str
+    dtype: DType
+
+    def infer(self, *numbers: ArrayType) -> Sequence[ArrayType]:
+        return [ArrayType((), self.dtype)]
+
+    def evaluate(self, *numbers: NDArray) -> Sequence[NDArray]:
+        raise self.error(self.message.format(*numbers))
 
 
 def require(condition: Value, x: Value, message: str) -> Value:
