@@ -1,6 +1,7 @@
 """An XLA mesh that spans two processes."""
 
 import time
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from backends.xla.test_control_flow import X, decay
 from helpers import assert_same, in_job, passes_in_job
 
 import gradmesh as gm
+from gradmesh.backends.xla import devices
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +63,14 @@ def work_together(folder):
 
 def test_two_processes_work_together(tmp_path):
     passes_in_job(work_together, str(tmp_path))
+
+
+def test_processes_of_one_host_take_different_devices(monkeypatch):
+    """Ranks 0 and 2 share one host, and ranks 1 and 3 another. Each has two accelerators."""
+    monkeypatch.setattr(devices, "_start", lambda: (0, [0, 0, 1, 1]))
+    monkeypatch.setattr(jax, "local_devices", lambda rank: [(rank % 2, 0), (rank % 2, 1)])
+    mesh = SimpleNamespace(size=4, local_device_ids=[0], is_local=False, devices=None)
+    assert devices._choose(mesh) == [(0, 0), (1, 0), (0, 1), (1, 1)]
 
 
 def disagree(exits):

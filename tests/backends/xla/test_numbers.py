@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 from backends.native.math import errors
 from backends.native.math.test_exact import assert_identical, integer_pairs
-from backends.xla.meshes import split
+from backends.xla.meshes import mesh, split
 
 import gradmesh as gm
+from gradmesh.api.operands import value_of
 from gradmesh.primitives.arrays.elementwise import SCALAR_OPS
+from gradmesh.primitives.arrays.gather_scatter import Scatter
 
 
 @pytest.fixture(autouse=True)
@@ -70,3 +72,11 @@ def test_the_last_duplicate_wins_without_ordered_writes(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     x[rows[0], rows[1]] = expected[rows[0], rows[1]] = values
     assert_identical(x, expected)
+
+
+@pytest.mark.parametrize(("op", "arrays"), list(Scatter.examples(np.random.default_rng(0))))
+def test_scatters_merge_their_duplicates_for_accelerators(op, arrays, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    scatter = gm.compile(lambda *x: gm.Array(op(*map(value_of, x))))
+    found = scatter(gm.relayout(arrays[0], gm.Layout([], mesh(d=1))), *arrays[1:])
+    np.testing.assert_allclose(found, op.evaluate(*arrays)[0], rtol=1e-12)

@@ -21,19 +21,18 @@ BACKLOG = 8
 
 
 @functools.cache
-def _start() -> int:
-    """Set JAX up, and return the id of the process that did."""
+def _start() -> tuple[int, list[int]]:
+    """Set JAX up. Returns the id of the process that did, and each process's rank on its host."""
     is_chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not is_chosen and jax.config.values["jax_num_cpu_devices"] < 0:
         # JAX refuses once it has run something. Meshes then make do with the devices that it has.
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
-    job.join()
-    return os.getpid()
+    return os.getpid(), job.join()
 
 
 def refuse_fork() -> None:
-    if _start() != os.getpid():
+    if _start()[0] != os.getpid():
         raise Error(
             'a mesh with backend="xla" cannot be used after fork, which XLA\'s threads do not '
             'survive; start processes with the "spawn" method'
@@ -91,7 +90,9 @@ def _choose(mesh: Mesh) -> list[jax.Device]:
     for device_id in range(mesh.size):
         process = jax.process_index() if mesh.is_local else device_id // share
         available = jax.local_devices(process)
-        number = mesh.devices[device_id] if mesh.devices else device_id % len(available)
+        # Processes of one host see the same accelerators, and must not take the same ones.
+        own = _start()[1][process] * share + device_id % share
+        number = mesh.devices[device_id] if mesh.devices else own % len(available)
         if not 0 <= number < len(available):
             raise LayoutError(
                 f"{mesh} needs devices= from 0 to {len(available) - 1}, the "

@@ -6,6 +6,7 @@ copy the whole array on every trip of a loop.
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -87,22 +88,48 @@ def _scatter(
 ) -> Array:
     if not updates.size:
         return x
-    # XLA's CPU code writes in order. Elsewhere any one of several duplicates may win.
-    if op.mode == "set" and jax.default_backend() != "cpu":
-        indices = [jnp.where(overwritten(op.batch, indices), -1, index) for index in indices]
+    wide = working(x.dtype) if op.mode == "add" else x.dtype
+    updates, places = updates.astype(wide), jnp.stack(indices, -1)
+    # XLA's CPU code writes in order. On a GPU, its deterministic mode does so one element at a
+    # time, unless the indices are unique or the sum is of integers (`IsScatterDeterministic`).
+    is_exact = op.mode == "add" and wide.kind in "biu"
+    merges = jax.default_backend() != "cpu" and not is_exact
+    if merges:
+        updates, places = _without_duplicates(op, updates, indices)
+    write: Any = lax.scatter
+    if op.mode == "add":
+        write = lax.scatter_max if wide.kind == "b" else lax.scatter_add
     numbers = lax.ScatterDimensionNumbers(*_dimensions(op, shape, indices))
-    places = jnp.stack(indices, -1)
-    if op.mode != "add":
-        return lax.scatter(x, places, updates, numbers, mode="drop")
-    add, wide = lax.scatter_max if x.dtype.kind == "b" else lax.scatter_add, working(x.dtype)
-    return add(x.astype(wide), places, updates.astype(wide), numbers, mode="drop").astype(x.dtype)
+    result: Array = write(
+        x.astype(wide), places, updates, numbers, mode="drop", unique_indices=merges
+    )
+    return result.astype(x.dtype)
 
 
-def overwritten(batch: int, indices: Sequence[Array]) -> Array:
-    """Which index positions have a later duplicate."""
-    shape = indices[0].shape
-    rows = [index.reshape(*shape[:batch], -1) for index in indices]
-    numbers = lax.broadcasted_iota(INDEX, rows[0].shape, batch)
-    *keys, order = lax.sort([*rows, numbers], num_keys=len(rows) + 1)
+def _without_duplicates(
+    op: Scatter, updates: Array, indices: Sequence[Array]
+) -> tuple[Array, Array]:
+    """The updates and their places, sorted, with only the last of equal places left inside.
+
+    Where updates add, that last one holds their sum, taken in one fixed order.
+    """
+    batch, own = indices[0].shape[: op.batch], indices[0].ndim - op.batch
+    rows = [index.reshape(*batch, -1) for index in indices]
+    numbers = lax.broadcasted_iota(INDEX, rows[0].shape, op.batch)
+    *keys, order = lax.sort([*rows, numbers], num_keys=len(rows))
     repeats = jnp.stack([key[..., 1:] == key[..., :-1] for key in keys]).all(0)
-    return lax.sort_key_val(order, fit(repeats, order.shape))[1].reshape(shape)
+    flat = updates.reshape(*updates.shape[: op.axis], -1, *updates.shape[op.axis + own :])
+    others = [*range(op.batch, op.axis), *range(op.axis + 1, flat.ndim)]
+    flat = jnp.take_along_axis(flat, jnp.expand_dims(order, others), op.axis)
+    if op.mode == "add":
+        continues = jnp.pad(repeats, [*[(0, 0)] * op.batch, (1, 0)])
+        flat, _ = lax.associative_scan(
+            _join_runs, (flat, jnp.expand_dims(continues, others)), axis=op.axis
+        )
+    places = jnp.stack([jnp.where(fit(repeats, order.shape), -1, key) for key in keys], -1)
+    return flat.reshape(updates.shape), places.reshape(*indices[0].shape, len(indices))
+
+
+def _join_runs(before: tuple[Array, Array], after: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Each is the sum of the last run of a stretch, and whether that run began before it."""
+    return jnp.where(after[1], before[0] + after[0], after[0]), before[1] & after[1]

@@ -12,7 +12,7 @@ import numpy as np
 from gradmesh.backends.lowered import Lowered
 from gradmesh.errors import Error
 from gradmesh.ir import BOOL, ArrayType, Constant
-from gradmesh.layout.job import process_count, process_index
+from gradmesh.layout.job import host_rank, process_count, process_index
 from gradmesh.primitives.communication.messages import Remote
 from gradmesh.runtime import processes
 from gradmesh.runtime.messenger import gather
@@ -26,11 +26,20 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def join() -> None:
-    """Start `jax.distributed`, unless the user has. Every process of the job must get here."""
-    if process_count() == 1 or jax.distributed.is_initialized():
-        return
-    found = gather("the start of XLA", [socket.gethostname(), _free_port()])
+def join() -> list[int]:
+    """Start `jax.distributed`, unless the user has, and return each process's rank on its host.
+
+    Every process of the job must get here.
+    """
+    if process_count() == 1:
+        return [0]
+    found = gather("the start of XLA", [socket.gethostname(), _free_port(), host_rank()])
+    if not jax.distributed.is_initialized():
+        _start_coordinator([(host, port) for host, port, _ in found])
+    return [rank for _, _, rank in found]
+
+
+def _start_coordinator(found: Sequence[tuple[str, int]]) -> None:
     host, port = found[0]
     # JAX's coordinator has no authentication, so a job on one machine keeps it off the network.
     is_one_machine = all(other == host for other, _ in found)
