@@ -8,10 +8,10 @@ import numpy as np
 
 from gradmesh.backends.lowered import Lowered
 from gradmesh.backends.native.codegen import ThreadPrograms
-from gradmesh.backends.native.emit.support import support
 from gradmesh.backends.native.llvm import jit
 from gradmesh.backends.native.runtime.ctrl_c import current_phase
 from gradmesh.backends.native.runtime.guarded_calls import guarded
+from gradmesh.backends.native.runtime.library import library
 from gradmesh.backends.native.runtime.scratch import idle_scratch
 from gradmesh.backends.native.runtime.workspace import Workspace
 from gradmesh.ir import Constant, NDArray
@@ -27,7 +27,7 @@ class NativeExecutable:
         self.source = source = ThreadPrograms(lowered)
         self.image = image = source.generate(timed=True) if timed else source.image()
         names = [f"thread{number}" for number in range(len(image.threads))]
-        self._library = jit.load(image.code, names, support().symbols)
+        self._library = jit.load(image.code, names, library().symbols)
         self._entries = [self._library[name] for name in names]
         ops = [source.equations[n][p].op for n, t in enumerate(image.threads) for p, *_ in t.calls]
         self._limits_blas = len(names) > 1 and any(not (op.cheap or op.has_effects) for op in ops)

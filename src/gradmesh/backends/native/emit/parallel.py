@@ -52,7 +52,10 @@ def emit_parallel(
     for buffer, position in positions.items():
         word(arguments, position).store(pointer(buffer))
     entry = Register(code, f"@{task.finish()}", POINTER)
-    with code.count(0, statement.team) as member:
+    count = len(statement.split[1] if statement.split else statement.parts)
+    for field in (Context.THREADS, Context.RUNNERS):
+        word(team, field).store(code.constant(count))
+    with code.count(0, count) as member:
         word(team.at(member * WORDS, INDEX), Context.ENTRY).store(entry)
     workers = word(context, Context.WORKERS).load(POINTER)
     failed: Register = code.call("gm_launch", [team, workers, arguments], INDEX).differs(0)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.backends.native.emit.support import Phase, support
+from gradmesh.backends.native.emit.support import Phase
+from gradmesh.backends.native.runtime.library import library
 from gradmesh.ir import NDArray
 
 _phase: ContextVar[NDArray | None] = ContextVar("phase", default=None)
@@ -48,7 +49,7 @@ class Overwriting:
         try:
             self._handler(number, frame)
         except BaseException as error:
-            phase = support().enter_phase(self._word.ctypes.data, Phase.HALTED)
+            phase = library().enter_phase(self._word.ctypes.data, Phase.HALTED)
             if phase == Phase.HALTED or self._postponed:
                 raise
             self._postponed = error

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from gradmesh.backends.native.codegen import Image, ThreadPrograms
-from gradmesh.backends.native.emit.support import Request
+from gradmesh.backends.native.emit.support import Context, Request
 from gradmesh.backends.native.runtime.guarded_calls import overrun
 from gradmesh.backends.native.runtime.tape_chunks import Chunks
 from gradmesh.errors import CollectiveTimeout, raised_at
@@ -75,8 +75,9 @@ class Host:
             for number, own in enumerate(image.threads)
         ]
         self.messenger: Messenger | None = None
-        # The first word of each thread's two mailboxes: the last barrier that it reached.
-        self.epochs: NDArray
+        self.contexts: NDArray
+        # The last barrier that any thread was seen to have reached, and when that was first seen.
+        self._reached = 0, 0.0
 
     def _line(self, thread: int, position: int) -> str:
         return self._source.equations[thread][position].source
@@ -102,7 +103,7 @@ class Host:
         else:
             check_cancelled()
             if request == Request.STALLED:
-                self._check_stall(thread, first / 1e9, second / 1e9)
+                self._check_stall()
 
     def _trade(
         self, messenger: Messenger, op: Remote, sent: Sequence[NDArray], received: Sequence[NDArray]
@@ -114,14 +115,17 @@ class Host:
             messenger.fail(error)
             raise
 
-    def _check_stall(self, thread: int, timeout: float, waited: float) -> None:
-        mesh = self._source.lowered.mesh
-        timeout = timeout or mesh.timeout
+    def _check_stall(self) -> None:
+        mesh, reached = self._source.lowered.mesh, self.contexts[:, Context.EPOCH].tolist()
+        last = max(reached)
+        if last != self._reached[0]:
+            self._reached = last, time.monotonic()
+        waited = time.monotonic() - self._reached[1]
+        timeout = int(self.contexts[reached.index(last), Context.TIMEOUT]) / 1e9 or mesh.timeout
         # A thread that waits for another process has its own deadline, and knows who is late.
         if self.messenger:
             waited = min(waited, time.monotonic() - self.messenger.last_wait)
-        reached = self.epochs.max(axis=1)
-        late = [team for n, team in enumerate(self._source.teams) if reached[n] < reached[thread]]
+        late = [team for n, team in enumerate(self._source.teams) if reached[n] < last]
         if waited > timeout and late:
             devices = [mesh.local_device_ids[position] for team in late for position in team]
             error: CollectiveTimeout = stall_error(devices, timeout)

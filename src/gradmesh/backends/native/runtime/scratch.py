@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -24,18 +25,18 @@ class Scratch:
         self.release()
 
     def release(self) -> None:
-        self._arenas: dict[int, NDArray] = defaultdict(lambda: np.zeros(0, np.uint8))
+        self._arenas: dict[Hashable, NDArray] = defaultdict(lambda: np.zeros(0, np.uint8))
         self.slabs: dict[int, list[NDArray]] = defaultdict(list)
         self.touched: dict[int, int] = defaultdict(int)
         self.stamp = object()
 
-    def arena(self, thread: int, nbytes: int) -> int:
-        """The address of at least this many bytes."""
-        if len(self._arenas[thread]) < nbytes:
+    def arena(self, owner: Hashable, nbytes: int) -> int:
+        """The address of at least this many bytes, which are first touched by their user."""
+        if len(self._arenas[owner]) < nbytes:
             self.stamp = object()
-            del self._arenas[thread]
-            self._arenas[thread] = aligned(nbytes)
-        return self._arenas[thread].ctypes.data
+            del self._arenas[owner]
+            self._arenas[owner] = aligned(nbytes)
+        return self._arenas[owner].ctypes.data
 
 
 idle_scratch: dict[Mesh, list[Scratch]] = defaultdict(list)

@@ -8,7 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
-from gradmesh.backends.native.emit.support import WORDS, Worker, WorkerState, support
+from gradmesh.backends.native.emit.scheduler import Worker, WorkerState
+from gradmesh.backends.native.emit.support import WORDS
+from gradmesh.backends.native.runtime.library import library
 from gradmesh.ir import NDArray
 from gradmesh.layout.job import core_count
 from gradmesh.layout.mesh import on_close
@@ -34,6 +36,7 @@ class WorkerPool:
         self.size = size
         self._words = aligned(8 * WORDS * size).view(np.int64).reshape(size, WORDS)
         self.address: int = self._words.ctypes.data
+        self._words[:, Worker.NUMBER] = range(1, size + 1)
         self.threads = [self._start(worker) for worker in self._words]
 
     def _start(self, worker: NDArray) -> threading.Thread:
@@ -43,7 +46,7 @@ class WorkerPool:
         worker[Worker.SPINS] = spins(self.size + 1)
 
         def serve() -> None:
-            support().serve(worker.ctypes.data)
+            library().serve(worker.ctypes.data)
 
         thread = threading.Thread(target=serve, name="gradmesh", daemon=True)
         thread.start()
@@ -51,7 +54,7 @@ class WorkerPool:
 
     def stop(self) -> None:
         for worker, thread in zip(self._words, self.threads, strict=True):
-            support().signal(worker.ctypes.data, WorkerState.STOPPED)
+            library().signal(worker.ctypes.data, WorkerState.STOPPED)
             thread.join()
             ctypes.pythonapi.PyThread_free_lock(ctypes.c_void_p(int(worker[Worker.LOCK])))
 

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradmesh.backends.native.codegen import Image, ThreadPrograms
-from gradmesh.backends.native.emit.support import MOST_EVENTS, WORDS, Context, support
+from gradmesh.backends.native.emit.scheduler import COUNTER_WORDS
+from gradmesh.backends.native.emit.stacks import STACK_BYTES
+from gradmesh.backends.native.emit.support import MOST_EVENTS, WORDS, Context
 from gradmesh.backends.native.runtime import workers
+from gradmesh.backends.native.runtime.library import library
 from gradmesh.backends.native.runtime.python_calls import Host
 from gradmesh.backends.native.runtime.scratch import Scratch, idle_scratch
 from gradmesh.errors import PeerFailure
@@ -21,6 +24,8 @@ _abandoned: list[object] = []
 class Workspace:
     """The contexts are those of the program's threads, or of its one thread and then its team.
 
+    Last comes one for each worker, through which that reports a stall.
+
     Attributes:
         timings: For each thread the number of events, then a total and a count for each timed
             statement, then the statement, start and end of each of the first events.
@@ -29,7 +34,8 @@ class Workspace:
     def __init__(self, source: ThreadPrograms, image: Image, entries: Sequence[int]) -> None:
         count = len(image.threads)
         self.host = Host(source, image)
-        self._others = max(count, image.team) - 1
+        runners = count if source.lowered.mesh.devices else min(count, source.cores)
+        self._others = max(runners, image.team) - 1
         self._cores = source.lowered.mesh.local_cores
         self._taping = [chunks for chunks in self.host.chunks if chunks.is_used]
         self._arena_bytes = [own.arena_bytes for own in image.threads]
@@ -37,26 +43,34 @@ class Workspace:
         # That of the scratch memory whose addresses the contexts and tapes hold.
         self._stamp: object = None
         self._memory: list[NDArray] = []
-        self._contexts = self._words(WORDS * (count + image.team)).reshape(-1, WORDS)
+        self._contexts = self._words(WORDS * (count + image.team + runners - 1)).reshape(-1, WORDS)
         self._address = self._contexts.ctypes.data
-        self._launch = support().launch
+        self._launch = library().launch
         mailboxes = self._words(2 * count * image.mailbox_bytes // 8)
-        self.host.epochs = mailboxes.reshape(count, 2, -1)[:, :, 0]
+        self.host.contexts = self._contexts[:count]
         self.timings = [
             self._words(1 + 2 * len(own.timed) + 3 * MOST_EVENTS * bool(own.timed))
             for own in image.threads
         ]
         fields = self._contexts.T
         fields[Context.ENTRY, :count] = entries
-        fields[Context.THREAD] = [*range(count), *range(image.team)]
-        fields[Context.THREADS] = [count] * count + [image.team] * image.team
+        fields[Context.THREAD, :count] = range(count)
+        fields[Context.HOME, :count] = np.arange(count) * runners // count
+        fields[Context.THREADS], fields[Context.RUNNERS] = count, runners
+        team = fields[:, count : count + image.team]
+        team[Context.THREAD] = team[Context.HOME] = range(image.team)
+        team[Context.THREADS] = team[Context.RUNNERS] = image.team
         fields[Context.TAPES, :count] = [chunks.address for chunks in self.host.chunks]
         fields[Context.TIMINGS, :count] = [own.ctypes.data for own in self.timings]
-        fields[Context.MAILBOXES] = mailboxes.ctypes.data
+        fields[Context.MAILBOXES, :count] = mailboxes.ctypes.data
+        fields[Context.PARKS, :count] = count > 1
+        fields[Context.TREE] = self._words(COUNTER_WORDS * (count + 1)).ctypes.data
+        fields[Context.IS_PINNED] = bool(self._cores)
         fields[Context.MAILBOX_BYTES] = image.mailbox_bytes
         fields[Context.ABORT] = self._words(16).ctypes.data
         fields[Context.HOST] = id(self.host)
         fields[Context.SPINS] = workers.spins(self._others + 1)
+        fields[Context.PATIENCE] = fields[Context.SPINS] * (count == runners)
 
     def _words(self, count: int) -> NDArray:
         self._memory.append(workers.aligned(8 * count).view(np.int64))
@@ -65,6 +79,10 @@ class Workspace:
     def _move_into(self, scratch: Scratch) -> None:
         for thread, nbytes in enumerate(self._arena_bytes):
             self._contexts[thread, Context.ARENA] = scratch.arena(thread, nbytes)
+            if thread:
+                self._contexts[thread, Context.STACK] = scratch.arena(
+                    ("stack", thread), STACK_BYTES
+                )
         for chunks in self._taping:
             chunks.forget()
         self._stamp = scratch.stamp
