@@ -24,6 +24,7 @@ from gradmesh.api.autodiff.gradients import (
 )
 from gradmesh.api.autodiff.jacobians import hessian as hessian, jacobian as jacobian
 from gradmesh.api.autodiff.vmap import vmap as vmap
+from gradmesh.api.check_finite import check_finite as check_finite
 from gradmesh.api.collectives.communicator import Communicator as Communicator
 from gradmesh.api.collectives.per_device import per_device as per_device
 from gradmesh.api.collectives.run import run as run

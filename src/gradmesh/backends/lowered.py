@@ -16,8 +16,10 @@ from gradmesh.primitives.communication.collectives import Collective
 from gradmesh.runtime.memory import copied
 from gradmesh.runtime.messenger import Messenger
 from gradmesh.runtime.mpi_link import raw
+from gradmesh.transforms.finite_checks import with_finite_checks
 from gradmesh.transforms.sharding.partition import partition
 from gradmesh.transforms.sharding.propagate import propagate
+from gradmesh.transforms.widen_late import widen_late
 
 Executable = Callable[[Sequence[Constant]], Sequence[Constant]]
 
@@ -42,7 +44,7 @@ class Lowered:
         what: str,
         replaced: Mapping[int, int] = {},
     ) -> None:
-        self.program = after("simplify", program)
+        self.program = program = after("simplify", widen_late(with_finite_checks(program)))
         self.what = what
         self.mesh, self.plan = propagate(program, layouts, what)
         show("propagate", lambda: "\n".join(self.plan.lines()))

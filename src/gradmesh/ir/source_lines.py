@@ -14,10 +14,20 @@ _COMMANDS = PACKAGE + "cli" + os.sep
 
 # Set while a transformation replays an equation, so that what it emits keeps the line.
 replayed_source: ContextVar[str | None] = ContextVar("replayed_source", default=None)
+# Whether this is inside `check_finite`.
+watching: ContextVar[bool] = ContextVar("watching", default=False)
+
+
+class Watched(str):
+    """A line that ran under `check_finite`. What is derived from an equation keeps its line."""
 
 
 def current_source() -> str:
     """`file:line` of the equation being replayed, or else of the nearest user frame."""
+    return Watched(_line()) if watching.get() else _line()
+
+
+def _line() -> str:
     if (replayed := replayed_source.get()) is not None:
         return replayed
     frame: FrameType | None = sys._getframe(1)

@@ -78,15 +78,15 @@ class Optimizer:
         step, rate = as_array(state["step"]), self.learning_rate
         rate = Array(cast(rate(step) if callable(rate) else rate, FLOAT64))
         change = self.rule(rate, Array(cast(step + 1, FLOAT64)))
-        factor = 1 if self.max_norm is None else shrinkage(gradients, self.max_norm)
+        if moments:
+            # The state may be split more finely than the parameters, and so then is the work.
+            slopes = list(map(_beside, slopes, moments[0]))
+        factor = 1 if self.max_norm is None else shrinkage(slopes, self.max_norm)
         rows = zip(leaves, slopes, self._decays(names), lost, *moments, strict=True)
         for x, slope, decay, remainder, *own in rows:
             if slope is None:
                 continue
             old, slope = widened(x, x.dtype), widened(slope, x.dtype) * widened(factor, x.dtype)
-            if own:
-                # The state may be split more finely than the parameter, and so then is the work.
-                slope = Array(LayoutLike(optional=True)(value_of(slope), value_of(own[0])))
             delta, *new = change(old, slope, decay, *map(as_array, own))
             for moment, value in zip(own, new, strict=True):
                 moment[...] = value
@@ -101,6 +101,12 @@ class Optimizer:
             return [decay] * len(names)
         patterns = matching("weight_decay", list(decay), names)
         return [0 if pattern is None else decay[pattern] for pattern in patterns]
+
+
+def _beside(slope: ArrayLike, moment: ArrayLike) -> Array | None:
+    if slope is None:
+        return None
+    return Array(LayoutLike(optional=True)(value_of(slope), value_of(moment)))
 
 
 def _like(structure: tree.Structure, given: Any, what: str) -> list[Any]:

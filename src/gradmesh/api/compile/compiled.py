@@ -30,6 +30,7 @@ from gradmesh.backends.plan_cache import MOST_PROGRAMS, Cache
 from gradmesh.backends.profile import Profile
 from gradmesh.errors import brief_traceback
 from gradmesh.ir import ArrayType, Constant, current_builder
+from gradmesh.ir.source_lines import watching
 from gradmesh.layout import UNPLACED
 
 # A function that has been traced this often says why.
@@ -118,7 +119,7 @@ class Compiled:
     ) -> tuple[Specialization, Sequence[Any], list[Constant]]:
         """The program for a call, the leaves to call it with, and their values."""
         inputs: list[Constant] = []
-        signature: list[object] = [structure, orders, current_default()]
+        signature: list[object] = [structure, orders, (current_default(), watching.get())]
         strides: list[Hashable] = []
         for leaf in leaves:
             if type(leaf) is Array:

@@ -27,6 +27,7 @@ from gradmesh.ir import ArrayType, Constant, Literal, Program, Value, Values, Va
 from gradmesh.ir.builder import Builder, escaped_error, trace
 from gradmesh.ir.primitive import Primitive
 from gradmesh.ir.printing import format_program
+from gradmesh.ir.source_lines import watching
 from gradmesh.layout import Layout, Mesh
 from gradmesh.primitives.arrays.layout_constraints import Relayout
 from gradmesh.primitives.control.calls import CompiledCall
@@ -93,7 +94,7 @@ def execute_together(function: Callable[[], Value], what: str, compiles: bool = 
         return evaluate(program, inputs)[0]
     program, numbers = _with_numbers_as_inputs(program)
     inputs += numbers
-    key = (format_program(program), *[x.layout.key for x in inputs])
+    key = (format_program(program), watching.get(), *[x.layout.key for x in inputs])
     if (plan := _compiled_plans.get(key)) is None:
         lowered = Lowered(simplify(program), [x.layout for x in inputs], what)
         plan = _compiled_plans.put(key, EagerPlan(build(lowered), lowered.mesh))

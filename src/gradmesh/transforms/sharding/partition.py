@@ -5,9 +5,13 @@
 
 Each device gets its own program, with its own static shapes, so uneven and empty shards need no
 padding. All of them hold the same collectives in the same order.
+
+Memory falls with the mesh: an array is gathered just before it is read, and again for a much later
+reader such as the backward pass. A sum that is read in parts is scattered as soon as it exists.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,10 +22,14 @@ from gradmesh.ir.stages import after
 from gradmesh.layout import Mesh, box_shape
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
 from gradmesh.primitives.control.loop_switch import Loop, Switch
-from gradmesh.transforms.sharding.placement import Placement
+from gradmesh.transforms.sharding.placement import Placement, refines
 from gradmesh.transforms.sharding.propagate import Plan, Step
 from gradmesh.transforms.sharding.reshard import Device
 from gradmesh.transforms.simplify import prune
+
+# A gathered copy is dropped, and gathered again for its next reader, once this many bytes and this
+# many times its own size have been gathered since its last. Smaller copies cost mostly latency.
+KEPT_BYTES, KEPT_COPIES = 1 << 18, 2
 
 
 def partition(plan: Plan, mesh: Mesh, device_id: int) -> Program:
@@ -35,11 +43,27 @@ def _partition(plan: Plan, device: Device) -> Program:
     def run(*inputs: Value) -> list[Value]:
         shards = _Shards(device)
         shards.define(program.inputs, plan.inputs, inputs)
+        wanted = _wanted(plan)
         for step, equation in zip(plan.steps, with_sources(program.equations), strict=True):
             shards.define(equation.results, step.results, _emit(step, shards))
+            for x, have in zip(equation.results, step.results, strict=True):
+                if have.pending and len(wanted[x]) == 1:
+                    (want,) = wanted[x]
+                    if want.axes != have.axes and refines(want.axes, have.axes):
+                        shards.get(x, want)
         return list(map(shards.get, program.outputs, plan.outputs))
 
     return trace(run, list(map(device.shard_type, program.input_types, plan.inputs)))[0]
+
+
+def _wanted(plan: Plan) -> dict[Value, set[Placement]]:
+    """The placements in which each value is read."""
+    wanted: dict[Value, set[Placement]] = defaultdict(set)
+    reads = [(step.equation.operands, step.operands) for step in plan.steps]
+    for values, placements in (*reads, (plan.program.outputs, plan.outputs)):
+        for value, placement in zip(values, placements, strict=True):
+            wanted[value].add(_plain(placement))
+    return wanted
 
 
 class _Shards:
@@ -48,6 +72,9 @@ class _Shards:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._versions: dict[Value, dict[Placement, Value]] = {}
+        # The bytes of all gathered copies so far, and that total when each was last read.
+        self._gathered = 0.0
+        self._last_read: dict[tuple[Value, Placement], float] = {}
 
     def define(self, values: Values, placements: Sequence[Placement], shards: Values) -> None:
         for value, placement, shard in zip(values, placements, shards, strict=True):
@@ -55,6 +82,9 @@ class _Shards:
 
     def get(self, value: Value, want: Placement) -> Value:
         versions, want = self._versions.setdefault(value, {Placement(()): value}), _plain(want)
+        since = self._gathered - self._last_read.get((value, want), math.inf)
+        if since > KEPT_BYTES and since > KEPT_COPIES * self._bytes(value, want):
+            del versions[want]
         if want not in versions:
             # Start from the first finished version, so that no sum is reduced twice.
             have = min(versions, key=lambda placement: bool(placement.pending))
@@ -62,7 +92,15 @@ class _Shards:
             begun = value.equation if isinstance(value, Var) and have.pending else None
             with source_line(begun.source if begun else current_source()):
                 versions[want] = self.device.reshard(versions[have], value.shape, have, want)
+            if not have.pending and self._bytes(value, want) > self._bytes(value, have):
+                self._gathered += self._bytes(value, want)
+                self._last_read[value, want] = 0
+        if (value, want) in self._last_read:
+            self._last_read[value, want] = self._gathered
         return versions[want]
+
+    def _bytes(self, value: Value, placement: Placement) -> float:
+        return placement.shard_bytes(value.type, self.device.mesh)
 
 
 def _plain(placement: Placement) -> Placement:

@@ -15,8 +15,11 @@ from gradmesh.errors import LayoutError
 from gradmesh.ir import ArrayType, Equation, Factors, Program, Value
 from gradmesh.ir.primitive import Labels
 from gradmesh.layout import NO_MESH, Axes, Layout, Mesh
+from gradmesh.primitives.arrays.elementwise import Convert
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.primitives.arrays.widening import Widen
 from gradmesh.primitives.control.loop_switch import Loop, Switch
+from gradmesh.transforms.in_place import updated_inputs
 from gradmesh.transforms.sharding.placement import Placement, refines
 
 # The mesh dimensions that split each factor.
@@ -97,8 +100,17 @@ class _Planner:
             stays_pending = uses[value] == 1 and placement.reduction == "add"
             return placement if stays_pending or not placement.pending else placement.settled
 
+        models = _models(program)
         for equation in program.equations:
             operands = [read(value) for value in equation.operands]
+            if isinstance(equation.op, Loop):
+                # A stack of gradients that is filled a layer a trip is split from the start.
+                for p, result in enumerate(equation.results):
+                    if (
+                        models.get(result) in placements
+                        and updated_inputs(equation.op.body)[p] == p
+                    ):
+                        operands[p] = operands[p].settled.joined(placements[models[result]])
             step = self._step(equation, operands)
             for position, result in enumerate(equation.results):
                 if family := result.type.tape:
@@ -210,6 +222,18 @@ class _Planner:
         return Step(equation, [operands[0].settled, *operands[1:]], list(results), branches)
 
 
+def _models(program: Program) -> dict[Value, Value]:
+    """For each value that will be given another's layout, as a gradient is, that other value."""
+    models: dict[Value, Value] = {}
+    for equation in reversed(program.equations):
+        op, operands = equation.op, equation.operands
+        if isinstance(op, LayoutLike):
+            models[operands[0]] = operands[1]
+        elif isinstance(op, Convert) and equation.results[0] in models:
+            models[operands[0]] = models[equation.results[0]]
+    return models
+
+
 def _as_read(step: Step, operands: Sequence[Placement]) -> list[Placement]:
     """The results as their readers find them.
 
@@ -303,19 +327,41 @@ def _apply(
 
 def _split_producers(plan: Plan) -> None:
     """Where all readers of a replicated result slice it alike, compute only that slice."""
-    readers: dict[Value, list[Axes]] = defaultdict(list)
+    readers: dict[Value, list[Placement]] = defaultdict(list)
     for value, placement in zip(plan.program.outputs, plan.outputs, strict=True):
-        readers[value].append(placement.axes)
+        readers[value].append(placement)
     for step in reversed(plan.steps):
+        op, operands, results = step.equation.op, step.equation.operands, step.equation.results
+        wishes = [_common_axes(readers[x]) if not x.type.tape else None for x in results]
+        if isinstance(op, Switch):
+            _split_branches(step, wishes, readers)
+        elif len(wishes) == 1 and (wish := wishes[0]) is not None:
+            is_finer = refines(wish, step.results[0].axes)
+            if isinstance(op, Widen) or (isinstance(op, LayoutLike) and op.optional and is_finer):
+                step.operands[0] = step.results[0] = Placement(wish, placed=step.results[0].placed)
+            elif step.factors and not any(value.type.tape for value in operands):
+                _split_step(step, step.factors, wish)
         for body in step.bodies:
             _split_producers(body)
-        results = step.equation.results
-        if step.factors and len(results) == 1 and not results[0].type.tape:
-            wishes = set(readers[results[0]])
-            if len(wishes) == 1 and not any(value.type.tape for value in step.equation.operands):
-                _split_step(step, step.factors, wishes.pop())
-        for value, placement in zip(step.equation.operands, step.operands, strict=True):
-            readers[value].append(placement.axes)
+        for value, placement in zip(operands, step.operands, strict=True):
+            readers[value].append(placement)
+
+
+def _common_axes(placements: Sequence[Placement]) -> Axes | None:
+    wishes = {placement.axes for placement in placements}
+    return wishes.pop() if len(wishes) == 1 else None
+
+
+def _split_branches(
+    step: Step, wishes: Sequence[Axes | None], readers: dict[Value, list[Placement]]
+) -> None:
+    """Branches give only the parts that are read, and so scatter their sums at once."""
+    for position, (have, wish) in enumerate(zip(step.results, wishes, strict=True)):
+        is_pending = any(x.pending for x in readers[step.equation.results[position]])
+        if wish is not None and wish != have.axes and refines(wish, have.axes) and not is_pending:
+            step.results[position] = Placement(wish, placed=have.placed)
+    for branch in step.bodies:
+        branch.outputs = list(step.results)
 
 
 def _split_step(step: Step, factors: Factors, wish: Axes) -> None:
