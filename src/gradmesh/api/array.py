@@ -16,7 +16,7 @@ from gradmesh.api.lengths.symbolic import Integer, Symbolic
 from gradmesh.api.ownership import ONE_HOLDER
 from gradmesh.api.scope import Cell, current_scope, is_eager, keep_derivative, known
 from gradmesh.api.views.steps import Step
-from gradmesh.api.views.view import View
+from gradmesh.api.views.view import View, is_in_memory
 from gradmesh.errors import TraceError
 from gradmesh.ir import Constant, DType, NDArray, Shape, Value, Var, current_builder
 from gradmesh.ir.builder import escaped_error
@@ -81,8 +81,8 @@ class Array(Cell, Methods):
     def _viewed(self, step: Step, begins: bool = True) -> Array:
         """The view that a step gives. Writes pass both ways."""
         if self._is_scalar():
-            return Array(step.read(self._read()))._boxed()
-        view = self._as_view().followed_by(step)
+            return Array(step.read(self._read()))
+        view = self._as_view().followed_by(step, merges=current_builder() is not None)
         if begins:
             view.begin()
         return Array(view)
@@ -101,12 +101,7 @@ class Array(Cell, Methods):
         value, view = self._read(), self._value
         if type(view) is not View or type(value) is not Constant or not view.is_writable:
             return value
-        mesh = value.layout.mesh
-        if (
-            view.type.size < view.cell._value.type.size
-            and mesh.is_local
-            and mesh.backend == "native"
-        ):
+        if view.type.size < view.cell._value.type.size and is_in_memory(value.layout.mesh):
             return Constant(value.type, value.layout, copied(value.whole()))
         return value
 

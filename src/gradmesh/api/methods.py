@@ -27,7 +27,15 @@ from gradmesh.api.numpy import (
 from gradmesh.api.numpy.attributes import Flags, Flat
 from gradmesh.api.numpy.outputs import require_cast
 from gradmesh.api.numpy.ufuncs import array_ufunc
-from gradmesh.api.standard import creation, dlpack, elementwise, indexing, manipulation, products
+from gradmesh.api.standard import (
+    creation,
+    dlpack,
+    elementwise,
+    host_arithmetic,
+    indexing,
+    manipulation,
+    products,
+)
 from gradmesh.api.standard.datatypes import API_VERSIONS
 from gradmesh.layout import Layout, Mesh
 
@@ -69,6 +77,13 @@ def _operators(function: Function) -> tuple[Operator, Operator, Operator]:
         return result if self._is_scalar() else indexing.overwrite(self, result)
 
     return _binary(function), _binary(function, reflected=True), in_place
+
+
+def _arithmetic(function: Function, ufunc: np.ufunc) -> tuple[Operator, Operator, Operator]:
+    plain, reflected, in_place = _operators(function)
+    plain = host_arithmetic.binary(ufunc, plain)
+    reflected = host_arithmetic.binary(ufunc, reflected, reflected=True)
+    return plain, reflected, host_arithmetic.in_place(ufunc, plain, in_place)
 
 
 class Methods:
@@ -175,10 +190,10 @@ class Methods:
     else:
         __getitem__, __setitem__ = indexing.read, indexing.write
 
-    __add__, __radd__, __iadd__ = _operators(elementwise.add)
-    __sub__, __rsub__, __isub__ = _operators(elementwise.subtract)
-    __mul__, __rmul__, __imul__ = _operators(elementwise.multiply)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(elementwise.divide)
+    __add__, __radd__, __iadd__ = _arithmetic(elementwise.add, np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(elementwise.subtract, np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(elementwise.multiply, np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(elementwise.divide, np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(elementwise.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(elementwise.remainder)
     __pow__, __rpow__, __ipow__ = _operators(elementwise.pow)

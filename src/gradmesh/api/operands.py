@@ -25,6 +25,8 @@ from gradmesh.primitives.arrays.window import concatenate
 from gradmesh.primitives.control.calls import require
 from gradmesh.runtime import memory
 
+_PYTHON_INTEGERS = frozenset([int])
+
 set_length_rule(rules.apply)
 
 
@@ -171,6 +173,8 @@ def _as_extent(x: Any) -> Integer:
 
 def as_extents(shape: int | Sequence[int]) -> Shape:
     """A shape whose lengths may be traced, if they are known not to pass some bound."""
+    if type(shape) is tuple and _PYTHON_INTEGERS.issuperset(map(type, shape)):
+        return shape
     is_one = isinstance(shape, int | Symbolic) or not (
         isinstance(shape, Sequence) or np.ndim(shape)
     )

@@ -14,7 +14,7 @@ from gradmesh.api.lengths.symbolic import capacity, low
 from gradmesh.api.operands import as_axis, as_lengths, cast, common_dtype, value_of
 from gradmesh.api.scope import current_scope
 from gradmesh.api.standard.compile_when_large import fused
-from gradmesh.api.standard.host_keys import has_ellipsis, is_plain, is_read_by, read_on_host
+from gradmesh.api.standard.host_keys import has_ellipsis, is_plain, read_on_host, write_on_host
 from gradmesh.api.standard.index_keys import (
     Entries,
     Selection,
@@ -51,7 +51,7 @@ def _order(selection: Selection) -> list[int]:
 
 def read(x: Array, key: Any) -> Array:
     """`x[key]`: a view for a basic key, but a scalar for one element."""
-    if is_plain(key) and (found := read_on_host(x, key)) is not None:
+    if (type(key) is int or is_plain(key)) and (found := read_on_host(x, key)) is not None:
         return found
     entries = entries_of(key, x._value.shape)
     if is_basic(entries):
@@ -59,7 +59,7 @@ def read(x: Array, key: Any) -> Array:
         if x.weak:
             return Array(step.read(value_of(x)), weak=True)
         if step.axes or has_ellipsis(key):
-            return x._viewed(step)
+            return x._viewed(step)._boxed()
         return Array(Array(x._as_view().followed_by(step))._detached())
     if (lone := _lone_mask(entries)) and is_traced_mask(*entries[lone[0]]):
         return Array(read_where(value_of(x), value_of(entries[lone[0]][0]), lone[1]))
@@ -126,7 +126,7 @@ def write(x: Array, key: Any, update: ArrayLike) -> None:
     """`x[key] = update`."""
     if x.weak:
         raise TypeError("a number cannot be written to; make it an array with gm.asarray")
-    if is_plain(key) and _wrote_on_host(x, key, update):
+    if (type(key) is int or is_plain(key)) and write_on_host(x, key, update):
         return
     entries = entries_of(key, x._value.shape)
     if is_basic(entries):
@@ -136,30 +136,6 @@ def write(x: Array, key: Any, update: ArrayLike) -> None:
     old, new = value_of(x), _assigned(update, x.dtype)
     changed = _masked(old, entries, new) or _updated(old, entries, new, "set")
     x._write(LayoutLike(optional=True)(changed, old))
-
-
-def _wrote_on_host(x: Array, key: Any, update: ArrayLike) -> bool:
-    """Let NumPy write, at the cost of what changes, if nothing else can see the memory."""
-    own, cell = x._value, x._cell
-    given = update._value if type(update) is Array else None
-    if type(given) is View and given.cell is cell and is_read_by(given, x, key):
-        # The end of `x[key] += y`, which has already written.
-        require_writable(given)
-        return True
-    dtype, steps = own.type.dtype, own.steps if type(own) is View else ()
-    if type(own) is View and not own.runs_on_host:
-        return False
-    del own, given
-    if not can_write_in_place(cell):
-        return False
-    is_ready = type(update) is Array and update._value.type.dtype is dtype
-    try:
-        return write_in_place(
-            cell, steps, update._read() if is_ready else _assigned(update, dtype), key
-        )
-    except IndexError, ValueError:
-        # The general way words the error.
-        return False
 
 
 def _write_view(view: View, update: ArrayLike, takes_sequence: bool) -> None:

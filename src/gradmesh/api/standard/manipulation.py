@@ -1,5 +1,6 @@
 """Changing an array's axes."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ from gradmesh.api.scope import known
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.views.steps import Pick, Regroup
 from gradmesh.api.views.view import View
-from gradmesh.ir import INDEX, Shape, Value
+from gradmesh.ir import INDEX, Shape, Value, current_builder
 from gradmesh.primitives.arrays import movement, scalar, window
 from gradmesh.primitives.arrays.gather_scatter import Gather
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
@@ -47,20 +48,34 @@ def flat(x: Value) -> Value:
     return movement.reshape(x, (x.type.size,))
 
 
+def _regrouping(source: Shape, shape: Shape) -> Regroup:
+    size, lengths = math.prod(source), shape
+    if shape.count(-1) == 1 and high(others := -math.prod(shape)) > 0:
+        lengths = tuple(size // others if n == -1 else n for n in shape)
+    total = math.prod(lengths)
+    if any(high(n) < 0 for n in lengths) or (total != size and not has_symbols((total, size))):
+        raise ValueError(f"cannot reshape an array of shape {source} to {shape}")
+    return Regroup(source, lengths)
+
+
+def _permutation(shape: Shape, axes: tuple[int, ...]) -> Pick:
+    return Pick.arranging(shape, as_axes(axes, len(shape)))
+
+
+# Working out a step takes longer than the rest of an eager view.
+_remembered_regrouping = functools.lru_cache(maxsize=256)(_regrouping)
+_remembered_permutation = functools.lru_cache(maxsize=256)(_permutation)
+
+
 def reshape(x: ArrayLike, /, shape: Axes, *, copy: bool | None = None) -> Array:
     """The same elements in another shape, of which one length may be -1.
 
     It is a view wherever NumPy's would be.
     """
-    array, lengths = viewable(x), as_extents(shape)
+    array = viewable(x)
     own = array._value
-    size = own.type.size
-    if lengths.count(-1) == 1 and high(others := -math.prod(lengths)) > 0:
-        lengths = tuple(size // others if n == -1 else n for n in lengths)
-    total = math.prod(lengths)
-    if any(high(n) < 0 for n in lengths) or (total != size and not has_symbols((total, size))):
-        raise ValueError(f"cannot reshape an array of shape {own.shape} to {shape}")
-    step = Regroup(own.shape, lengths)
+    regrouping = _regrouping if current_builder() else _remembered_regrouping
+    step = regrouping(own.type.shape, as_extents(shape))
     if not copy and (not isinstance(own, View) or step.is_view(own.strides)):
         return array._viewed(step)
     if copy is False:
@@ -80,10 +95,11 @@ def _arranged(x: Array, axes: Sequence[int | None]) -> Array:
 
 def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
     """A view with the axes in another order."""
-    x = viewable(x)
-    if len(axes) != x.ndim:
-        raise ValueError(f"permute_dims needs {x.ndim} axes, got {axes}")
-    return _arranged(x, as_axes(axes, x.ndim))
+    array = viewable(x)
+    if len(axes) != array.ndim:
+        raise ValueError(f"permute_dims needs {array.ndim} axes, got {axes}")
+    permutation = _permutation if current_builder() else _remembered_permutation
+    return array._viewed(permutation(array._value.shape, tuple(map(operator.index, axes))))
 
 
 def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:

@@ -1,9 +1,11 @@
 """The steps from an array to a view of it. A read follows them, and a write inverts them."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gradmesh.api.lengths import symbolic
 from gradmesh.api.lengths.bounded import as_shape
@@ -29,7 +31,6 @@ def row_major(shape: Shape) -> Strides:
 class Step:
     """A way to look at an array."""
 
-    __slots__ = ()
     is_writable = True
 
     @property
@@ -37,9 +38,13 @@ class Step:
         """The positions and lengths that it finds at run time."""
         return list(map(symbolic.value, symbols_in(self)))
 
-    @property
+    @functools.cached_property
     def runs_on_host(self) -> bool:
         return not has_symbols(self)
+
+    def at_origin(self) -> Step:
+        """A step that moves data between devices alike, from the first positions that it can."""
+        return self
 
     def with_operands(self, operands: Iterator[Value]) -> Step:
         """The same step outside the trace that made it, given what has become of `operands`."""
@@ -86,7 +91,11 @@ class Pick(Step):
     def arranging(shape: Shape, axes: Sequence[int | None]) -> Pick:
         return Pick(tuple(Run(0, length) for length in shape), tuple(axes))
 
-    @property
+    def at_origin(self) -> Step:
+        runs = (Run(max(0, -(run.size - 1) * run.step), run.size, run.step) for run in self.runs)
+        return Pick(tuple(runs), self.axes)
+
+    @functools.cached_property
     def shape(self) -> Shape:
         return self._sizes(self.axes)
 
@@ -133,17 +142,20 @@ class Pick(Step):
             part = transpose(part, list(map(kept.index, ordered)))
         return write_runs(x(), self.runs, reshape(part, self._sizes(range(len(self.runs)))))
 
-    def on_host(self, x: NDArray) -> NDArray:
+    @functools.cached_property
+    def _for_numpy(self) -> tuple[Any, list[int]]:
         key = []
         for start, size, step in self.runs:
             assert isinstance(start, int) and isinstance(size, int)
             stop = start + size * step
             key.append(slice(start, None if stop < 0 else stop, step))
-        ordered, kept = self._kept()
-        part = x[(*key, ...)]
-        if ordered != kept:
-            part = part.transpose([*kept, *(a for a in range(x.ndim) if a not in kept)])
-        return part.reshape(self.shape)
+        kept = self._kept()[1]
+        return (*key, ...), [*kept, *(a for a in range(len(key)) if a not in kept)]
+
+    def on_host(self, x: NDArray) -> NDArray:
+        key, order = self._for_numpy
+        part: NDArray = x[key].transpose(order).reshape(self.shape)
+        return part
 
     def is_apart_from(self, other: Pick) -> bool:
         """Whether the two surely share no element."""
@@ -236,11 +248,7 @@ class ReadOnly(Step):
     function: Callable[[Value], Value]
     shape: Shape
     sources: tuple[Shape, ...] | None = None
-    is_writable = False
-
-    @property
-    def runs_on_host(self) -> bool:
-        return False
+    is_writable = runs_on_host = False
 
     def infer(self, x: ArrayType) -> ArrayType:
         return x.with_shape(self.shape)

@@ -5,15 +5,17 @@ write makes the cell's next value, and the compiler, derivatives and partitionin
 """
 
 import functools
-from typing import Any, Protocol
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
-
-import numpy as np
 
 from gradmesh.api.ownership import is_private
 from gradmesh.api.views.steps import Regroup, Step, Strides, merged, row_major
-from gradmesh.ir import ArrayType, Builder, Constant, NDArray, Value, current_builder
+from gradmesh.backends.plan_cache import Cache
+from gradmesh.ir import ArrayType, Builder, Constant, NDArray, Value, building, current_builder
+from gradmesh.layout import Layout, Mesh
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.transforms.sharding.traced_layouts import layout_of
 
 
 class Cell(Protocol):
@@ -27,9 +29,20 @@ class Cell(Protocol):
     def _write(self, value: Value) -> None: ...
 
 
+# Eager views of views pile up this many steps before they are merged, which takes a while.
+MOST_UNMERGED_STEPS = 4
 # What eager views have read, where reading again would copy or communicate. An entry goes with
 # the cell's value or with the view, so it never keeps old memory.
 _results: WeakKeyDictionary[Value, WeakKeyDictionary[View, Value]] = WeakKeyDictionary()
+
+
+class _Planned(NamedTuple):
+    layout: Layout
+    mesh: Mesh
+
+
+# The layout of a view does not depend on where it starts, so a loop over rows plans once.
+_planned: Cache[Hashable, _Planned] = Cache(limit=1024)
 
 
 class View(Value):
@@ -40,7 +53,15 @@ class View(Value):
         runs_on_host: Whether NumPy can follow all the steps.
     """
 
-    __slots__ = ("__weakref__", "_traced", "cell", "cell_strides", "runs_on_host", "steps")
+    __slots__ = (
+        "__weakref__",
+        "_layouts",
+        "_traced",
+        "cell",
+        "cell_strides",
+        "runs_on_host",
+        "steps",
+    )
 
     def __init__(
         self,
@@ -57,6 +78,8 @@ class View(Value):
         self.cell_strides = cell_strides
         # The builder in which it was made, and the cell's value and its own when last read there.
         self._traced: tuple[Builder, Value, Value] | None = None
+        # The cell's layout and its own, when it was last read.
+        self._layouts: tuple[Layout, Layout] | None = None
 
     @property
     def is_writable(self) -> bool:
@@ -75,9 +98,10 @@ class View(Value):
         pairs = zip(self.shape, self.strides, row_major(self.shape), strict=True)
         return all(own == dense for length, own, dense in pairs if length != 1)
 
-    def followed_by(self, step: Step) -> View:
-        steps = merged([*self.steps, step])
-        on_host = all(own.runs_on_host for own in steps)
+    def followed_by(self, step: Step, merges: bool = True) -> View:
+        steps, on_host = (*self.steps, step), self.runs_on_host and step.runs_on_host
+        if self.steps and (merges or len(steps) > MOST_UNMERGED_STEPS):
+            steps = merged(steps)
         return View(step.infer(self.type), self.cell, steps, on_host, self.cell_strides)
 
     def on_host(self, whole: NDArray) -> NDArray:
@@ -89,6 +113,12 @@ class View(Value):
         for step in merged(self.steps):
             source = step.read(source)
         return source
+
+    def _layout(self, source: Constant) -> Layout:
+        if self._layouts is None or self._layouts[0] is not source.layout:
+            outline = tuple(step.at_origin() for step in merged(self.steps))
+            self._layouts = source.layout, _layout_after(outline, source.type, source.layout)
+        return self._layouts[1]
 
     def begin(self) -> None:
         """Read it where it is made, if that may communicate: a loop then does not do so each trip,
@@ -103,10 +133,11 @@ class View(Value):
         source, builder = self.cell._read(), current_builder()
         if builder is None and self.runs_on_host and type(source) is Constant:
             layout = source.layout
-            if not layout.mesh.dims:
-                whole = source.whole()
-                if whole.flags.c_contiguous or Regroup not in map(type, self.steps):
-                    return Constant(self.type, layout, self.on_host(whole))
+            if is_in_memory(layout.mesh) and (
+                source.whole().flags.c_contiguous or Regroup not in map(type, self.steps)
+            ):
+                layout = self._layout(source) if layout.mesh.dims else layout
+                return Constant(self.type, layout, self.on_host(source.whole()))
         if self._traced and self._traced[1] is source and _is_within(builder, self._traced[0]):
             return self._traced[2]
         if type(source) is Constant and (found := _results.get(source, _NONE).get(self)):
@@ -143,6 +174,23 @@ class View(Value):
 _NONE: WeakKeyDictionary[View, Value] = WeakKeyDictionary()
 
 
+def is_in_memory(mesh: Mesh) -> bool:
+    """Whether this process holds each array of a mesh whole, so that NumPy can index it."""
+    return not mesh.dims or (mesh.is_local and mesh.backend == "native")
+
+
+def _layout_after(steps: tuple[Step, ...], type: ArrayType, layout: Layout) -> Layout:
+    # Equal layouts may differ in their timeouts.
+    key = (steps, type, layout.key)
+    if (found := _planned.get(key)) is None:
+        with building(builder := Builder()):
+            given: Value = builder.input(type, like=layout)
+            own = layout_of(functools.reduce(lambda x, step: step.read(x), steps, given))
+        assert own is not None
+        found = _planned.put(key, _Planned(own, layout.mesh))
+    return found.layout
+
+
 def _is_within(builder: Builder | None, outer: Builder) -> bool:
     while builder is not None and builder is not outer:
         builder = builder.parent
@@ -171,23 +219,17 @@ def can_write_in_place(cell: Cell) -> bool:
     return is_private(cell)
 
 
-def write_in_place(cell: Cell, steps: tuple[Step, ...], part: Value, key: Any = ...) -> bool:
+def write_in_place(cell: Cell, steps: tuple[Step, ...], part: Value) -> bool:
     """Write at the cost of what changes, if both arrays are in this process's memory."""
     old = cell._value
     if not isinstance(old, Constant) or not isinstance(part, Constant):
         return False
     mesh, other = old.layout.mesh, part.layout.mesh
-    if (mesh.dims and not (mesh.is_local and mesh.backend == "native")) or (
-        other.dims and other != mesh
-    ):
+    if not is_in_memory(mesh) or (other.dims and other != mesh):
         return False
     place = whole = old.whole()
     for step in steps:
         place = step.on_host(place)
-    new = part.whole()
-    if new.ndim and type(place[key]) is not np.ndarray:
-        # NumPy's versions differ on a sequence of one element in place of a scalar.
-        return False
-    place[key] = new
+    place[...] = part.whole()
     cell._value = Constant(old.type, old.layout, whole)
     return True

@@ -1,0 +1,76 @@
+"""Eager `+`, `-`, `*` and `/` on small arrays of floats with no mesh, as one call of NumPy.
+
+These shortcuts give what `elementwise` would, in a third of its time.
+"""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api.array import Array
+from gradmesh.api.standard.host_keys import mesh_in_memory, on_host, renew
+from gradmesh.api.views.view import View, can_write_in_place
+from gradmesh.backends.eager.by_device import THREADED_BYTES
+from gradmesh.ir import FLOAT32, FLOAT64, Constant, current_builder
+from gradmesh.layout import NO_MESH, UNPLACED, Mesh
+
+type Operator = Callable[[Any, Any], Array]
+
+# NumPy keeps its floating-point settings in a context. Entering `np.errstate` takes a microsecond.
+_silent = contextvars.Context()
+_silent.run(np.seterr, all="ignore")
+
+
+def _operand(other: Any, x: Array, mesh: Mesh = NO_MESH) -> Any:
+    """A number or data that leaves the shape and dtype of `x` as they are, or else None."""
+    cls = type(other)
+    if cls is float or cls is int:
+        return other
+    if cls is not Array:
+        return None
+    given, own = other._value.type, x._value.type
+    fits = given == own or (given.dtype is own.dtype and not given.shape)
+    return on_host(other, mesh) if fits else None
+
+
+def binary(ufunc: np.ufunc, general: Operator, reflected: bool = False) -> Operator:
+    def method(self: Array, other: Any) -> Array:
+        type = self._value.type
+        if current_builder() is None and (type.dtype is FLOAT64 or type.dtype is FLOAT32):
+            x = None if self.weak else on_host(self)
+            if (
+                x is not None
+                and x.nbytes < THREADED_BYTES
+                and (y := _operand(other, self)) is not None
+            ):
+                run = _silent.copy().run
+                result = run(ufunc, y, x) if reflected else run(ufunc, x, y)
+                return Array(Constant(type, UNPLACED, result if type.shape else np.asarray(result)))
+        return general(self, other)
+
+    return method
+
+
+def in_place(ufunc: np.ufunc, out_of_place: Operator, general: Operator) -> Operator:
+    def method(self: Array, other: Any) -> Array:
+        shape, dtype, _ = self._value.type
+        if current_builder() is not None or not (dtype is FLOAT64 or dtype is FLOAT32):
+            return general(self, other)
+        if not shape:
+            return out_of_place(self, other) if self._is_scalar() else general(self, other)
+        cell = self._cell
+        if (
+            can_write_in_place(cell)
+            and (x := on_host(self, mesh := mesh_in_memory(cell))) is not None
+        ):
+            is_worth = x.nbytes < THREADED_BYTES or type(self._value) is View
+            if is_worth and (y := _operand(other, self, mesh)) is not None:
+                _silent.copy().run(ufunc, x, y, x)
+                renew(cell)
+                return self
+            del x
+        return general(self, other)
+
+    return method
