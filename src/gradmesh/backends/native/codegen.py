@@ -102,21 +102,24 @@ class ThreadPrograms:
 
     def generate(self, timed: bool = False) -> Image:
         module, helpers = Module(), dict[Any, str]()
-        threads, team = [], 0
+        threads, team, optimised = [], 0, []
         for number, program in enumerate(self.programs):
             external: dict[Buffer, tuple[int, int]] = {}
-            block = lower_device(program, *self._views(self.teams[number], external))
-            divide_among_cores.plan(block, self.cores if self.lowered.mesh == NO_MESH else 1)
+            is_alone = self.lowered.mesh == NO_MESH
+            block = lower_device(program, *self._views(self.teams[number], external), is_alone)
+            divide_among_cores.plan(block, self.cores if is_alone else 1)
             team = divide_among_cores.team_size(block)
             show("statements", partial(format_block, block))
             if is_checking():
                 verify_block(block)
             driver = Driver(module, f"thread{number}", block, external, helpers, timed)
+            optimised += [f"thread{number}"] * driver.has_scalar_loops
             threads.append(_describe(driver, self.equations[number]))
         show("llvm", module.__str__)
         ends = [slot_offsets(e.op)[-1] for e in self.programs[0].walk() if isinstance(e.op, Share)]
         mailbox_bytes = -(-max(ends, default=FLAG_BYTES) // 128) * 128
-        return Image(threads, mailbox_bytes, team, self.lowered.talks, jit.assemble(str(module)))
+        code = jit.assemble(str(module), optimised)
+        return Image(threads, mailbox_bytes, team, self.lowered.talks, code)
 
     def _views(
         self, devices: Sequence[int], external: dict[Buffer, tuple[int, int]]

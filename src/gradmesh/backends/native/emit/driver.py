@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradmesh.backends.native.emit import guards
-from gradmesh.backends.native.emit.kernels import emit_kernel
+from gradmesh.backends.native.emit.elements import Elements
+from gradmesh.backends.native.emit.kernels import KernelWriter, emit_kernel
 from gradmesh.backends.native.emit.matmul import emit_product
 from gradmesh.backends.native.emit.parallel import emit_parallel
 from gradmesh.backends.native.emit.polling import POLL_WORK, Poller
@@ -21,15 +22,17 @@ from gradmesh.backends.native.emit.support import (
     mailbox,
     word,
 )
-from gradmesh.backends.native.ir.expressions import Buffer
+from gradmesh.backends.native.ir.expressions import Buffer, Moved, Node, Symbol
+from gradmesh.backends.native.ir.folding import integer
 from gradmesh.backends.native.ir.statements import (
     Barrier,
     BeginOverwrite,
     Block,
+    Check,
     Choice,
     HostCall,
     Kernel,
-    Offset,
+    Let,
     OpenTape,
     Outbox,
     Parallel,
@@ -48,6 +51,12 @@ from gradmesh.primitives.control.callback import Callback
 
 # Where CPython keeps a tuple's items, and NumPy an array's data pointer.
 _ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
+# A loop that cannot do more than this counts its work once it has ended, and not on every trip.
+BRIEF_WORK = 16 * POLL_WORK
+# A statement with this much work counts it itself. Thousands of smaller ones take milliseconds.
+COUNTED_WORK = POLL_WORK // 16
+# In a loop, a call would be a noticeable part of a kernel with less work.
+INLINE_WORK = 48
 
 
 class Driver:
@@ -55,6 +64,7 @@ class Driver:
 
     Attributes:
         host_calls: What each request number of the program stands for.
+        has_scalar_loops: Whether the function repays LLVM's optimiser.
         tapes: The statement that opens each tape, in the order of their headers.
         timed: The kind and source line of each statement whose time is recorded.
     """
@@ -83,6 +93,9 @@ class Driver:
         self._base = word(self._context, Context.ARENA).load(POINTER)
         self._poller = Poller(self._context)
         self._prologue = code.place()
+        self._fixed: dict[Buffer, Register] = {}
+        self._depth = 0
+        self.has_scalar_loops = any(map(_is_scalar_loop, block.walk()))
         self._run(block)
         code.succeed()
         code.finish(name)
@@ -90,11 +103,30 @@ class Driver:
     def _pointer(self, buffer: Buffer) -> Register:
         if buffer in self._pointers:
             return self._pointers[buffer].get()
+        if isinstance(buffer, Moved):
+            return self._pointer(buffer.base).at(
+                self._value(integer(buffer.distance)) * buffer.itemsize
+            )
+        if buffer not in self._fixed:
+            if buffer in self.arena.offsets:
+                return self._base.at(self.arena.offsets[buffer])
+            with self._code.appending(self._prologue):
+                self._fixed[buffer] = self._outside_arena(buffer)
+        return self._fixed[buffer]
+
+    def _outside_arena(self, buffer: Buffer) -> Register:
         if buffer in self._external:
             position, offset = self._external[buffer]
             items = word(self._context, Context.ARRAYS).load(POINTER).at(_ITEMS + 8 * position)
             return items.load(POINTER).at(_DATA).load(POINTER).at(offset)
-        return self._base.at(self.arena.offsets[buffer])
+        assert buffer in self.arena.scalars
+        return self._code.stack(f"i{8 * (buffer.nbytes or 1)}")
+
+    def _value(self, node: Node) -> Register:
+        return Elements(self._code, self._pointer).value(node)
+
+    def _set(self, symbol: Symbol, value: Register) -> None:
+        self._point(symbol, value.cast("inttoptr", POINTER))
 
     def _point(self, buffer: Buffer, address: Register) -> None:
         if buffer not in self._pointers:
@@ -122,8 +154,7 @@ class Driver:
                 self._code.run("gm_record", self._context, number, len(self._timers), start)
             for buffer in self.arena.dying[statement] if self.arena.is_guarded else ():
                 guards.check_around(self._context, self._pointer(buffer), buffer.nbytes or 0)
-            # Thousands of smaller statements in a row take only milliseconds.
-            if statement.work >= POLL_WORK // 16:
+            if statement.work >= COUNTED_WORK and not _has_unknown_work(statement):
                 self._poller.spend(statement.work)
 
     @functools.singledispatchmethod
@@ -132,6 +163,12 @@ class Driver:
 
     @_emit.register
     def _kernel(self, kernel: Kernel) -> None:
+        if kernel.has_unknown_work:
+            KernelWriter(self._code, kernel, self._pointer, self._poller)
+            return
+        if self._depth and _is_small(kernel):
+            KernelWriter(self._code, kernel, self._pointer)
+            return
         routine, buffers = emit_kernel(self._code.module, kernel)
         routine.call(self._context, list(map(self._pointer, buffers)))
 
@@ -155,9 +192,15 @@ class Driver:
         self._code.fail_if(self._code.call("gm_enter_phase", arguments, INDEX).equals(Phase.HALTED))
 
     @_emit.register
-    def _offset(self, offset: Offset) -> None:
-        distance = self._scalar(offset.count) * offset.stride
-        self._point(offset.pointer, self._pointer(offset.base).at(distance))
+    def _let(self, let: Let) -> None:
+        assert let.symbol.definition is not None
+        self._set(let.symbol, self._value(let.symbol.definition))
+
+    @_emit.register
+    def _check(self, check: Check) -> None:
+        with self._code.when(~self._value(check.holds), rarely=True):
+            self._run(check.failure)
+            self._code.give(self._code.constant(True, BOOL))
 
     @_emit.register
     def _open_tape(self, tape: OpenTape) -> None:
@@ -221,13 +264,24 @@ class Driver:
     def _while(self, loop: While) -> None:
         code = self._code
         self._point_all(loop.initial)
+        trips, work = Variable(code, INDEX), loop.work + _uncounted_work(loop.body)
+        is_brief = loop.trip.high * work <= BRIEF_WORK
+        trips.set(0)
+        self._depth += 1
         with code.forever() as leave:
-            with code.when(~self._scalar(loop.condition)):
+            self._set(loop.trip, trips.get())
+            with code.when(~self._value(loop.condition)):
                 code.leave(leave)
             self._point_all(loop.aliases)
             self._run(loop.body)
             self._point_all(loop.rotation)
-            self._poller.spend(loop.work + sum(statement.work for statement in loop.body.walk()))
+            trips.set(trips.get() + 1)
+            if not is_brief:
+                self._poller.spend(work)
+        self._depth -= 1
+        self._set(loop.total, trips.get())
+        if is_brief:
+            self._poller.spend(trips.get() * work)
 
     @_emit.register
     def _choice(self, choice: Choice) -> None:
@@ -235,6 +289,30 @@ class Driver:
         for number, branch in enumerate(choice.branches):
             with self._code.when(index.equals(number)):
                 self._run(branch)
+
+
+def _is_small(statement: Statement) -> bool:
+    if not isinstance(statement, Kernel):
+        return isinstance(statement, Let)
+    return not statement.loops or statement.work <= INLINE_WORK or statement.has_unknown_work
+
+
+def _is_scalar_loop(statement: Statement) -> bool:
+    """Whether a loop's time goes into the driver's own instructions."""
+    return isinstance(statement, While) and all(
+        _is_small(x) or x.blocks or isinstance(x, HostCall | TapeEntry)
+        for x in statement.body.walk()
+    )
+
+
+def _has_unknown_work(statement: Statement) -> bool:
+    return isinstance(statement, Kernel) and statement.has_unknown_work
+
+
+def _uncounted_work(block: Block) -> int:
+    return sum(
+        x.work if x.work < COUNTED_WORK and not _has_unknown_work(x) else 1 for x in block.walk()
+    )
 
 
 def _kind(statement: Statement) -> str:

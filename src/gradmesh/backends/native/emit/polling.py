@@ -21,9 +21,9 @@ class Poller:
         self._budget = Variable(context.code, INDEX)
         self._budget.set(POLL_WORK)
 
-    def spend(self, work: int) -> None:
+    def spend(self, work: int | Register) -> None:
         code, budget = self._context.code, self._budget
-        budget.set(budget.get() - min(work, POLL_WORK + 1))
+        budget.set(budget.get() - (min(work, POLL_WORK + 1) if isinstance(work, int) else work))
         with code.when(budget.get() < 0, rarely=True):
             budget.set(POLL_WORK)
             code.fail_if(code.call("gm_poll", [self._context, int(Request.POLL), 0, 0], BOOL))

@@ -1,15 +1,23 @@
-"""Statements as text. Buffers are `b0`, `b1` and so on, and a kernel's axes `i0`, `i1`."""
+"""Statements as text. Buffers are `b0`, `b1` and so on, symbols `n2`, and axes `i0`, `i1`."""
 
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from gradmesh.backends.native.ir.expressions import Affine, Axis, Buffer, Node, reachable
-from gradmesh.backends.native.ir.statements import Block, Kernel, Parallel, Statement
+from gradmesh.backends.native.ir.expressions import (
+    Affine,
+    Axis,
+    Buffer,
+    Moved,
+    Node,
+    Symbol,
+    reachable,
+)
+from gradmesh.backends.native.ir.statements import Block, Kernel, Let, Parallel, Statement
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.ir import Primitive
 
-_UNSHOWN = ("reads", "writes", "source", "body", "branches", "parts", "blocking")
+_UNSHOWN = ("reads", "writes", "source", "body", "failure", "branches", "parts", "blocking")
 
 
 def format_block(block: Block) -> str:
@@ -33,12 +41,16 @@ class _Printer:
                 yield from self.block(block.statements, indent + "  ")
 
     def _heading(self, statement: Statement) -> str:
+        if isinstance(statement, Let):
+            return f"{self._text(statement.symbol)} = {self._text(statement.symbol.definition)}"
         fields = {x.name: getattr(statement, x.name) for x in dataclasses.fields(statement)}
         shown = [f"{k}={self._text(v)}" for k, v in fields.items() if v and k not in _UNSHOWN]
         return f"{type(statement).__name__}({', '.join(shown)})"
 
     def _kernel(self, kernel: Kernel) -> Iterator[str]:
         loops = [f"i{x.axis.number} < {x.length} by {x.lanes}" for x in kernel.loops]
+        loops += [f"{self._text(bound)} >= 0" for bound in kernel.domain]
+        loops += [f"{self._text(kernel.ordered)} in order"] if kernel.ordered else []
         yield f"Kernel({', '.join(loops)})"
         stores = [store for store in kernel.stores if store.buffer not in kernel.unstored]
         names: dict[Node, str] = {}
@@ -61,6 +73,16 @@ class _Printer:
 
     def _text(self, x: Any) -> str:
         match x:
+            case Symbol():
+                return self._buffers.setdefault(x, f"n{len(self._buffers)}")
+            case Moved():
+                return f"({self._text(x.base)} + {self._text(x.distance)})"
+            case Node() if x.op in ("constant", "index", "load"):
+                plain = self._text(x.detail if x.op == "constant" else x.position)
+                return f"{self._text(x.detail)}[{plain}]" if x.op == "load" else plain
+            case Node():
+                tests = [f"{a} <= {self._text(position)} < {b}" for position, a, b in x.guards]
+                return x.op + self._text([*x.operands, *tests])
             case Buffer():
                 return self._buffers.setdefault(x, f"b{len(self._buffers)}")
             case View():
@@ -68,7 +90,7 @@ class _Printer:
             case Axis():
                 return f"i{x.number}"
             case Affine():
-                terms = [f"{step}*" * (step != 1) + f"i{axis.number}" for axis, step in x.terms]
+                terms = [f"{step}*" * (step != 1) + self._text(own) for own, step in x.steps]
                 return " + ".join([*terms, *[str(x.constant)] * bool(x.constant or not terms)])
             case Primitive():
                 return x.name

@@ -5,7 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gradmesh.backends.native.ir.expressions import Affine, Axis, Buffer, Node, reachable
+from gradmesh.backends.native.ir.expressions import (
+    Affine,
+    Axis,
+    Buffer,
+    Inequalities,
+    Moved,
+    Node,
+    Symbol,
+    reachable,
+    resolved,
+    symbols_of,
+)
 from gradmesh.backends.native.ir.recipes import Recipe
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.backends.native.math.operations import FUNCTIONS
@@ -31,8 +42,12 @@ class Statement:
         """About how many instructions one run takes, apart from those of nested blocks."""
         return 16
 
+    @property
+    def relies_on_checks(self) -> bool:
+        return True
+
     def must_follow(self, earlier: Statement) -> bool:
-        return not (
+        return (isinstance(earlier, Check) and self.relies_on_checks) or not (
             self.reads.isdisjoint(earlier.writes)
             and self.writes.isdisjoint(earlier.writes)
             and self.writes.isdisjoint(earlier.reads)
@@ -54,7 +69,18 @@ class Block:
 
 
 def roots(buffers: Iterable[Buffer | View]) -> set[Buffer]:
-    return {(x.buffer if isinstance(x, View) else x).root for x in buffers}
+    """Their roots, and the symbols that their addresses need."""
+    found: set[Buffer] = set()
+    for buffer in (x.buffer if isinstance(x, View) else x for x in buffers):
+        found.add(buffer.root)
+        while isinstance(buffer, Moved):
+            found.update(symbol for symbol, _ in buffer.distance.symbols)
+            buffer = buffer.base
+    return found
+
+
+def needed_by(nodes: Sequence[Node]) -> set[Buffer]:
+    return roots(node.detail for node in nodes if node.op == "load") | symbols_of(nodes)
 
 
 def kept_by(buffers: Iterable[Buffer]) -> set[Buffer]:
@@ -106,7 +132,10 @@ class Kernel(Statement):
         fixed_order: Whether sums must be taken in an order that depends on the axes alone.
         unstored: Buffers that no other statement reads, whose values stay in registers.
         serial: An axis along which the one store writes its running reduction.
-        loops: From outermost to innermost, once they are planned. Only the last has several lanes.
+        domain: Only the elements that satisfy these exist. A reduction with no terms left gives
+            its identity, and elements of a result outside the domain may get any value.
+        ordered: An axis whose elements may read what earlier ones along it have stored.
+        loops: From outermost to innermost, once they are planned. Only one has several lanes.
     """
 
     axes: Sequence[Axis]
@@ -114,14 +143,35 @@ class Kernel(Statement):
     fixed_order: bool = False
     unstored: set[Buffer] = field(default_factory=set)
     serial: Axis | None = None
+    domain: Inequalities = ()
+    ordered: Axis | None = None
     loops: Sequence[Level] = ()
 
     def __post_init__(self) -> None:
         self.nodes = list(reachable(x for s in self.stores for x in (s.value, *s.dynamic)))
         self.loads = [node for node in self.nodes if node.op == "load"]
-        self.reads = roots(load.detail for load in self.loads)
-        self.reads |= roots(store.buffer for store in self.stores if store.dynamic)
-        self.writes = roots(store.buffer for store in self.stores)
+        self.stores = [
+            Store(*resolved(s.buffer, s.position, s.value.dtype), s.value, s.reduction, s.dynamic)
+            for s in self.stores
+        ]
+        self.reads = needed_by(self.nodes) | roots(s.buffer for s in self.stores if s.dynamic)
+        for position in (*self.domain, *(store.position for store in self.stores)):
+            self.reads.update(symbol for symbol, _ in position.symbols)
+        self.writes = roots(store.buffer for store in self.stores) - self.unstored
+
+    @property
+    def relies_on_checks(self) -> bool:
+        is_indexed = any(x.dynamic for x in self.stores) or any(x.operands for x in self.loads)
+        return is_indexed or any(isinstance(x, Symbol) for x in self.reads)
+
+    @property
+    def has_ragged_guards(self) -> bool:
+        return any(guard.is_ragged for node in self.nodes for guard in node.guards)
+
+    @property
+    def has_unknown_work(self) -> bool:
+        """Whether it may do far less than `work`, which is that of its whole axes."""
+        return any(bound.symbols and bound.terms for bound in self.domain)
 
     @property
     def cost(self) -> int:
@@ -193,13 +243,34 @@ class BeginOverwrite(Statement):
 
 
 @dataclass(eq=False)
-class Offset(Statement):
-    """Point `pointer` at `base` plus `count` times `stride` bytes."""
+class Let(Statement):
+    """Give a symbol the value of its definition."""
 
-    pointer: Buffer
-    base: Buffer
-    count: View
-    stride: int
+    symbol: Symbol
+
+    def __post_init__(self) -> None:
+        assert self.symbol.definition is not None
+        self.reads = needed_by(list(reachable([self.symbol.definition])))
+        self.writes = {self.symbol}
+
+    @property
+    def work(self) -> int:
+        return 2
+
+
+@dataclass(eq=False)
+class Check(Statement):
+    """Unless a condition holds, run `failure`, which raises."""
+
+    holds: Node
+    failure: Block
+
+    def __post_init__(self) -> None:
+        self.reads = needed_by(list(reachable([self.holds])))
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return (self.failure,)
 
 
 @dataclass(eq=False)
@@ -260,10 +331,13 @@ class HostCall(Statement):
 class While(Statement):
     """Set pointers as in `initial`; while `condition` holds, run `body` and then `rotation`.
 
-    Both map a pointer to the buffer whose address it takes, all at once.
+    Both map a pointer to the buffer whose address it takes, all at once. `trip` counts from 0, and
+    `total` gets its last value.
     """
 
-    condition: View
+    condition: Node
+    trip: Symbol
+    total: Symbol
     body: Block
     initial: dict[Buffer, Buffer]
     rotation: dict[Buffer, Buffer]
@@ -287,7 +361,7 @@ class Choice(Statement):
 
 def indexed_axes(kernel: Kernel) -> int:
     """The axes along which writes at run-time positions could collide, so that order matters."""
-    indexed = 1 << kernel.serial.number if kernel.serial else 0
+    indexed = sum(1 << axis.number for axis in (kernel.serial, kernel.ordered) if axis)
     for store in kernel.stores:
         for node in store.dynamic:
             indexed |= node.axes | ~sum(1 << axis.number for axis, _ in store.position.terms)

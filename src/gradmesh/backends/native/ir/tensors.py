@@ -7,16 +7,19 @@ from typing import Any
 
 from gradmesh.backends.native.ir.expressions import (
     Affine,
+    Axis,
     Buffer,
     Guard,
     Index,
     Node,
     constant,
     operation,
+    resolved,
     undecided,
 )
+from gradmesh.backends.native.ir.folding import affine_of, folded, guarded, integer
 from gradmesh.backends.shard_memory import row_major
-from gradmesh.ir import INDEX, ArrayType, DType, Shape
+from gradmesh.ir import BOOL, INDEX, ArrayType, DType, Shape
 from gradmesh.primitives.arrays.gather_scatter import NOTHING, Indexed
 from gradmesh.primitives.arrays.movement import reshape_groups
 from gradmesh.primitives.arrays.window import Span
@@ -64,6 +67,8 @@ class Tensor:
     sources: The roots of the buffers that it reads.
     cost: About how many instructions an element takes.
     footprint: The most elements that it reads of one buffer.
+    is_ragged: Whether it may have guards that change at places known only at run time.
+    has_moving_positions: Whether it is computed from positions and symbols alone, with some symbol.
     """
 
     shape: Shape
@@ -71,6 +76,7 @@ class Tensor:
     sources: frozenset[Buffer]
     cost: int
     footprint: int
+    is_ragged = has_moving_positions = False
 
     @property
     def size(self) -> int:
@@ -103,6 +109,8 @@ class Formula(Tensor):
         self.cost = cost + sum(part.cost for part in dict.fromkeys(parts))
         self.footprint = max([part.footprint for part in parts], default=0)
         self.depth: int = 1 + max([p.depth for p in parts if isinstance(p, Formula)], default=0)
+        self.is_ragged = any(part.is_ragged for part in parts)
+        self.has_moving_positions = not self.sources and any(p.has_moving_positions for p in parts)
         self._element = element
         self._known: dict[Index, Node] = {}
 
@@ -152,10 +160,18 @@ class View(Tensor):
         return Affine.combine(self.offset, zip(index, self.strides, strict=True))
 
     def at(self, index: Index, dynamic: Sequence[Node] = ()) -> Node:
+        if not index and not dynamic:
+            return self._only_element
         guards = undecided(map(Guard, index, [0] * len(index), self.shape))
         if guards is None:
             return constant(0, self.dtype)
-        return Node("load", self.dtype, dynamic, self.buffer, self.position(index), guards)
+        buffer, position = resolved(self.buffer, self.position(index), self.dtype)
+        return Node("load", self.dtype, dynamic, buffer, position, guards)
+
+    @functools.cached_property
+    def _only_element(self) -> Node:
+        """A scalar is always the same node, by which it is known once it has a symbol."""
+        return Node("load", self.dtype, (), *resolved(self.buffer, Affine(self.offset), self.dtype))
 
     def moved(self, shape: Shape, locate: Callable[[Index], Index]) -> View:
         def offset(unit: int) -> int:
@@ -185,7 +201,18 @@ def filled(type: ArrayType, number: Any) -> Tensor:
 
 
 def counting(length: int, start: int) -> Tensor:
-    return Formula((length,), INDEX, lambda i: Node("index", INDEX, position=i[0].shifted(start)))
+    return Formula((length,), INDEX, lambda index: integer(index[0].shifted(start)))
+
+
+def scalar(node: Node) -> Tensor:
+    """A value that reads no memory, and costs next to nothing."""
+    formula = Formula((), node.dtype, lambda index: node)
+    formula.has_moving_positions = node.op != "constant"
+    return formula
+
+
+def any_index(shape: Shape) -> Index:
+    return tuple(Affine.of(Axis(a, n)) if n > 1 else Affine() for a, n in enumerate(shape))
 
 
 def _broadcast_index(index: Index, shape: Shape) -> Index:
@@ -199,9 +226,12 @@ def broadcast(x: Tensor, shape: Shape) -> Tensor:
 
 def mapped(name: str, result: ArrayType, operands: Sequence[Tensor], cost: int = 1) -> Tensor:
     def element(index: Index) -> Node:
-        return Node(name, result.dtype, [x.at(_broadcast_index(index, x.shape)) for x in operands])
+        nodes = [x.at(_broadcast_index(index, x.shape)) for x in operands]
+        return folded(name, result.dtype, nodes)
 
-    return Formula(result.shape, result.dtype, element, operands, cost)
+    formula = Formula(result.shape, result.dtype, element, operands, cost)
+    formula.is_ragged |= formula.has_moving_positions and result.dtype == BOOL and result.size > 1
+    return formula
 
 
 def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -242,8 +272,23 @@ def _choose(
     open_guards = undecided(guards)
     if not open_guards:
         return outside() if open_guards is None else inside()
-    first, second = inside(), outside()
-    return Node("guarded", first.dtype, [first, second], guards=open_guards)
+    return guarded(open_guards, inside(), outside())
+
+
+def shifted(x: Tensor, axis: int, offset: Affine, shape: Shape) -> Tensor:
+    """Positions from `offset` on along an axis, with zeros beyond `x`."""
+
+    def element(index: Index) -> Node:
+        position = index[axis].plus(offset)
+        return _choose(
+            [Guard(position, 0, x.shape[axis])],
+            lambda: x.at((*index[:axis], position, *index[axis + 1 :])),
+            lambda: constant(0, x.dtype),
+        )
+
+    formula = Formula(shape, x.dtype, element, [x])
+    formula.is_ragged = True
+    return formula
 
 
 def windowed(x: Tensor, spans: Sequence[Span]) -> Tensor:
@@ -298,6 +343,15 @@ def indexed(
 
 def gathered(op: Indexed, x: View, indices: Sequence[Tensor], shape: Shape) -> Tensor:
     def element(index: Index) -> Node:
+        end = op.axis + len(indices[0].shape) - op.batch
+        own = [affine_of(y.at((*index[: op.batch], *index[op.axis : end]))) for y in indices]
+        if len(known := list(filter(None, own))) == len(own):
+            # Positions that are affine make it a strided read.
+            return _choose(
+                list(map(Guard, known, [0] * len(known), x.shape[op.axis :])),
+                lambda: x.at((*index[: op.axis], *known, *index[end:])),
+                lambda: constant(NOTHING, x.dtype),
+            )
         static, dynamic = indexed(op, x, indices, index)
         return operation("where", dynamic[1], x.at(static, dynamic), constant(NOTHING, x.dtype))
 

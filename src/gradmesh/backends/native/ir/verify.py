@@ -36,21 +36,28 @@ def _verify_tasks(parts: list[Tasks]) -> None:
 
 def _verify_kernel(kernel: Kernel) -> None:
     masks = [level.mask for level in kernel.loops]
+    vector = next((n for n, level in enumerate(kernel.loops) if level.lanes > 1), len(masks))
+    for bound in kernel.domain:
+        named = [n for n, mask in enumerate(masks) if mask & bound.mask]
+        require(vector not in named[:-1], "the lanes of a vector have different bounds")
     require(sum(masks) == sum(1 << x.number for x in kernel.axes), "the loops miss an axis")
     sizes = (math.prod(x.length for x in own) for own in (kernel.loops, kernel.axes))
     require(len(set(sizes)) == 1, "the loops miss some elements")
     for store in kernel.stores:
         if store.buffer not in kernel.unstored and not store.dynamic:
-            _verify_access(store.buffer, store.position, store.value.dtype)
-            moves = len(store.position.terms) == len(kernel.axes)
+            _verify_access(kernel, store.buffer, store.position, store.value.dtype)
+            moves = all(store.position.step(x) or x == kernel.ordered for x in kernel.axes)
             require(moves or bool(store.reduction), "a plain store writes an element twice")
     for load in kernel.loads:
         require(load.detail not in kernel.unstored, "a kernel reads what is never stored")
         if not load.guards and not load.operands:
-            _verify_access(load.detail, load.position, load.dtype)
+            _verify_access(kernel, load.detail, load.position, load.dtype)
 
 
-def _verify_access(buffer: Buffer, position: Affine, dtype: DType) -> None:
+def _verify_access(kernel: Kernel, buffer: Buffer, position: Affine, dtype: DType) -> None:
+    if position.symbols or kernel.domain:
+        # These rest on facts that only lowering had. The guards around buffers check them.
+        return
     low, high = position.bounds()
     is_inside = buffer.nbytes is None or (low >= 0 and high * dtype.itemsize <= buffer.nbytes)
     require(is_inside, f"elements {low} to {high} lie outside {buffer.nbytes} bytes")

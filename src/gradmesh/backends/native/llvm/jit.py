@@ -29,8 +29,9 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def assemble(text: str) -> bytes:
-    """An object file. The text is already fused and vectorised, so one pass is enough."""
+def assemble(text: str, optimised: Iterable[str] = ()) -> bytes:
+    """An object file. Kernels are already fused and vectorised, so one pass is enough for all
+    functions but those to be `optimised`."""
     with _lock:
         machine = machine_for(target := current_target())
         header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{target.triple}"\n'
@@ -42,6 +43,11 @@ def assemble(text: str) -> bytes:
             passes = llvm.create_new_module_pass_manager()
             passes.add_sroa_pass()
             passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+            for name in optimised:
+                builder = llvm.create_pass_builder(
+                    machine, llvm.PipelineTuningOptions(speed_level=2)
+                )
+                builder.getFunctionPassManager().run(module.get_function(name), builder)
             return bytes(machine.emit_object(module))
 
 

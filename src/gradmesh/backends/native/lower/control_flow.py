@@ -8,13 +8,26 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from gradmesh.backends.native.ir.expressions import Buffer
-from gradmesh.backends.native.ir.statements import Block, Choice, Statement, While, roots
+from gradmesh.backends.native.ir import tensors
+from gradmesh.backends.native.ir.expressions import (
+    Buffer,
+    Inequalities,
+    Node,
+    constant,
+    operation,
+    reachable,
+)
+from gradmesh.backends.native.ir.folding import inequalities_of
+from gradmesh.backends.native.ir.inequalities import negated
+from gradmesh.backends.native.ir.statements import Block, Check, Choice, While, needed_by, roots
 from gradmesh.backends.native.ir.tensors import Tensor, View
-from gradmesh.backends.native.lower import fusion, rules
-from gradmesh.backends.native.lower.equations import deliver, finish_block, lower_program
+from gradmesh.backends.native.lower import fusion, integers, rules
+from gradmesh.backends.native.lower.counters import Counters
+from gradmesh.backends.native.lower.equations import deliver, lower_equations, lower_program
 from gradmesh.backends.native.lower.frame import Frame, held_type
-from gradmesh.ir import Equation, Primitive
+from gradmesh.backends.native.lower.trips_as_axis import add_as_kernels
+from gradmesh.ir import BOOL, INDEX, ArrayType, Equation, Primitive, Program
+from gradmesh.primitives.control.calls import Reject
 from gradmesh.primitives.control.loop_switch import Loop, Switch
 from gradmesh.transforms.in_place import updated_inputs, updated_operands
 
@@ -29,7 +42,9 @@ def _given_back(frame: Frame, op: Primitive, operands: Sequence[Tensor]) -> Sequ
 
 def _captured(frame: Frame, x: Tensor) -> Tensor:
     """An operand as a nested program should see it: computed once, outside."""
-    return frame.view(x) if x.cost else x
+    if x.type == ArrayType((), INDEX):
+        return integers.as_tensor(integers.position_of(frame, x))
+    return frame.computed(x) if x.cost else x
 
 
 def _apart_from(frame: Frame, operands: Sequence[Tensor], updated: Iterable[int]) -> list[Tensor]:
@@ -40,7 +55,7 @@ def _apart_from(frame: Frame, operands: Sequence[Tensor], updated: Iterable[int]
         if isinstance(x := operands[position], View) and x.buffer in frame.writable
     }
     return [
-        frame.copy(y) if any(y.size < sizes.get(root, 0) for root in y.sources) else y
+        frame.computed(y) if any(y.size < sizes.get(root, 0) for root in y.sources) else y
         for y in operands
     ]
 
@@ -49,60 +64,72 @@ def _count_sources(operands: Iterable[Tensor]) -> Counter[Buffer]:
     return Counter(root for x in operands for root in x.sources)
 
 
-def _add_nested(frame: Frame, statement: Statement) -> None:
-    for block in statement.blocks:
-        for inner in block.statements:
-            statement.reads |= inner.reads - block.buffers
-            statement.writes |= inner.writes - block.buffers
-    frame.add(statement)
-
-
 @rules.lower_equation.register
 def _loop(
     op: Loop, frame: Frame, equation: Equation, operands: Sequence[Tensor]
 ) -> Sequence[Tensor]:
-    """WorkerState lives behind pointers. A trip updates it in place, or swaps spares in."""
+    """Counters are symbols, and other scalars are overwritten at the end of a trip. Arrays live
+    behind pointers: a trip updates them in place, or swaps spares in."""
     operands = _given_back(frame, op, operands)
     operands = [*operands[: op.carried], *(_captured(frame, x) for x in operands[op.carried :])]
-    operands = _apart_from(frame, operands, range(op.carried))
-    constants = operands[op.carried :]
+    counters = Counters(frame, op, operands)
+    inputs = {position: integers.as_tensor(x) for position, x in counters.values.items()}
+    results = {position: integers.as_tensor(counters.final(position)) for position in inputs}
+    if counters.condition:
+        inputs[0], results[0] = (tensors.filled(operands[0].type, x) for x in (True, False))
+    held = [position for position in range(op.carried) if position not in inputs]
+    scalars = {p: frame.copy(operands[p]) for p in held if not operands[p].shape}
+    arrays = [position for position in held if position not in scalars]
+    operands = [*(operands[position] for position in arrays), *operands[op.carried :]]
+    operands = _apart_from(frame, operands, range(len(arrays)))
+    constants, unread = operands[len(arrays) :], _count_sources(operands)
     first: list[View] = []
-    unread = _count_sources(operands)
-    for position, x in enumerate(operands[: op.carried]):
+    for position, x in zip(arrays, operands, strict=False):
         unread.subtract(x.sources)
         # Other strides would slow every trip, and are only worth it for an update in place.
-        in_place = updated_inputs(op.body)[position] == position
-        suits = in_place or (isinstance(x, View) and x.is_usual)
-        first.append(frame.claim(x, unread) if suits else frame.copy(x))
+        if updated_inputs(op.body)[position] == position:
+            first.append(frame.claim(x, unread, equation.results[position]))
+        else:
+            is_usual = isinstance(x, View) and x.is_usual and frame.owned(x)
+            first.append(frame.claim(x, unread) if is_usual else frame.copy(x))
 
     body = Frame(frame)
+    body.learn(counters.bounds)
     for x in constants:
         if isinstance(x, View):
             body.invariant.setdefault(x.buffer, frame)
     state = [View(x.type, Buffer(), x.strides) for x in first]
     spares = [View(x.type, Buffer(), x.strides) for x in first]
     body.writable.update((x.buffer, x) for x in state)
-    body.destinations.update(zip(op.body.outputs, spares, strict=True))
+    body.destinations.update(zip([op.body.outputs[p] for p in arrays], spares, strict=True))
+    inputs |= scalars | dict(zip(arrays, state, strict=True))
+    outputs = lower_program(body, op.body, [*(inputs[p] for p in range(op.carried)), *constants])
     following: dict[Buffer, Buffer] = {}
     unclaimed = {own.buffer: own for own in state}
-    for own, spare, x in zip(
-        state, spares, lower_program(body, op.body, [*state, *constants]), strict=True
-    ):
+    for own, spare, x in zip(state, spares, [outputs[p] for p in arrays], strict=True):
         old = unclaimed.get(x.buffer) if isinstance(x, View) else None
         if old and old.same_as(x) and old.strides == own.strides:
             following[own.buffer] = unclaimed.pop(old.buffer).buffer
         else:
             following[own.buffer] = body.store(x, spare).buffer
-    finish_block(body)
+    deliver(body, [outputs[p] for p in scalars], list(scalars.values()), roots(scalars.values()))
     initial = {own.buffer: x.buffer for own, x in zip(state, first, strict=True)}
     aliases = _place_spares(frame, body.block, state, spares, initial, following)
     rotation = {pointer: source for pointer, source in following.items() if pointer is not source}
     for pointer in rotation:
         pointer.keeps = [initial[pointer], rotation[pointer]]
-    touched = roots([*initial, *initial.values()])
-    loop = While(state[0], body.block, initial, rotation, aliases, reads=touched, writes={*touched})
-    _add_nested(frame, loop)
-    return [own if own.buffer in rotation else x for own, x in zip(state, first, strict=True)]
+    condition = counters.condition or scalars[0].at(())
+    touched = roots([*initial, *initial.values(), *scalars.values()])
+    loop = While(condition, counters.trip, counters.total, body.block, initial, rotation, aliases)
+    loop.reads = touched | needed_by(list(reachable([condition])))
+    loop.writes = {*touched, counters.total}
+    state_bytes = sum(x.type.nbytes for x in first)
+    if not (counters.count and add_as_kernels(frame, loop, counters.bounds, state_bytes)):
+        frame.add_nested(loop)
+    for position, own, x in zip(arrays, state, first, strict=True):
+        results[position] = own if own.buffer in rotation else x
+    results |= scalars
+    return [results[position] for position in range(op.carried)]
 
 
 def _place_spares(
@@ -141,27 +168,54 @@ def _place_spares(
     return aliases
 
 
+def _inlined(frame: Frame, branch: Program, operands: Sequence[Tensor]) -> list[Tensor]:
+    outputs = lower_equations(frame, branch, operands)
+    for value in branch.outputs:
+        frame.values.discard(value)
+    return outputs
+
+
+def _known_in_branch(chooser: Node, number: int) -> Inequalities:
+    is_test = chooser.op == "convert" and chooser.operands[0].dtype == BOOL
+    sides = inequalities_of(chooser.operands[0]) if is_test else None
+    if not sides or (not number and len(sides) > 1):
+        return ()
+    return sides if number else (negated(sides[0]),)
+
+
 @rules.lower_equation.register
 def _switch(
     op: Switch, frame: Frame, equation: Equation, given: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     """A result that some branch makes by updating an operand takes that operand's memory."""
+    chooser = given[0].at(())
+    if chooser.op == "constant":
+        return _inlined(frame, op.branches[int(chooser.detail)], given[1:])
+    rejects = [any(isinstance(x.op, Reject) for x in own.equations) for own in op.branches]
+    if sorted(rejects) == [False, True] and not op.has_effects:
+        passing, failure = rejects.index(False), Frame(frame)
+        lower_program(failure, op.branches[1 - passing], given[1:])
+        frame.add_nested(Check(operation("equal", chooser, constant(passing)), failure.block))
+        frame.learn(_known_in_branch(chooser, passing))
+        return _inlined(frame, op.branches[passing], given[1:])
     given, ties = _given_back(frame, op, given), updated_operands(equation)
+    ties = [tie if x.shape else None for tie, x in zip(ties, equation.results, strict=True)]
     operands = [frame.view(given[0]), *(_captured(frame, x) for x in given[1:])]
     operands = _apart_from(frame, operands, filter(None, ties))
     results: list[View] = []
     tied: dict[int, View] = {}
     unread = _count_sources(operands)
-    for position, type in zip(ties, op.branches[0].output_types, strict=True):
-        if position is None or position in tied:
-            results.append(frame.allocate(held_type(type)))
+    for position, result in zip(ties, equation.results, strict=True):
+        if position is None or position in tied or result.type.tape:
+            results.append(frame.allocate(held_type(result.type)))
         else:
             unread.subtract(operands[position].sources)
-            operands[position] = tied[position] = frame.claim(operands[position], unread)
+            operands[position] = tied[position] = frame.claim(operands[position], unread, result)
             results.append(tied[position])
     shared, blocks = roots(tied.values()), []
-    for branch in op.branches:
+    for number, branch in enumerate(op.branches):
         side = Frame(frame)
+        side.learn(_known_in_branch(chooser, number))
         side.writable.update((view.buffer, view) for view in tied.values())
         pairs = list(zip(branch.outputs, results, strict=True))
         side.destinations.update(
@@ -170,5 +224,5 @@ def _switch(
         outputs = lower_program(side, branch, operands[1:])
         blocks.append(deliver(side, outputs, results, shared))
     index = frame.view(operands[0])
-    _add_nested(frame, Choice(index, blocks, reads=roots([index]) | shared, writes=roots(results)))
+    frame.add_nested(Choice(index, blocks, reads=roots([index]) | shared, writes=roots(results)))
     return results

@@ -19,6 +19,8 @@ from gradmesh.primitives.long_sums import SUM_BLOCK, is_long
 PIECE = 128 * SUM_BLOCK
 # About one core's share of the last cache.
 CACHED_BYTES = 1 << 22
+# Up to this many terms in one complex product, a kernel beats a call to BLAS through Python.
+SMALL_COMPLEX = 4096
 
 
 class _Operand:
@@ -53,10 +55,12 @@ def _dot(op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor | N
     batch, rows, inner, columns = op.roles
     lengths = op.lengths(x.shape, y.shape)
     _, m, k, n = (ArrayType(tuple(lengths[a] for a in g), x.dtype).size for g in op.roles)
-    if x.dtype.kind == "c":
+    if x.dtype.kind == "c" and min(m, k, n) > 2 and m * k * n > SMALL_COMPLEX:
         return None
     if x.dtype not in (FLOAT32, FLOAT64) or min(m, n) <= 1 or k <= 2:
-        return _as_reduction(op, frame, result, frame.view(x), frame.view(y))
+        # An operand whose elements are each read once is computed where it is read.
+        x, y = (frame.computed(z) if z.cost and reads > 1 else z for z, reads in ((x, n), (y, m)))
+        return _as_reduction(op, frame, result, x, y)
     left, right = _Operand(frame.view(x), op.left), _Operand(frame.view(y), op.right)
     destination = frame.destinations.get(result)
     output = _Operand(destination or View(result.type, frame.effects), op.result)
@@ -119,7 +123,7 @@ def _loop_outside(frame: Frame, x: Tensor) -> Frame | None:
     return frame.invariant.get(x.buffer) if isinstance(x, View) else None
 
 
-def _as_reduction(op: Dot, frame: Frame, result: Var, x: View, y: View) -> Tensor | None:
+def _as_reduction(op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor | None:
     lengths = op.lengths(x.shape, y.shape)
     # The larger operand's order is the one that the loops should follow.
     first = op.left if x.size >= y.size else op.right
@@ -127,7 +131,7 @@ def _as_reduction(op: Dot, frame: Frame, result: Var, x: View, y: View) -> Tenso
     labels = [*summed, *op.result, *(label for label in op.roles.inner if label not in summed)]
     shape = tuple(lengths[label] for label in labels)
 
-    def spread(operand: View, own: Labels) -> Tensor:
+    def spread(operand: Tensor, own: Labels) -> Tensor:
         def locate(index: Index) -> Index:
             return tuple(index[labels.index(label)] for label in own)
 

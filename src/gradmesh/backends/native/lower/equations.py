@@ -12,7 +12,6 @@ from gradmesh.backends.native.ir.expressions import Buffer
 from gradmesh.backends.native.ir.statements import (
     BeginOverwrite,
     Block,
-    Offset,
     Statement,
     While,
     kept_by,
@@ -20,16 +19,19 @@ from gradmesh.backends.native.ir.statements import (
 )
 from gradmesh.backends.native.ir.tensors import Formula, Tensor, View
 from gradmesh.backends.native.lower import barriers, fusion, rules
+from gradmesh.backends.native.lower.demand import restrict_to_demand
 from gradmesh.backends.native.lower.frame import Frame, copying, held_type
 from gradmesh.backends.native.lower.inlining import count_reads, should_store
 from gradmesh.ir import Equation, Program
+from gradmesh.transforms.in_place import final_values
 
 
 def lower_device(
-    program: Program, inputs: Sequence[View], outputs: Sequence[View], phase: Buffer
+    program: Program, inputs: Sequence[View], outputs: Sequence[View], phase: Buffer, is_alone: bool
 ) -> Block:
     """Statements that write each output to its view, in place where that is also an input's."""
     frame, given = Frame(), set(inputs)
+    frame.may_reorder = is_alone
     frame.writable.update((view.buffer, view) for view in outputs if view in given)
     shared = set(frame.writable)
     pairs = zip(program.outputs, outputs, strict=True)
@@ -47,7 +49,7 @@ def _overwrites(statement: Statement, buffers: set[Buffer]) -> bool:
         return True
     if statement.blocks:
         return any(_overwrites(x, buffers) for block in statement.blocks for x in block.statements)
-    return not isinstance(statement, Offset) and not buffers.isdisjoint(kept_by(statement.writes))
+    return not buffers.isdisjoint(kept_by(statement.writes))
 
 
 def deliver(
@@ -81,10 +83,23 @@ def finish_block(frame: Frame) -> Block:
     frame.values.clear()
     barriers.take_back(frame)
     fusion.drop_unread_stores(frame.block)
+    restrict_to_demand(frame.block, frame.first_facts)
+    fusion.drop_unused_symbols(frame.block)
     return frame.block
 
 
 def lower_program(frame: Frame, program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Lower the whole of a frame's program, and return its outputs."""
+    frame.final_values, destinations = final_values(program), dict(frame.destinations)
+    outputs = lower_equations(frame, program, inputs)
+    # An earlier version of an output may still lie where the last one has yet to be copied.
+    for value, view in destinations.items():
+        if view.buffer in frame.writable and not view.same_as(own := frame.tensor(value)):
+            outputs = [x if x is own else frame.detached(x, [view.buffer.root]) for x in outputs]
+    return outputs
+
+
+def lower_equations(frame: Frame, program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     reads = count_reads(program)
     for var, x in zip(program.inputs, inputs, strict=True):
         if var in reads:
@@ -98,8 +113,10 @@ def lower_program(frame: Frame, program: Program, inputs: Sequence[Tensor]) -> l
         for result, x in zip(equation.results, _lower(frame, equation, operands), strict=True):
             if result not in unused:
                 has_destination = isinstance(x, Formula) and result in frame.destinations
-                if has_destination or should_store(x, reads[result]):
+                if has_destination:
                     x = frame.store(x, frame.place_for(result))
+                elif should_store(x, reads[result]):
+                    x = frame.computed(x)
                 frame.values[result] = x
     return list(map(frame.tensor, program.outputs))
 

@@ -2,11 +2,20 @@
 
 import itertools
 import math
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from gradmesh.backends.native.ir import tensors
-from gradmesh.backends.native.ir.expressions import Affine, Axis, Buffer, Index
+from gradmesh.backends.native.ir.expressions import (
+    Affine,
+    Axis,
+    Buffer,
+    Guard,
+    Index,
+    Inequalities,
+    Node,
+)
+from gradmesh.backends.native.ir.folding import guarded
 from gradmesh.backends.native.ir.statements import (
     Block,
     HostCall,
@@ -16,14 +25,17 @@ from gradmesh.backends.native.ir.statements import (
     kept_by,
     roots,
 )
-from gradmesh.backends.native.ir.tensors import Tensor, View
+from gradmesh.backends.native.ir.tensors import Formula, Tensor, View
 from gradmesh.backends.native.lower import fusion
+from gradmesh.backends.native.lower.domains import narrowed, restricted, support
 from gradmesh.ir import INDEX, ArrayType, Literal, Primitive, Shape, Value
 
 # A tape is held as the address of its header.
 HANDLE = ArrayType((), INDEX)
 # A kernel's body is repeated for at most this many short elements, about one for each register.
 MOST_UNROLLED = 16
+# Forgetting older facts keeps each proof short.
+MOST_FACTS = 48
 
 
 def held_type(type: ArrayType) -> ArrayType:
@@ -88,6 +100,10 @@ class Frame:
         values: The variables that are still needed.
         writable: Arrays that may be updated in place once no live value reads them, by buffer.
         destinations: Where outputs must end up, so that they can be computed there.
+        final_values: For a value that only updates in place lead from to an output, that output.
+        may_reorder: Whether sums may take any order, since no replica must get the same bits.
+        facts: What holds of the symbols at this point.
+        symbols: The affine form that stands for each integer that has one.
         invariant: For each buffer that a loop only reads, the frame around that loop.
         borrowed: Other threads' memory, which this one may read until its next barrier.
         lent: This thread's memory, which others may read until their next barrier.
@@ -98,6 +114,12 @@ class Frame:
         self.values = LiveValues()
         self.writable: dict[Buffer, View] = {}
         self.destinations: dict[Value, View] = {}
+        self.may_reorder: bool = bool(parent and parent.may_reorder)
+        self.final_values: dict[Value, Value] = {}
+        self.facts: Inequalities = parent.facts if parent else ()
+        # Those that hold throughout the block.
+        self.first_facts = self.facts
+        self.symbols: ChainMap[Node, Affine] = parent.symbols.new_child() if parent else ChainMap()
         self.invariant: dict[Buffer, Frame] = dict(parent.invariant) if parent else {}
         self.borrowed: set[Buffer] = set()
         self.lent: set[Buffer] = set()
@@ -115,11 +137,24 @@ class Frame:
         statement.source = self.source
         if isinstance(statement, Kernel):
             if all(axis.length for axis in statement.axes) and statement.stores:
-                fusion.add_kernel(self.block, statement)
+                fusion.add_kernel(self.block, narrowed(statement, self.facts))
         elif early:
             fusion.add_early(self.block, statement)
         else:
             self.block.statements.append(statement)
+
+    def add_nested(self, statement: Statement) -> None:
+        for block in statement.blocks:
+            for inner in block.statements:
+                statement.reads |= inner.reads - block.buffers
+                statement.writes |= inner.writes - block.buffers
+        self.add(statement)
+
+    def learn(self, facts: Iterable[Affine]) -> None:
+        new = [fact for fact in facts if fact.bounds()[0] < 0 and fact not in self.facts]
+        self.facts = (*self.facts, *new)[-MOST_FACTS:]
+        if not self.block.statements:
+            self.first_facts = self.facts
 
     def scratch(self, nbytes: int) -> Buffer:
         buffer = Buffer(nbytes)
@@ -134,6 +169,15 @@ class Frame:
     def place_for(self, result: Value) -> View:
         return self.destinations.pop(result, None) or self.allocate(held_type(result.type))
 
+    def place_to_update(self, result: Value | None, type: ArrayType) -> View:
+        """New memory for a value, which is that of the output that later updates turn it into."""
+        output = self.final_values.get(result) if result else None
+        if output not in self.destinations:
+            return self.allocate(type)
+        view = self.destinations.pop(output)
+        self.writable[view.buffer] = view
+        return view
+
     def store(self, x: Tensor, target: View) -> View:
         """Write `x` to a view that it does not overlap, other than element for element."""
         if not target.same_as(x):
@@ -146,28 +190,57 @@ class Frame:
     def view(self, x: Tensor) -> View:
         return x if isinstance(x, View) else self.copy(x)
 
+    def computed(self, x: Tensor) -> Tensor:
+        """A copy in memory. One that is constant outside a range is stored only inside it."""
+        if not x.is_ragged:
+            return self.copy(x)
+        axes, (index,) = loops_over(x.shape, unroll=False)
+        guards, outside = support(x.at(index), self.facts)
+        if not guards:
+            return self.copy(x)
+        inside = View(x.type, self.scratch(x.type.nbytes))
+        whole = Kernel(axes, [Store(inside.buffer, inside.position(index), x.at(index))])
+        self.add(restricted(whole, tuple(guard.position for guard in guards), self.facts))
+
+        def element(own: Index) -> Node:
+            values = {
+                old.terms[0][0]: new for old, new in zip(index, own, strict=True) if old.terms
+            }
+            moved = [Guard.of(guard.position.substituted(values)) for guard in guards]
+            return guarded(moved, inside.at(own), outside)
+
+        formula = Formula(x.shape, x.dtype, element, [inside])
+        formula.is_ragged = True
+        return formula
+
     def evict(self, buffers: Collection[Buffer]) -> None:
         """Copy out the live values that read these buffers."""
         for value in self.values.readers(buffers):
-            self.values[value] = self.copy(self.values[value])
+            self.values[value] = self.computed(self.values[value])
 
     def detached(self, x: Tensor, buffers: Collection[Buffer]) -> Tensor:
         return x if kept_by(x.sources).isdisjoint(buffers) else self.copy(x)
 
-    def claim(self, x: Tensor, unread: Mapping[Buffer, int] = {}) -> View:
-        """The value in memory that may be overwritten.
+    def owned(self, x: Tensor) -> View | None:
+        """The value's own memory, if copying out the live values that read it costs less than
+        copying all of it."""
+        if not isinstance(x, View) or x.buffer not in self.writable or x.buffer in self.lent:
+            return None
+        readers = [self.values[value] for value in self.values.readers([x.buffer.root])]
+        needed = sum(reader.size for reader in readers if not reader.is_ragged)
+        return x if x.same_as(self.writable[x.buffer]) and needed < x.size else None
 
-        That is its own memory, if copying out the live values that read it costs less than copying
-        `x`. `unread` counts, for each buffer, the other operands that the caller has yet to read.
+    def claim(
+        self, x: Tensor, unread: Mapping[Buffer, int] = {}, result: Value | None = None
+    ) -> View:
+        """The value in memory that may be overwritten, to become `result`.
+
+        `unread` counts, for each buffer, the other operands that the caller has yet to read.
         """
-        if isinstance(x, View) and x.buffer in self.writable and x.buffer not in self.lent:
-            root = x.buffer.root
-            is_whole = x.same_as(self.writable[x.buffer])
-            needed = sum(self.values[value].size for value in self.values.readers([root]))
-            if is_whole and needed < x.size and not unread.get(root):
-                self.evict([root])
-                return x
-        return self.copy(x)
+        if (own := self.owned(x)) and not unread.get(own.buffer.root):
+            self.evict([own.buffer.root])
+            return own
+        return self.store(x, self.place_to_update(result, x.type))
 
     def call_host(
         self,

@@ -9,8 +9,9 @@ Statements only ever move earlier, and never past one that they must follow.
 from collections import Counter
 from collections.abc import Sequence
 
-from gradmesh.backends.native.ir.expressions import Affine, Buffer, Node
-from gradmesh.backends.native.ir.statements import Block, Kernel, Statement, Store, kept_by
+from gradmesh.backends.native.ir.expressions import Affine, Buffer, Node, Symbol
+from gradmesh.backends.native.ir.statements import Block, Kernel, Let, Statement, Store, kept_by
+from gradmesh.backends.native.lower.overlap import Access
 
 # Looking no further back keeps lowering linear in the program's length.
 WINDOW = 48
@@ -49,12 +50,17 @@ def add_kernel(block: Block, kernel: Kernel) -> None:
 def _suits(host: Kernel, kernel: Kernel, follows: bool) -> bool:
     if host.axes != kernel.axes or len(host.nodes) + len(kernel.nodes) > MOST_NODES:
         return False
+    if host.domain != kernel.domain or host.ordered or kernel.ordered:
+        return False
     if len(host.reads | (kernel.reads - host.writes)) > MOST_BUFFERS:
         return False
     if host.serial or kernel.serial or any(s.dynamic for s in (*host.stores, *kernel.stores)):
         return False
     if not follows:
-        return not kernel.axes or not host.reads.isdisjoint(kernel.reads)
+        # Apart, each may yet be cut down to the range that is read.
+        is_ragged = kernel.axes and (host.has_ragged_guards or kernel.has_ragged_guards)
+        shares = any(not isinstance(x, Symbol) for x in host.reads & kernel.reads)
+        return not kernel.axes or (shares and not is_ragged)
     return all(_in_step(store, kernel.loads, kernel.stores) for store in host.stores) and all(
         _in_step(store, host.loads, ()) for store in kernel.stores
     )
@@ -63,6 +69,8 @@ def _suits(host: Kernel, kernel: Kernel, follows: bool) -> bool:
 def _apart(store: Store, buffer: Buffer, position: Affine) -> bool:
     if buffer is not store.buffer:
         return buffer.root is not store.buffer.root
+    if position.symbols or store.position.symbols:
+        return not Access(buffer, position, ()).meets(Access(buffer, store.position, ()))
     (start, stop), (low, high) = store.position.bounds(), position.bounds()
     return stop <= low or high <= start
 
@@ -73,10 +81,14 @@ def _is_same_element(store: Store, load: Node) -> bool:
     )
 
 
+def _replaces(later: Store, store: Store) -> bool:
+    return later[:2] == store[:2] and not later.reduction and not store.reduction
+
+
 def _in_step(store: Store, loads: Sequence[Node], stores: Sequence[Store]) -> bool:
     """Whether these accesses meet the store only in the element that it is writing."""
     root = store.buffer.root
-    return all(_apart(store, other.buffer, other.position) for other in stores) and all(
+    return all(_replaces(x, store) or _apart(store, x.buffer, x.position) for x in stores) and all(
         (load.detail is store.buffer and _is_same_element(store, load))
         or (not load.operands and _apart(store, load.detail, load.position))
         for load in loads
@@ -95,6 +107,9 @@ def _merge(host: Kernel, kernel: Kernel) -> None:
             if node.op == "load":
                 host.loads.append(rebuilt[node])
                 host.reads.add(node.detail.root)
+    written = {store[:2] for store in kernel.stores}
+    host.stores = [store for store in host.stores if store[:2] not in written]
+    host.reads.update(x for x in kernel.reads if isinstance(x, Symbol))
     host.stores += [store._replace(value=rebuilt[store.value]) for store in kernel.stores]
     host.writes |= kernel.writes
     host.fixed_order |= kernel.fixed_order
@@ -109,6 +124,16 @@ def drop_unread_stores(block: Block) -> None:
             unread = (statement.writes & block.buffers) - read
             statement.unstored = {buffer for buffer in unread if writers[buffer] == 1}
             statement.writes -= statement.unstored
+
+
+def drop_unused_symbols(block: Block) -> None:
+    needed: set[Buffer] = set()
+    kept = []
+    for statement in reversed(block.statements):
+        if not isinstance(statement, Let) or statement.symbol in needed:
+            kept.append(statement)
+            needed |= statement.reads | statement.writes
+    block.statements = kept[::-1]
 
 
 class Lifetimes:
@@ -132,7 +157,9 @@ class Lifetimes:
 
 def replaces_in_step(statement: Statement, old: Buffer, new: Buffer) -> bool:
     """Whether the statement reads each element of `old` only to write that element of `new`."""
-    if not isinstance(statement, Kernel) or old in kept_by(statement.writes - {new}):
+    if not isinstance(statement, Kernel) or statement.ordered:
+        return False
+    if old in kept_by(statement.writes - {new}):
         return False
     if old in kept_by(statement.reads - {old}) or new in kept_by(statement.writes - {new}):
         return False

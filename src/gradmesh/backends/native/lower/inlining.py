@@ -3,7 +3,7 @@
 from collections import Counter
 
 from gradmesh.backends.native.ir.tensors import Formula, Tensor
-from gradmesh.ir import Program, Value
+from gradmesh.ir import BOOL, INDEX, Program, Value
 
 # Formulas are expanded recursively.
 DEEPEST = 32
@@ -33,6 +33,9 @@ def should_store(tensor: Tensor, reads: int) -> bool:
     if not isinstance(tensor, Formula) or tensor.depth > DEEPEST:
         return isinstance(tensor, Formula)
     if reads <= tensor.size or not tensor.cost:
+        return False
+    if not tensor.shape and tensor.dtype in (INDEX, BOOL) and tensor.cost <= STORE_COST:
+        # What is known of a position's range comes from its formula.
         return False
     # A little arithmetic on much smaller arrays, or on one array, is cheaper than its memory.
     enlarges = tensor.cost <= STORE_COST and MUCH_SMALLER * tensor.footprint <= tensor.size

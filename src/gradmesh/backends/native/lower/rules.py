@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradmesh.backends.native.ir import tensors
-from gradmesh.backends.native.ir.expressions import Affine, Buffer, Index, Node
+from gradmesh.backends.native.ir.expressions import Affine, Buffer, Index, Node, operation
 from gradmesh.backends.native.ir.statements import (
     Kernel,
-    Offset,
     OpenTape,
     Store,
     TapeEntry,
@@ -21,10 +20,13 @@ from gradmesh.backends.native.ir.statements import (
     roots,
 )
 from gradmesh.backends.native.ir.tensors import Formula, Tensor, View
+from gradmesh.backends.native.lower import integers, updates
+from gradmesh.backends.native.lower.domains import is_constant
 from gradmesh.backends.native.lower.frame import MOST_UNROLLED, Frame, loops_over
 from gradmesh.backends.native.math import operations
 from gradmesh.backends.shard_memory import row_major
 from gradmesh.ir import BOOL, ArrayType, Equation, Primitive, Shape, Var
+from gradmesh.ir.types import HALVES
 from gradmesh.primitives.arrays.boxes import DynamicSlice, DynamicUpdate
 from gradmesh.primitives.arrays.cumulative import Cumulative
 from gradmesh.primitives.arrays.elementwise import (
@@ -65,11 +67,17 @@ def _elementwise(op: Elementwise, frame: Frame, result: Var, *operands: Tensor) 
         return None
     if op.name == "pow" and result.dtype.kind == "i":
         return _integer_power(op, frame, result, *operands)
+    if positions := integers.integer_operation(frame, op.name, result.type, operands):
+        return positions
     cost = instructions(op.name) * (6 if operands[-1].dtype.kind == "c" else 1)
     by_scalar = (
         op.name == "pow" and result.dtype.kind == "f" and operands[1].size == 1 < result.type.size
     )
-    return tensors.mapped("pow by scalar" if by_scalar else op.name, result.type, operands, cost)
+    if op.selects and operands[0].is_ragged and not operands[0].cost:
+        cost = 0
+    new = tensors.mapped("pow by scalar" if by_scalar else op.name, result.type, operands, cost)
+    may_keep = new.is_ragged and op.name in ("where", "add", "subtract")
+    return updates.as_update(frame, new, operands) if may_keep else new
 
 
 def _test(name: str, x: Tensor, number: int) -> Tensor:
@@ -101,7 +109,8 @@ def _integer_power(op: Elementwise, frame: Frame, result: Var, x: Tensor, y: Ten
 
 @lower.register
 def _convert(op: Convert, frame: Frame, result: Var, x: Tensor) -> Tensor | None:
-    return tensors.mapped("convert", result.type, [x])
+    # Rounding to 16 bits takes several instructions.
+    return tensors.mapped("convert", result.type, [x], cost=5 if result.dtype in HALVES else 1)
 
 
 @lower.register
@@ -111,11 +120,19 @@ def _bitcast(op: Bitcast, frame: Frame, result: Var, x: Tensor) -> Tensor:
 
 @lower.register
 def _check_index(op: CheckIndex, frame: Frame, result: Var, x: Tensor) -> Tensor:
-    x = frame.view(x)
+    if not x.shape:
+        return integers.checked_position(frame, op, x)
+    x = frame.computed(x) if x.cost else x
     wrapped = tensors.mapped("add", x.type, [x, tensors.filled(ArrayType((), x.dtype), op.length)])
     wrapped = tensors.mapped("where", x.type, [_test("less", x, 0), wrapped, x])
     outside = [_test("less", wrapped, 0), _test("greater", wrapped, op.length - op.size)]
-    return checked(frame, op, [x], wrapped, tensors.mapped("bitwise_or", outside[0].type, outside))
+    is_bad = tensors.mapped("bitwise_or", outside[0].type, outside)
+    if is_constant(is_bad.at(tensors.any_index(x.shape)), False):
+        return wrapped
+    failed = frame.allocate(ArrayType((), BOOL))
+    reduce_into(frame, "maximum", is_bad, range(len(x.shape)), failed)
+    integers.require(frame, operation("bitwise_invert", failed.at(())), op, [x], x.type)
+    return wrapped
 
 
 @lower.register
@@ -243,23 +260,21 @@ def _gather(op: Gather, frame: Frame, result: Var, x: Tensor, *indices: Tensor) 
 
 @lower.register
 def _shift(op: Shift, frame: Frame, result: Var, x: Tensor, offset: Tensor) -> Tensor:
-    counted = tensors.counting(op.capacity, 0)
-    positions = tensors.mapped("add", counted.type, [counted, frame.view(offset)])
-    return tensors.gathered(Gather(op.axis), frame.view(x), [positions], result.shape)
+    return tensors.shifted(x, op.axis, integers.near_position_of(frame, offset), result.shape)
 
 
 @lower.register
 def _scatter(
-    op: Scatter, frame: Frame, result: Var, x: Tensor, updates: Tensor, *indices: Tensor
+    op: Scatter, frame: Frame, result: Var, x: Tensor, values: Tensor, *indices: Tensor
 ) -> Tensor | None:
     if op.mode == "add" and not operations.is_supported("add", x.dtype):
         return None
-    updates, *positions = (frame.detached(other, _memory(x)) for other in (updates, *indices))
-    target = frame.claim(x)
-    axes, (index,) = loops_over(updates.shape, unroll=False)
+    values, *positions = (frame.detached(other, _memory(x)) for other in (values, *indices))
+    target = frame.claim(x, result=result)
+    axes, (index,) = loops_over(values.shape, unroll=False)
     static, dynamic = tensors.indexed(op, target, positions, index)
     reduction = "add" * (op.mode == "add")
-    store = Store(target.buffer, target.position(static), updates.at(index), reduction, dynamic)
+    store = Store(target.buffer, target.position(static), values.at(index), reduction, dynamic)
     frame.add(Kernel(axes, [store], fixed_order=True))
     return target
 
@@ -269,30 +284,21 @@ def _memory(x: Tensor) -> frozenset[Buffer]:
     return x.sources if isinstance(x, View) else frozenset()
 
 
-def _run_of(frame: Frame, x: View, axis: int, start: Tensor, size: int) -> View:
-    first = start.at(())
-    if first.op == "constant":
-        return part(x, axis, int(first.detail), size)
-    count, pointer = frame.view(start), Buffer(root=x.buffer.root)
-    stride = x.strides[axis] * x.dtype.itemsize
-    offset = Offset(pointer, x.buffer, count, stride, reads=roots([count]), writes=roots([x]))
-    frame.add(offset, early=True)
-    return part(View(x.type, pointer, x.strides, x.offset), axis, 0, size)
-
-
-def _box_of(
-    frame: Frame, x: View, axes: Sequence[int], starts: Sequence[Tensor], shape: Shape
-) -> View:
-    for axis, start in zip(axes, starts, strict=True):
-        x = _run_of(frame, x, axis, start, shape[axis])
-    return x
+def _corner(frame: Frame, ndim: int, axes: Sequence[int], starts: Sequence[Tensor]) -> list[Affine]:
+    moving = dict(zip(axes, starts, strict=True))
+    return [
+        integers.position_of(frame, moving[a]) if a in moving else Affine() for a in range(ndim)
+    ]
 
 
 @lower.register
 def _dynamic_slice(
     op: DynamicSlice, frame: Frame, result: Var, x: Tensor, *starts: Tensor
 ) -> Tensor:
-    return _box_of(frame, frame.view(x), op.axes, starts, result.shape)
+    corner = _corner(frame, len(x.shape), op.axes, starts)
+    if isinstance(x, View):
+        return updates.box_of(x, corner, result.shape)
+    return x.moved(result.shape, lambda index: tuple(map(Affine.plus, index, corner)))
 
 
 def _write(frame: Frame, update: Tensor, target: View, mode: str) -> None:
@@ -307,10 +313,8 @@ def _dynamic_update(
 ) -> Tensor | None:
     if op.mode == "add" and not operations.is_supported("add", x.dtype):
         return None
-    update, *corner = (frame.detached(other, _memory(x)) for other in (update, *starts))
-    target = frame.claim(x)
-    _write(frame, update, _box_of(frame, target, op.axes, corner, update.shape), op.mode)
-    return target
+    corner = _corner(frame, len(x.shape), op.axes, starts)
+    return updates.write_box(frame, result, x, update, corner, op.mode == "add")
 
 
 @lower.register

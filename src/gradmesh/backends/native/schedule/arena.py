@@ -7,16 +7,37 @@ import bisect
 from collections import defaultdict
 
 from gradmesh.backends.native.ir.expressions import Buffer
-from gradmesh.backends.native.ir.statements import Block, Statement, kept_by
+from gradmesh.backends.native.ir.statements import (
+    Barrier,
+    Block,
+    HostCall,
+    Parallel,
+    Product,
+    Statement,
+    Tasks,
+    kept_by,
+)
 from gradmesh.ir.stages import is_checking
 
 ALIGNMENT = 64
 # The checked mode's guards are as wide as the widest store.
 GUARD_BYTES = 256
+SCALAR_BYTES = (1, 2, 4, 8, 16)
+
+
+def _scalars(block: Block) -> set[Buffer]:
+    """Those that no other thread or process sees, which can therefore live in registers."""
+    blocks = [block, *(inner for statement in block.walk() for inner in statement.blocks)]
+    small = {x for own in blocks for x in own.buffers if x.nbytes in SCALAR_BYTES}
+    shared = [
+        x for x in block.walk() if isinstance(x, Barrier | HostCall | Tasks | Product | Parallel)
+    ]
+    return small - kept_by(buffer for x in shared for buffer in (*x.reads, *x.writes))
 
 
 class Arena:
-    """`born` and `dying` list the buffers that each statement is the first or last to need."""
+    """`born` and `dying` list the buffers that each statement is the first or last to need.
+    `scalars` get no place."""
 
     def __init__(self, block: Block) -> None:
         self.is_guarded = is_checking()
@@ -25,13 +46,14 @@ class Arena:
         self.born: dict[Statement, list[Buffer]] = defaultdict(list)
         self.dying: dict[Statement, list[Buffer]] = defaultdict(list)
         self._margin = GUARD_BYTES * self.is_guarded
+        self.scalars = _scalars(block)
         self._gaps: list[tuple[int, int]] = []
         self._plan(block)
 
     def _plan(self, block: Block) -> None:
         last: dict[Buffer, Statement] = {}
         for statement in block.statements:
-            used = kept_by(statement.reads | statement.writes) & block.buffers
+            used = (kept_by(statement.reads | statement.writes) & block.buffers) - self.scalars
             # Sets have no order, and equal programs should get equal plans.
             for buffer in sorted(used, key=lambda buffer: buffer.number):
                 if buffer not in last:

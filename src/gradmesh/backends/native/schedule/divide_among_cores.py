@@ -4,16 +4,21 @@ Kernel(i < 1000): s add= x[i]   ->   Parallel(i in 0:504, 504:1000): partial[thr
                                      Kernel(): s = partial[0] + partial[1]
 """
 
+import bisect
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gradmesh.backends.native.ir import tensors
-from gradmesh.backends.native.ir.expressions import Buffer, Node
+from gradmesh.backends.native.ir.expressions import Affine, Axis, Buffer, Node, constant, operation
+from gradmesh.backends.native.ir.folding import integer
 from gradmesh.backends.native.ir.statements import (
     Block,
+    Choice,
     Kernel,
+    Level,
     Parallel,
     Product,
     Statement,
@@ -22,15 +27,18 @@ from gradmesh.backends.native.ir.statements import (
     indexed_axes,
 )
 from gradmesh.backends.native.ir.tensors import View
-from gradmesh.backends.native.schedule.loop_order import plan_loops, register_depth
+from gradmesh.backends.native.schedule.loop_order import register_depth
 from gradmesh.backends.native.schedule.matmul_blocks import Blocking
+from gradmesh.backends.native.schedule.register_tiles import in_tiles
 from gradmesh.backends.native.target import current_target
-from gradmesh.ir import ArrayType
-from gradmesh.layout import cuts
+from gradmesh.ir import INDEX, ArrayType
+from gradmesh.layout import Interval, cuts
 from gradmesh.primitives.long_sums import doubled, is_long
 
 # A part should take about this many instructions, which is several times the cost of starting it.
 LEAST_WORK = 12_000
+# A triangular kernel's work is estimated at this many places along the loop that is cut.
+SAMPLES = 256
 
 
 def plan(block: Block, cores: int) -> None:
@@ -57,7 +65,37 @@ def team_size(block: Block) -> int:
 
 def _plan_kernel(kernel: Kernel, block: Block, cores: int) -> Iterator[Statement]:
     """The kernel, and then one for each reduction that it leaves in scratch memory."""
-    kernel.loops = plan_loops(kernel)
+    for part in in_tiles(kernel):
+        if part.has_unknown_work and cores > 1 and part.work >= 4 * LEAST_WORK:
+            yield from _divided_if_large(part, block, cores)
+        else:
+            yield from _divided(part, block, 1 if part.has_unknown_work else cores)
+
+
+def _divided_if_large(kernel: Kernel, block: Block, cores: int) -> Iterator[Statement]:
+    """A choice at run time, by the lengths that the symbols give the loops."""
+    extents, whole = [], 1
+    for axis in kernel.axes:
+        own = [x for x in kernel.domain if x.mask == 1 << axis.number and abs(x.step(axis)) == 1]
+        if own:
+            above = next(
+                (x for x in own if x.step(axis) < 0), Affine(axis.length - 1, ((axis, -1),))
+            )
+            below = next((x for x in own if x.step(axis) > 0), Affine.of(axis))
+            extent = operation("minimum", integer(above.plus(below)), constant(axis.length))
+            extents.append(operation("maximum", extent, constant(0)))
+            whole *= axis.length
+    least = constant(2 * LEAST_WORK * whole // kernel.work)
+    is_large = operation("less_equal", least, tensors.combined("multiply", [constant(1), *extents]))
+    index, branches = View(ArrayType((), INDEX), Buffer(INDEX.itemsize)), [Block(), Block()]
+    block.buffers.add(index.buffer)
+    for branch, team in zip(branches, (1, cores), strict=True):
+        branch.statements += _divided(replace(kernel), branch, team)
+    yield Kernel([], [Store(index.buffer, Affine(), Node("convert", INDEX, [is_large]))])
+    yield Choice(index, branches, reads={index.buffer, *kernel.reads}, writes=kernel.writes)
+
+
+def _divided(kernel: Kernel, block: Block, cores: int) -> Iterator[Statement]:
     free = [level for level in kernel.loops if not level.mask & indexed_axes(kernel)]
     split = max(free, key=lambda level: min(level.trips, 8 * cores), default=None)
     count = max(1, min(cores, kernel.work // LEAST_WORK, split.trips if split else 1))
@@ -67,7 +105,7 @@ def _plan_kernel(kernel: Kernel, block: Block, cores: int) -> Iterator[Statement
             continue
         copies = 1 if split is None or store.position.step(split.axis) else count
         if (widens := _is_long_in_memory(kernel, store)) or copies > 1:
-            partial, stride, total = _set_aside(store, copies, widens)
+            partial, stride, total = _set_aside(kernel, store, copies, widens)
             kernel.stores[number], total.source = partial, kernel.source
             block.buffers.add(partial.buffer)
             kernel.writes.add(partial.buffer)
@@ -76,11 +114,37 @@ def _plan_kernel(kernel: Kernel, block: Block, cores: int) -> Iterator[Statement
     if split is None or count == 1:
         yield kernel
     else:
-        bounds = [(a * split.lanes, b * split.lanes) for a, b in cuts(split.trips, (count,))]
+        bounds = [(a * split.lanes, b * split.lanes) for a, b in _even_cuts(kernel, split, count)]
         accesses: Any = {"reads": kernel.reads, "writes": kernel.writes, "source": kernel.source}
         yield Parallel([kernel], cores, (split.axis, bounds), strides, **accesses)
     for total in totals:
         yield from _plan_kernel(total, block, cores)
+
+
+def _even_cuts(kernel: Kernel, split: Level, count: int) -> Sequence[Interval]:
+    """Runs of a loop's trips with about equal work, also where the kernel is triangular."""
+    links = [
+        x for x in kernel.domain if len(x.terms) == 2 and x.mask & split.mask and not x.symbols
+    ]
+    if not links:
+        return cuts(split.trips, (count,))
+    pieces = cuts(split.trips, (min(SAMPLES, split.trips),))
+    work = [(b - a) * _cross_section(links, split.axis, a * split.lanes) for a, b in pieces]
+    done, starts = [0, *itertools.accumulate(work)], [*(a for a, _ in pieces), split.trips]
+    edges = [starts[bisect.bisect_left(done, done[-1] * n // count)] for n in range(count + 1)]
+    return list(itertools.pairwise(edges))
+
+
+def _cross_section(links: Sequence[Affine], axis: Axis, index: int) -> int:
+    """About how many elements lie at one index of an axis, given bounds that link it to others."""
+    ranges = {
+        other: (0, other.length) for link in links for other, _ in link.terms if other != axis
+    }
+    for link in links:
+        ((other, step),) = (term for term in link.terms if term[0] != axis)
+        (low, high), edge = ranges[other], -(link.constant + link.step(axis) * index) // step
+        ranges[other] = (max(low, edge), high) if step > 0 else (low, min(high, edge))
+    return math.prod(max(1, high - low) for low, high in ranges.values())
 
 
 def _is_long_in_memory(kernel: Kernel, store: Store) -> bool:
@@ -90,7 +154,9 @@ def _is_long_in_memory(kernel: Kernel, store: Store) -> bool:
     return store.reduction == "add" and not store.dynamic and is_long(visits, store.value.dtype)
 
 
-def _set_aside(store: Store, copies: int, widens: bool) -> tuple[Store, int, Kernel]:
+def _set_aside(
+    kernel: Kernel, store: Store, copies: int, widens: bool
+) -> tuple[Store, int, Kernel]:
     """The reduction into scratch memory, the bytes between its copies, and their combination."""
     dtype = doubled(store.value.dtype) if widens else store.value.dtype
     low, high = store.position.bounds()
@@ -100,9 +166,9 @@ def _set_aside(store: Store, copies: int, widens: bool) -> tuple[Store, int, Ker
     partial = Store(scratch, position, Node("convert", dtype, [store.value]), store.reduction)
     terms = [Node("load", dtype, (), scratch, position.shifted(n * stride)) for n in range(copies)]
     value = Node("convert", store.value.dtype, [tensors.combined(store.reduction, terms)])
-    total = Kernel(
-        [axis for axis, _ in position.terms], [Store(store.buffer, store.position, value)]
-    )
+    axes = [axis for axis, _ in position.terms]
+    domain = tuple(bound for bound in kernel.domain if not bound.mask & ~position.mask)
+    total = Kernel(axes, [Store(store.buffer, store.position, value)], domain=domain)
     return partial, stride * dtype.itemsize, total
 
 

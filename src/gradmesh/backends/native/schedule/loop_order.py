@@ -3,8 +3,10 @@
 y[i, j] = x[i, j] * 2 on [100, 30]   ->   one loop of 3,000 elements, 16 at a time
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 
 from gradmesh.backends.native.ir.expressions import Affine, Axis, Guard
@@ -23,10 +25,15 @@ FAR_ELEMENTS = 16
 VECTOR_GAIN, TINY_KERNEL = 0.6, 10
 # Up to this many nodes, two vectors of each value fit in the registers.
 SMALL_KERNEL = 24
+# A recurrence runs on this many rows at once, which hides its latency.
+ORDERED_STRIP = 16
+# Prefetching follows this many rows of any size. More are read down their columns only if their
+# lines fit in the second cache, and the whole in about a core's share of the last.
+FEW_ROWS, MOST_ROWS, CACHED_BYTES = 16, 4096, 1 << 23
 
 
 def plan_loops(kernel: Kernel) -> list[Level]:
-    """The loops from outermost to innermost. Only the last may have several lanes."""
+    """The loops from outermost to innermost. One of them may have several lanes."""
     accesses = [load.position for load in kernel.loads]
     accesses += [s.position for s in kernel.stores if s.buffer not in kernel.unstored]
     levels = [Level(axis, axis.length, 1 << axis.number) for axis in kernel.axes]
@@ -39,25 +46,67 @@ def plan_loops(kernel: Kernel) -> list[Level]:
         lanes = lanes if kernel.serial else current_target().vector_bytes // 4
     else:
         levels.sort(key=lambda level: -sum(abs(x.step(level.axis)) for x in accesses))
-        levels = _merged(levels, kernel)
-        vector = min(
-            levels[::-1], key=lambda level: _cost(kernel, level, accesses, lanes), default=None
-        )
-        size = len(kernel.nodes) + len(kernel.stores)
-        if (
-            vector
-            and size > TINY_KERNEL
-            and _cost(kernel, vector, accesses, lanes) > VECTOR_GAIN * size
-        ):
-            # It mostly moves scattered elements, which vectors would only make more code for.
-            lanes = 1
-        elif vector and len(kernel.nodes) <= SMALL_KERNEL and vector.length >= 32 * lanes:
-            # Independent halves hide the latency of a running sum, and the loop's own cost.
-            lanes *= 2
+        return _free_loops(kernel, levels, accesses, lanes)
     if vector is None:
         return levels
     levels.remove(vector)
-    return [*levels, vector._replace(lanes=min(lanes, 1 << (vector.length - 1).bit_length()))]
+    return [*levels, _with_lanes(vector, lanes)]
+
+
+def _with_lanes(level: Level, lanes: int) -> Level:
+    return level._replace(lanes=min(lanes, 1 << (level.length - 1).bit_length()))
+
+
+def _free_loops(
+    kernel: Kernel, levels: list[Level], accesses: Sequence[Affine], lanes: int
+) -> list[Level]:
+    """The loops of a kernel whose sums may take any order, given by falling stride."""
+    ordered = [level for level in levels if level.axis == kernel.ordered]
+    stores = [store for store in kernel.stores if store.buffer not in kernel.unstored]
+    summed = [x for x in levels if not any(s.position.step(x.axis) for s in stores)]
+    is_tile = not ordered and _stays_in_cache(kernel, summed)
+    if is_tile:
+        levels.sort(key=summed.__contains__)
+    levels = _merged([level for level in levels if level not in ordered], kernel)
+    if not levels:
+        return ordered
+    vector = min(levels[::-1], key=lambda level: _cost(kernel, level, accesses, lanes))
+    levels.remove(vector)
+    size = len(kernel.nodes) + len(kernel.stores)
+    if size > TINY_KERNEL and _cost(kernel, vector, accesses, lanes) > VECTOR_GAIN * size:
+        # It mostly moves scattered elements, which vectors would only make more code for.
+        return [*levels, *ordered, vector]
+    inner = [x for x in levels if is_tile and any(x.mask & own.mask for own in summed)]
+    named = sum(x.mask for x in inner)
+    is_linked = any(x.mask & named and x.mask & vector.mask for x in kernel.domain)
+    is_kept = all(store.position.step(vector.axis) for store in stores)
+    is_small = len(kernel.nodes) <= SMALL_KERNEL
+    if inner and is_kept and not is_linked:
+        # The sums stay in registers. More of them hide each other's latency.
+        outer = [level for level in levels if level not in inner]
+        has_rows = any(not any(x.mask & level.mask for x in kernel.domain) for level in outer)
+        width = 1 if not is_small else 2 if has_rows and not kernel.has_unknown_work else 4
+        return [*outer, _with_lanes(vector, lanes * width), *inner]
+    # Independent halves hide the latency of a running sum, and the loop's own cost.
+    doubles = is_small and vector.length >= 32 * lanes
+    return [*levels, *ordered, _with_lanes(vector, lanes * (1 + doubles))]
+
+
+def _stays_in_cache(kernel: Kernel, summed: Sequence[Level]) -> bool:
+    """Whether all the terms of a few results can be read before those of the next."""
+    if not summed:
+        return False
+    mask = sum(level.mask for level in summed)
+    if math.prod(level.length for level in summed) <= FEW_ROWS:
+        return True
+    spans = [
+        (x.position._replace(symbols=()).bounds(), x.dtype) for x in kernel.loads if x.axes & mask
+    ]
+    rows = max(
+        [math.prod(x.length for x in summed if y.axes & x.mask) for y in kernel.loads], default=0
+    )
+    nbytes = sum((high - low) * dtype.itemsize for (low, high), dtype in spans)
+    return rows <= MOST_ROWS and nbytes <= CACHED_BYTES
 
 
 def register_depth(store: Store, levels: Sequence[Level]) -> int:
@@ -65,16 +114,27 @@ def register_depth(store: Store, levels: Sequence[Level]) -> int:
     return max((n + 1 for n, x in enumerate(levels) if store.position.step(x.axis)), default=0)
 
 
-def transposes(kernel: Kernel, levels: Sequence[Level]) -> bool:
-    """Whether vectors cross so many rows of an array that those leave the cache between uses."""
-    if len(levels) < 2 or levels[-1].length <= 2 * STRIP or any(s.reduction for s in kernel.stores):
-        return False
+def strip_width(kernel: Kernel) -> int:
+    """How much of the innermost loop to run at a time for all the others, or 0 for all of it.
+
+    Strips pay where vectors cross so many rows of an array that those leave the cache between uses.
+    """
+    levels = kernel.loops
+    least = 2 * (ORDERED_STRIP if kernel.ordered else STRIP)
+    if len(levels) < 2 or levels[-1].length <= least or any(s.reduction for s in kernel.stores):
+        return 0
     accesses = [*(load.position for load in kernel.loads), *(s.position for s in kernel.stores)]
-    return not indexed_axes(kernel) and any(
+    if kernel.ordered:
+        # A strip's rows, or its state, stay in the first cache through all the ordered trips.
+        if any(abs(x.step(levels[-1].axis)) > 1 for x in accesses):
+            return max(ORDERED_STRIP, levels[-1].lanes)
+        return 2 * STRIP * (not any(x.step(kernel.ordered) for x in accesses))
+    transposes = not indexed_axes(kernel) and any(
         abs(x.step(levels[-1].axis)) > FAR_ELEMENTS
         and any(abs(x.step(o.axis)) == 1 for o in levels[:-1])
         for x in accesses
     )
+    return STRIP * transposes
 
 
 def _lanes(kernel: Kernel) -> int:
@@ -87,10 +147,13 @@ def _merged(levels: Sequence[Level], kernel: Kernel) -> list[Level]:
     positions = {store.position for store in kernel.stores if store.buffer not in kernel.unstored}
     positions.update(node.position for node in kernel.nodes)
     positions.update(guard.position for node in kernel.nodes for guard in node.guards)
+    bounded = functools.reduce(operator.or_, [bound.mask for bound in kernel.domain], 0)
     merged: list[Level] = []
     for level in levels:
-        if merged and all(
-            x.step(merged[-1].axis) == x.step(level.axis) * level.length for x in positions
+        if (
+            merged
+            and not bounded & (merged[-1].mask | level.mask)
+            and all(x.step(merged[-1].axis) == x.step(level.axis) * level.length for x in positions)
         ):
             outer = merged.pop()
             level = Level(level.axis, outer.length * level.length, outer.mask | level.mask)
