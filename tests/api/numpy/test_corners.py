@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, split
+from helpers import assert_same
 
 import gradmesh as gm
 
@@ -49,6 +49,10 @@ def expanded(line):
     return ["".join(chosen) for chosen in itertools.product(*choices)]
 
 
+def placed(x, devices):
+    return gm.asarray(x, device=gm.Layout(["d"][: x.ndim], gm.Mesh({"d": devices})))
+
+
 def outcome(run, given):
     try:
         return run(given)
@@ -65,10 +69,11 @@ def check(text, index, is_traceable):
 
     with warnings.catch_warnings(action="ignore"):
         wanted = outcome(runner(np), {name: x.copy() for name, x in hosts.items()})
-    runs = [("eager", runner(gm), gm.asarray)]
+    # On a mesh, no shortcut to NumPy takes the place of a composition.
+    runs = [("eager", runner(gm), gm.asarray), ("on a mesh", runner(gm), lambda x: placed(x, 1))]
     if index % EVERY == 0:
         run = gm.compile(runner(gm)) if is_traceable else runner(gm)
-        runs.append(("split", run, lambda x: split(x, 3) if x.ndim else gm.asarray(x)))
+        runs.append(("split", run, lambda x: placed(x, 3)))
     for mode, run, place in runs:
         found = outcome(run, {name: place(x) for name, x in hosts.items()})
         if isinstance(wanted, Exception):

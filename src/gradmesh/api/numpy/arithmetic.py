@@ -9,6 +9,7 @@ from gradmesh.api.control.loops import while_loop
 from gradmesh.api.dtypes import floating
 from gradmesh.api.numpy.arguments import constant, typed
 from gradmesh.api.numpy.bits import bitcast
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.operands import as_array, cast, common_dtype, is_weak
 from gradmesh.api.standard import elementary, elementwise, manipulation, statistics
 from gradmesh.api.standard.compile_when_large import fused
@@ -71,6 +72,7 @@ def rad2deg(x: ArrayLike, /) -> Array:
     return typed(wide * (180 / math.pi), dtype)
 
 
+@direct
 @fused
 def exp2(x: ArrayLike, /) -> Array:
     """`2 ** x`."""
@@ -90,6 +92,7 @@ def exp2(x: ArrayLike, /) -> Array:
     return typed(rest * scales[0] * scales[1], dtype)
 
 
+@direct
 @fused
 def cbrt(x: ArrayLike, /) -> Array:
     """The real cube root."""
@@ -108,12 +111,14 @@ def float_power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return elementwise.pow(typed(x1, dtype), x2 if type(x2) in (int, float) else typed(x2, dtype))
 
 
+@direct
 @fused
 def fmax(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The larger of two elements, ignoring NaN."""
     return elementwise.maximum(*_without_nan(x1, x2))
 
 
+@direct
 @fused
 def fmin(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The smaller of two elements, ignoring NaN."""
@@ -124,6 +129,7 @@ def _without_nan(x1: ArrayLike, x2: ArrayLike) -> tuple[Array, Array]:
     return where(elementwise.isnan(x1), x2, x1), where(elementwise.isnan(x2), x1, x2)
 
 
+@direct
 @fused
 def fmod(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The remainder with the sign of `x1`, as in C."""
@@ -141,6 +147,7 @@ def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Array, Array]:
     return elementwise.floor_divide(x1, x2), elementwise.remainder(x1, x2)
 
 
+@direct
 def modf(x: ArrayLike, /) -> tuple[Array, Array]:
     """The fractional and the whole part, each with the sign of `x`."""
     return _fraction(x), elementwise.trunc(typed(x, floating(common_dtype(x))))
@@ -155,6 +162,7 @@ def _fraction(x: ArrayLike) -> Array:
     return typed(where(elementary.signbit(wide), -(0 - rest), rest + zero), dtype)
 
 
+@direct
 @fused
 def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """0 for negative `x1`, 1 for positive, and `x2` at zero."""
@@ -163,6 +171,7 @@ def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return typed(where(x == 0, at_zero, step), dtype)
 
 
+@direct
 @fused
 def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`log2(2**x1 + 2**x2)`, without overflow."""
@@ -173,6 +182,7 @@ def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return typed(peak + rest * (1 / math.log(2)), dtype)
 
 
+@direct
 @fused
 def ldexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 * 2**x2`."""
@@ -200,6 +210,7 @@ def _exponent(x: Array) -> Array:
     return where(elementary.isfinite(x) & (x != 0), exponent, 0)
 
 
+@direct
 def frexp(x: ArrayLike, /) -> tuple[Array, Array]:
     """A mantissa of size from 0.5 below 1, and the power of two that it is multiplied by."""
     dtype, (wide,) = _reals("frexp", x)
@@ -207,6 +218,7 @@ def frexp(x: ArrayLike, /) -> tuple[Array, Array]:
     return typed(ldexp(wide, -exponent), dtype), exponent
 
 
+@direct
 @fused
 def spacing(x: ArrayLike, /) -> Array:
     """The distance to the next float away from zero."""
@@ -216,6 +228,7 @@ def spacing(x: ArrayLike, /) -> Array:
     return elementwise.nextafter(own, typed(where(is_down, -math.inf, math.inf), own.dtype)) - own
 
 
+@direct
 @fused
 def bitwise_count(x: ArrayLike, /) -> Array:
     """How many bits of the absolute value are 1."""
@@ -233,6 +246,7 @@ def bitwise_count(x: ArrayLike, /) -> Array:
     return typed((bits * each_byte(1)) >> (8 * size - 8), np.uint8)
 
 
+@direct
 def gcd(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The greatest common divisor."""
     x, y = _integers("gcd", x1, x2)
@@ -246,6 +260,7 @@ def gcd(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return typed(while_loop(lambda pair: statistics.any(pair[1]), step, start)[0], x.dtype)
 
 
+@direct
 def lcm(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The least common multiple."""
     x, y = _integers("lcm", x1, x2)

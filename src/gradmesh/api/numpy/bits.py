@@ -8,6 +8,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
 from gradmesh.api.numpy.arguments import flat_unless, fresh, one_of, typed
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.operands import as_axis, value_of
 from gradmesh.api.standard import manipulation, statistics
 from gradmesh.api.standard.compile_when_large import fused
@@ -37,6 +38,7 @@ def _ungrouped(x: Array) -> Array:
     return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
 
 
+@direct
 @fused
 def packbits(a: ArrayLike, /, axis: int | None = None, bitorder: str = "big") -> Array:
     """Each eight truth values along an axis as one byte."""
@@ -49,6 +51,7 @@ def packbits(a: ArrayLike, /, axis: int | None = None, bitorder: str = "big") ->
     return fresh(manipulation.moveaxis(packed, -1, axis or 0))
 
 
+@direct
 @fused
 def unpackbits(
     a: ArrayLike, /, axis: int | None = None, count: int | None = None, bitorder: str = "big"

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy.arguments import arrayed, cut, flat, fresh, inexact, lined_up, typed
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.outputs import require_cast
 from gradmesh.api.operands import as_axes, as_axis, common_dtype
 from gradmesh.api.standard import elementwise, indexing, manipulation, searching, statistics
@@ -25,6 +26,7 @@ def diff(
     return statistics.diff(a, n, axis, prepend=prepend, append=append)
 
 
+@direct
 def ediff1d(ary: ArrayLike, to_end: ArrayLike = None, to_begin: ArrayLike = None) -> Array:
     """The differences of neighbours in row-major order, between any further values."""
     x = flat(ary)
@@ -66,6 +68,7 @@ def _slopes(f: Array, axis: int, spacing: ArrayLike, order: int) -> Array:
     return manipulation.concat([typed(part, dtype) for part in (first, inner, last)], axis)
 
 
+@direct
 def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Axis = None, edge_order: int = 1) -> Any:
     """Slopes along each axis by central differences, given its spacing or its positions."""
     samples = arrayed(f)
@@ -81,6 +84,7 @@ def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Axis = None, edge_order: i
     return found[0] if len(found) == 1 else tuple(found)
 
 
+@direct
 @fused
 def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
     """The integral along an axis by the trapezoidal rule, at positions `x` or at a spacing `dx`."""
@@ -108,6 +112,7 @@ def _between(
     return where(x < xp[0], left, where(x > xp[-1], right, line))
 
 
+@direct
 def interp(
     x: ArrayLike,
     xp: ArrayLike,
@@ -135,6 +140,7 @@ def interp(
     return _between(x, searching.searchsorted(xp, x, "right"), xp, fp, *ends)
 
 
+@direct
 @fused
 def unwrap(
     p: ArrayLike, discont: ArrayLike = None, axis: int = -1, *, period: ArrayLike = 2 * math.pi

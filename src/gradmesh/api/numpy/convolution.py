@@ -6,6 +6,7 @@ import operator
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.control.loops import scan
 from gradmesh.api.numpy.arguments import arrayed, fresh, one_of, typed
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.shapes import atleast_1d
 from gradmesh.api.operands import common_dtype
 from gradmesh.api.standard import creation, elementwise, indexing, manipulation
@@ -55,11 +56,13 @@ def _convolved(x: Array, y: Array, mode: str, leans_right: bool) -> Array:
     return fresh(typed(full[start : start + count], dtype))
 
 
+@direct
 def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
     """The sums of `a[i] * v[n - i]`: at every `n`, the middle ones, or those of full overlap."""
     return _convolved(atleast_1d(a), atleast_1d(v), mode, False)
 
 
+@direct
 def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Array:
     """The sums of `a[n + i] * conj(v[i])`, at the `n` that `convolve` takes."""
     x, y = arrayed(a), manipulation.flip(elementwise.conj(v))

@@ -8,6 +8,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import reductions
 from gradmesh.api.numpy.arguments import arrayed, flat, written
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.selection import put
 from gradmesh.api.numpy.shapes import resize
 from gradmesh.api.scope import untraced
@@ -48,6 +49,7 @@ def diag(v: ArrayLike, k: int = 0) -> Array:
     return diagonal(x, k) if x.ndim == 2 else diagflat(x, k)
 
 
+@direct
 def diagflat(v: ArrayLike, k: int = 0) -> Array:
     """A matrix with all the elements on diagonal `k`."""
     by_row = manipulation.pad(flat(v), (max(0, -k), max(0, k)))

@@ -19,6 +19,7 @@ from gradmesh.api.numpy.arguments import (
     lined_up,
     typed,
 )
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.ranges import spaced
 from gradmesh.api.operands import as_array, as_lengths, common_dtype
 from gradmesh.api.sharding.relayout import on_host
@@ -42,6 +43,7 @@ def _totals(bins: Array, weights: Array | None, count: int) -> Array:
     return indexing.add_at(creation.zeros(count, dtype), bins, typed(weights, dtype))
 
 
+@direct
 def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> Array:
     """How often each integer from 0 occurs, or the sum of its weights.
 
@@ -66,6 +68,7 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> 
     return _totals(bins, None if weights is None else typed(weights, FLOAT64), count)
 
 
+@direct
 def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
     """The bin of each element, given edges that rise or fall."""
     edges = arrayed(bins)
@@ -113,6 +116,7 @@ def _numbers(a: ArrayLike) -> Array:
     return typed(x, np.uint8) if x.dtype.kind == "b" else x
 
 
+@direct
 def histogram_bin_edges(
     a: ArrayLike, bins: Any = 10, range: Any = None, weights: ArrayLike = None
 ) -> Array:
@@ -150,6 +154,7 @@ def _flat_weights(weights: ArrayLike, shape: Sequence[int]) -> Array | None:
     return None if weights is None else flat(weights)
 
 
+@direct
 def histogram(
     a: ArrayLike,
     bins: Any = 10,
@@ -169,6 +174,7 @@ def histogram(
     return totals, edges
 
 
+@direct
 def histogramdd(
     sample: ArrayLike,
     bins: Any = 10,
@@ -198,6 +204,7 @@ def histogramdd(
     return totals, edges
 
 
+@direct
 def histogram2d(
     x: ArrayLike,
     y: ArrayLike,

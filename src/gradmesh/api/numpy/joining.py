@@ -21,6 +21,7 @@ from gradmesh.api.numpy.arguments import (
     typed,
 )
 from gradmesh.api.numpy.creation import array
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.numpy.shapes import atleast_1d, atleast_2d, atleast_3d
 from gradmesh.api.operands import as_axes, as_axis, common_dtype
@@ -203,6 +204,7 @@ def _resized(x: Array, axis: int, length: int) -> tuple[int, ...]:
     return (*x.shape[:axis], length, *x.shape[axis + 1 :])
 
 
+@direct
 def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None) -> Array:
     """The array with values before some positions of an axis; with no axis, flattened."""
     x = flat_unless(axis, arr)

@@ -8,6 +8,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import reductions
 from gradmesh.api.numpy.arguments import arrayed, decided, fresh, insisted, typed
 from gradmesh.api.numpy.diagonals import diagonal
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.shapes import atleast_2d
 from gradmesh.api.operands import common_dtype
 from gradmesh.api.standard import creation, elementary, elementwise, manipulation
@@ -23,6 +24,7 @@ def _weighted_sum(x: Array, weights: Array, axis: Axis, keepdims: bool) -> Array
     return reductions.sum(x * weights, axis, keepdims=keepdims)
 
 
+@direct
 def average(
     a: ArrayLike,
     axis: Axis = None,
@@ -68,6 +70,7 @@ def _weights(name: str, given: ArrayLike, count: int) -> Array:
     return insisted(weights >= 0, weights, f"{name} cannot be negative")
 
 
+@direct
 def cov(
     m: ArrayLike,
     y: ArrayLike = None,
@@ -99,6 +102,7 @@ def cov(
     return fresh(manipulation.squeeze(products / freedom))
 
 
+@direct
 def corrcoef(x: ArrayLike, y: ArrayLike = None, rowvar: bool = True, *, dtype: Any = None) -> Array:
     """Pearson's correlations of the rows, or without `rowvar` of the columns."""
     matrix = cov(x, y, rowvar, dtype=dtype)

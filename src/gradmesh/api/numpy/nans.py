@@ -9,6 +9,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import reductions
 from gradmesh.api.numpy.arguments import arrayed, insisted
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.standard import elementwise
 from gradmesh.api.standard.compile_when_large import fused
@@ -40,6 +41,7 @@ def _of_numbers(
     return reduce(x, *args, where=_numbers(x, where), **options)
 
 
+@direct
 def nansum(
     a: ArrayLike,
     axis: Axis = None,
@@ -54,6 +56,7 @@ def nansum(
     return stored(_of_numbers(arrayed(a), reductions.sum, axis, dtype, **options), out, "unsafe")
 
 
+@direct
 def nanprod(
     a: ArrayLike,
     axis: Axis = None,
@@ -78,6 +81,7 @@ def nancumprod(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: An
     return reductions.cumprod(_replaced(arrayed(a), 1), axis, dtype, out)
 
 
+@direct
 def nanmean(
     a: ArrayLike,
     axis: Axis = None,
@@ -109,6 +113,7 @@ def _spread(
     return elementwise.where(counts > lost, spread, math.nan)
 
 
+@direct
 def nanvar(
     a: ArrayLike,
     axis: Axis = None,
@@ -126,6 +131,7 @@ def nanvar(
     return stored(_of_numbers(arrayed(a), _spread, *options, where=where), out, "unsafe")
 
 
+@direct
 def nanstd(
     a: ArrayLike,
     axis: Axis = None,
@@ -157,6 +163,7 @@ def _extreme(
     return elementwise.where(is_found, best, math.nan)
 
 
+@direct
 def nanmax(
     a: ArrayLike,
     axis: Axis = None,
@@ -169,6 +176,7 @@ def nanmax(
     return stored(_extreme(arrayed(a), -math.inf, axis, keepdims, initial, where), out, "unsafe")
 
 
+@direct
 def nanmin(
     a: ArrayLike,
     axis: Axis = None,
@@ -188,6 +196,7 @@ def _position(x: Array, worst: float, axis: int | None, keepdims: bool) -> Array
     return insisted(reductions.any(x == x, axis), position, "All-NaN slice encountered")
 
 
+@direct
 def nanargmax(
     a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False
 ) -> Array:
@@ -195,6 +204,7 @@ def nanargmax(
     return stored(_position(arrayed(a), -math.inf, axis, keepdims), out)
 
 
+@direct
 def nanargmin(
     a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False
 ) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported
 from gradmesh.api.numpy.arguments import arrayed, decided, fresh, inexact, typed
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.numpy.ufuncs import with_options
 from gradmesh.api.operands import as_array, common_dtype, value_of
@@ -33,12 +34,12 @@ _SMALL_ANGLE = 0.03
 
 def clip(
     a: ArrayLike,
-    a_min: ArrayLike = None,
-    a_max: ArrayLike = None,
-    out: Any = None,
-    *,
     min: ArrayLike = None,
     max: ArrayLike = None,
+    out: Any = None,
+    *,
+    a_min: ArrayLike = None,
+    a_max: ArrayLike = None,
     **kwargs: Any,
 ) -> Array:
     """Limit each element to an interval. A bound of `None` is open."""
@@ -89,6 +90,7 @@ def angle(z: ArrayLike, deg: bool = False) -> Array:
     return radians * (180 / math.pi) if deg else radians
 
 
+@direct
 @fused
 def sinc(x: ArrayLike) -> Array:
     """`sin(pi * x) / (pi * x)`, and 1 at zero."""
@@ -162,6 +164,7 @@ def real_if_close(a: ArrayLike, tol: float = 100) -> Array:
     return x.real if on_host("real_if_close", statistics.all(abs(x.imag) < bound)) else x
 
 
+@direct
 @fused
 def isclose(
     a: ArrayLike,
@@ -182,6 +185,7 @@ def _all_close(a: ArrayLike, b: ArrayLike, *options: Any) -> Array:
     return statistics.all(isclose(a, b, *options))
 
 
+@direct
 def allclose(
     a: ArrayLike,
     b: ArrayLike,
@@ -198,12 +202,14 @@ def _all_equal(x: Array, y: Array, equal_nan: bool) -> Array:
     return statistics.all((x == y) | ((x != x) & (y != y)) if equal_nan else x == y)
 
 
+@direct
 def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Any:
     """Whether two arrays have the same shape and elements."""
     x, y = arrayed(a1), arrayed(a2)
     return x.shape == y.shape and decided(_all_equal(x, y, equal_nan))
 
 
+@direct
 def array_equiv(a1: ArrayLike, a2: ArrayLike) -> Any:
     """Whether two arrays broadcast together, and then have the same elements."""
     x, y = arrayed(a1), arrayed(a2)

@@ -8,6 +8,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import reductions
 from gradmesh.api.numpy.arguments import arrayed, fresh, inexact, lined_up, typed
 from gradmesh.api.numpy.convolution import convolve
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.joining import trim_zeros
 from gradmesh.api.numpy.shapes import atleast_1d
 from gradmesh.api.numpy.sorting import sort
@@ -22,6 +23,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@direct
 @fused
 def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Array:
     """A row of powers for each element, from the highest down unless `increasing`."""
@@ -34,6 +36,7 @@ def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Arra
     return powers if increasing else fresh(powers[:, ::-1])
 
 
+@direct
 @fused
 def polyval(p: ArrayLike, x: ArrayLike) -> Array:
     """The polynomial's value at each `x`, by Horner's rule."""
@@ -64,12 +67,14 @@ def _from_first(x: Array, is_used: Array, what: str) -> Array:
     return x[min([*np.flatnonzero(on_host(what, is_used)), len(x) - 1]) :]
 
 
+@direct
 def polymul(a1: ArrayLike, a2: ArrayLike) -> Array:
     """The product of two polynomials, without leading zeros. Traced code needs `convolve`."""
     x, y = (_from_first(own, own != 0, "polymul") for own in atleast_1d(a1, a2))
     return convolve(x, y)
 
 
+@direct
 def polydiv(u: ArrayLike, v: ArrayLike) -> tuple[Array, Array]:
     """The quotient of two polynomials, and the remainder without leading zeros."""
     rest, divisor = (typed(own, inexact(*atleast_1d(u, v))) for own in atleast_1d(u, v))
@@ -101,6 +106,7 @@ def polyint(p: ArrayLike, m: int = 1, k: ArrayLike = None) -> Array:
     return x
 
 
+@direct
 def poly(seq_of_zeros: ArrayLike) -> Any:
     """The monic polynomial with these roots, or a matrix's characteristic polynomial."""
     zeros = atleast_1d(seq_of_zeros)
@@ -133,6 +139,7 @@ def roots(p: ArrayLike) -> Array:
     return manipulation.pad(found, (0, len(given) - len(x)))
 
 
+@direct
 def polyfit(
     x: ArrayLike,
     y: ArrayLike,

@@ -9,6 +9,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported, as_dtype
 from gradmesh.api.numpy.arguments import arrayed, flat, fresh, typed
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.operands import read_only, value_of
 from gradmesh.api.standard import einsum as summation, elementwise, linalg, manipulation, products
@@ -95,6 +96,7 @@ def outer(a: ArrayLike, b: ArrayLike, out: Any = None) -> Array:
     return stored(flat(a)[:, None] * flat(b), out)
 
 
+@direct
 def kron(a: ArrayLike, b: ArrayLike) -> Array:
     """The Kronecker product: a block of `b` for each element of `a`."""
     x, y = arrayed(a), arrayed(b)
@@ -105,6 +107,7 @@ def kron(a: ArrayLike, b: ArrayLike) -> Array:
     return fresh((x * y).reshape([m * n for m, n in pairs]))
 
 
+@direct
 def cross(
     a: ArrayLike,
     b: ArrayLike,

@@ -8,6 +8,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import reductions
 from gradmesh.api.numpy.arguments import arrayed, inexact, insisted, one_of, typed
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.numpy.sorting import partition
 from gradmesh.api.operands import as_axes, common_dtype, holds_arrays, is_weak
@@ -156,6 +157,7 @@ def _quantile(
     return manipulation.moveaxis(found, -1, 0).reshape(shape)
 
 
+@direct
 def median(
     a: ArrayLike,
     axis: Axis = None,
@@ -167,6 +169,7 @@ def median(
     return stored(_median(arrayed(a), axis, keepdims, False), out)
 
 
+@direct
 def nanmedian(
     a: ArrayLike,
     axis: Axis = None,
@@ -193,7 +196,7 @@ def _quantiles(name: str, whole: int, skips_nan: bool, doc: str) -> Any:
         return stored(_quantile(a, q, whole, axis, method, keepdims, weights, skips_nan), out)
 
     function.__name__, function.__qualname__, function.__doc__ = name, name, doc
-    return function
+    return direct(function)
 
 
 quantile = _quantiles("quantile", 1, False, "The value below which a share `q` lies.")

@@ -8,6 +8,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
 from gradmesh.api.numpy.arguments import inexact, lined_up, typed
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.operands import as_lengths
 from gradmesh.api.standard import creation, elementary, elementwise, manipulation
 from gradmesh.api.standard.creation import Device
@@ -90,6 +91,7 @@ def logspace(
     return powers if dtype is None else typed(powers, dtype)
 
 
+@direct
 def geomspace(
     start: ArrayLike,
     stop: ArrayLike,

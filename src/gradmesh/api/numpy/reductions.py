@@ -10,6 +10,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
 from gradmesh.api.numpy.arguments import arrayed, flat_unless
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.operands import as_array, as_axes, cast, common_dtype
 from gradmesh.api.standard import elementary, elementwise, manipulation, searching, statistics
@@ -159,6 +160,7 @@ def count_nonzero(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) ->
     return statistics.count_nonzero(a, axis, keepdims=keepdims)
 
 
+@direct
 def argmax(
     a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False
 ) -> Array:
@@ -166,6 +168,7 @@ def argmax(
     return stored(searching.argmax(a, axis, keepdims=keepdims), out)
 
 
+@direct
 def argmin(
     a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False
 ) -> Array:
@@ -250,6 +253,12 @@ def degrees_lost(ddof: float, correction: float | None) -> float:
     return ddof if correction is None else correction
 
 
+def _lost_or_nan(a: ArrayLike, axis: Axis, ddof: float, correction: float | None) -> float:
+    """With no freedom left, the array API's spelling gives NaN where NumPy's gives infinity."""
+    lost = degrees_lost(ddof, correction)
+    return math.nan if correction is not None and np.size(a, axis) <= lost else lost
+
+
 def var(
     a: ArrayLike,
     axis: Axis = None,
@@ -263,7 +272,7 @@ def var(
     correction: float | None = None,
 ) -> Array:
     """The variance, over the count less `ddof`, which the array API calls `correction`."""
-    lost = degrees_lost(ddof, correction)
+    lost = _lost_or_nan(a, axis, ddof, correction)
     return stored(fused(spread)(a, axis, dtype, lost, keepdims, where, mean, False), out, "unsafe")
 
 
@@ -280,7 +289,7 @@ def std(
     correction: float | None = None,
 ) -> Array:
     """The square root of `var`."""
-    lost = degrees_lost(ddof, correction)
+    lost = _lost_or_nan(a, axis, ddof, correction)
     return stored(fused(spread)(a, axis, dtype, lost, keepdims, where, mean, True), out, "unsafe")
 
 

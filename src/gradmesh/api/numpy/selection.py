@@ -19,6 +19,7 @@ from gradmesh.api.numpy.arguments import (
     typed,
     written,
 )
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.orders import is_row_major
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.numpy.shapes import resize
@@ -122,6 +123,7 @@ def _chosen(indices: Array, options: Sequence[ArrayLike]) -> Array:
     return fresh(result)
 
 
+@direct
 def choose(a: ArrayLike, choices: ArrayLike, out: Any = None, mode: str = "raise") -> Array:
     """At each position, the element of the choice that `a` names there."""
     if not len(choices):
@@ -138,6 +140,7 @@ def choose(a: ArrayLike, choices: ArrayLike, out: Any = None, mode: str = "raise
     return stored(take_along_axis(table, indices)[..., 0], out, "unsafe")
 
 
+@direct
 @fused
 def select(
     condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0
@@ -239,6 +242,7 @@ def _fastest_last[T](axes: Sequence[T], order: str) -> Sequence[T]:
     return axes if order == "C" else axes[::-1]
 
 
+@direct
 def unravel_index(indices: ArrayLike, shape: Any, order: str = "C") -> tuple[Array, ...]:
     """Flat positions as one index for each axis."""
     lengths = _fastest_last(as_shape(shape), order)
@@ -252,6 +256,7 @@ def _digit(number: Array, unit: int, base: int) -> Array:
     return (number if unit == 1 else number // unit) % base
 
 
+@direct
 @fused
 def ravel_multi_index(
     multi_index: Sequence[ArrayLike], dims: Any, mode: Any = "raise", order: str = "C"

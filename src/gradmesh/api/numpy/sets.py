@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy.arguments import arrayed, flat, fresh, typed
+from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.selection import flatnonzero
 from gradmesh.api.numpy.sorting import argsort, lexsort, sort
 from gradmesh.api.operands import as_axis, common_dtype
@@ -18,6 +19,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@direct
 def isin(
     element: ArrayLike,
     test_elements: ArrayLike,
@@ -48,6 +50,7 @@ def _row_order(rows: Array) -> Array:
     return lexsort(columns[::-1]) if len(columns) else creation.arange(len(rows))
 
 
+@direct
 def unique(
     ar: ArrayLike,
     return_index: bool = False,
@@ -132,6 +135,7 @@ def _alike(ar1: ArrayLike, ar2: ArrayLike) -> list[Array]:
     return [flat(typed(x, dtype)) for x in (ar1, ar2)]
 
 
+@direct
 def intersect1d(
     ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False, return_indices: bool = False
 ) -> Any:
@@ -153,6 +157,7 @@ def _apart(x: Array, y: ArrayLike) -> tuple[Array, Array]:
     return ordered, _starts(ordered) & isin(ordered, y, invert=True)
 
 
+@direct
 def setdiff1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False) -> Array:
     """The distinct values of the first array that the second lacks."""
     x, y = flat(ar1), arrayed(ar2)
@@ -160,6 +165,7 @@ def setdiff1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False) -> Ar
     return values[is_kept]
 
 
+@direct
 def setxor1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False) -> Array:
     """The distinct values that are in just one of the arrays, in order."""
     x, y = _alike(ar1, ar2)

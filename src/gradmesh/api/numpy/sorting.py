@@ -7,16 +7,25 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported
 from gradmesh.api.numpy.arguments import arrayed, flat_unless, typed
-from gradmesh.api.operands import as_axis
+from gradmesh.api.numpy.direct import direct
+from gradmesh.api.operands import as_axis, cast, value_of
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import indexing, searching
 from gradmesh.api.standard.top_k import top_k
 from gradmesh.ir import is_inexact
+from gradmesh.primitives.arrays.elementwise import convert
+from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.primitives.arrays.movement import move_axis
+from gradmesh.primitives.arrays.partition import Partition
+from gradmesh.primitives.precision import working
 
 __all__ = [
     "argpartition", "argsort", "lexsort", "partition", "searchsorted", "sort", "sort_complex",
     "top_k",
 ]  # fmt: skip
+
+# A sort is a partition too. It is as fast on shorter axes, and for more ranks.
+_LONG, _FEW_RANKS = 512, 16
 
 
 def _keys(x: Array, order: Any, descending: bool | None) -> Array:
@@ -61,6 +70,16 @@ def _ranks(kth: ArrayLike, length: int) -> tuple[int, ...]:
     return tuple(np.unique(ranks % max(length, 1)).tolist())
 
 
+def _partitioned(x: Array, kth: ArrayLike, axis: int | None, positions: bool) -> Array:
+    axis = as_axis(axis or 0, x.ndim)
+    ranks = _ranks(kth, x.shape[axis])
+    if x.shape[axis] < _LONG or not 0 < len(ranks) <= _FEW_RANKS:
+        return (searching.argsort if positions else searching.sort)(x, axis)
+    rows = move_axis(cast(x, working(x.dtype)), axis, x.ndim - 1)
+    found = move_axis(Partition(ranks, positions)(rows), x.ndim - 1, axis)
+    return Array(LayoutLike()(found if positions else convert(found, x.dtype), value_of(x)))
+
+
 def partition(
     a: ArrayLike,
     kth: ArrayLike,
@@ -70,9 +89,8 @@ def partition(
     descending: bool | None = False,
 ) -> Array:
     """The elements, with those of rank `kth` in their sorted places and the rest on their sides."""
-    x = flat_unless(axis, a)
-    _ranks(kth, x.shape[as_axis(axis or 0, x.ndim)])
-    return sort(x, axis, order=order, descending=descending)
+    keys = _keys(flat_unless(axis, a), order, descending)
+    return _keys(_partitioned(keys, kth, axis, positions=False), order, descending)
 
 
 def argpartition(
@@ -84,9 +102,7 @@ def argpartition(
     descending: bool | None = False,
 ) -> Array:
     """The positions that partition an axis."""
-    x = flat_unless(axis, a)
-    _ranks(kth, x.shape[as_axis(axis or 0, x.ndim)])
-    return argsort(x, axis, order=order, descending=descending)
+    return _partitioned(_keys(flat_unless(axis, a), order, descending), kth, axis, positions=True)
 
 
 def sort_complex(a: ArrayLike) -> Array:
@@ -95,6 +111,7 @@ def sort_complex(a: ArrayLike) -> Array:
     return typed(sort(x), np.sort_complex(np.empty(0, x.dtype)).dtype)
 
 
+@direct
 def lexsort(keys: ArrayLike, axis: int = -1) -> Array:
     """The positions that sort by the last key, ties by the one before, and so on."""
     if not len(keys) or len(set(map(np.shape, keys))) > 1:

@@ -1,6 +1,7 @@
 """What NumPy's universal functions have in common: their options, and their methods."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, cast as as_type
 
@@ -9,6 +10,7 @@ import numpy as np
 from gradmesh.api import dispatch
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported, as_dtype
+from gradmesh.api.numpy.direct import by_numpy
 from gradmesh.api.numpy.folds import Folds
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.operands import cast, common_dtype, is_weak
@@ -79,6 +81,21 @@ def _where_used(x: ArrayLike, where: ArrayLike) -> ArrayLike:
     return Array(cast(masked, x.dtype), is_weak(x))
 
 
+def _or_numpys(method: Function, name: str) -> Function:
+    """Eager code leaves to NumPy what no composition does, as `divide.reduce`, or does slower."""
+    theirs = getattr(getattr(np, name, None), method.__name__, None)
+    if theirs is None:
+        return method
+    is_slow = method.__name__ not in ("at", "outer") and name not in ("add", "multiply")
+
+    @functools.wraps(method)
+    def either(*args: Any, **options: Any) -> Any:
+        found = by_numpy(theirs, args, options, math.inf) if is_slow else NotImplemented
+        return dispatch.call(theirs, method, args, options) if found is NotImplemented else found
+
+    return either
+
+
 def universal(function: Function, nin: int, nout: int = 1) -> Ufunc:
     """Give an elementwise function NumPy's options and methods."""
 
@@ -101,7 +118,7 @@ def universal(function: Function, nin: int, nout: int = 1) -> Ufunc:
     ufunc.__doc__, ufunc.__module__, ufunc.nin, ufunc.nout = function.__doc__, "gradmesh", nin, nout
     folds = Folds(ufunc)
     for method in _METHODS:
-        setattr(ufunc, method, getattr(folds, method))
+        setattr(ufunc, method, _or_numpys(getattr(folds, method), function.__name__))
     return as_type(Ufunc, ufunc)
 
 

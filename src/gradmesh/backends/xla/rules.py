@@ -13,6 +13,7 @@ from gradmesh.primitives.arrays.cumulative import Cumulative
 from gradmesh.primitives.arrays.elementwise import Bitcast, Convert, Elementwise, StopGradient
 from gradmesh.primitives.arrays.layout_constraints import Constraint
 from gradmesh.primitives.arrays.movement import Broadcast, Flip, Iota, Reshape, Transpose
+from gradmesh.primitives.arrays.partition import Partition
 from gradmesh.primitives.arrays.ranges import Shift
 from gradmesh.primitives.arrays.reduction import Reduce, identity
 from gradmesh.primitives.arrays.sorting import Search, Sort
@@ -110,6 +111,11 @@ def _cumulative(op: Cumulative, x: Array) -> Array:
 @lower.register
 def _sort(op: Sort, x: Array) -> Array:
     return (jnp.argsort if op.positions else jnp.sort)(x, op.axis, stable=True)
+
+
+@lower.register
+def _partition(op: Partition, x: Array) -> Array:
+    return _sort(Sort(x.ndim - 1, op.positions), x)
 
 
 @lower.register

@@ -1,0 +1,80 @@
+"""A shortcut for long compositions: on arrays with no layout, eager code calls NumPy's own.
+
+Each eager operation costs microseconds and a pass over memory, which NumPy's routine pays once.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api.array import Array
+from gradmesh.api.dtypes import SUPPORTED
+from gradmesh.api.operands import holds_arrays
+from gradmesh.api.sharding.defaults import current_default
+from gradmesh.backends.eager.execute import FUSED_SIZE
+from gradmesh.ir import Constant, current_builder
+from gradmesh.ir.types import BFLOAT16
+
+_NUMPYS = SUPPORTED - {BFLOAT16}
+
+
+class _Unsuited(Exception):
+    """The composition must run."""
+
+
+def _host(x: Any, limit: float) -> Any:
+    """What NumPy takes for an argument. Its arrays are read-only, which marks them in a result."""
+    if type(x) is Array:
+        value = x._read()
+        if not isinstance(value, Constant) or value.layout.mesh.dims or value.type.size >= limit:
+            raise _Unsuited
+        if x.weak:
+            return value.whole().item()
+        x = value.whole()
+    elif not isinstance(x, np.ndarray):
+        return type(x)(_host(part, limit) for part in x) if holds_arrays(x) else x
+    if type(x) is not np.ndarray or x.dtype not in _NUMPYS:
+        raise _Unsuited
+    view = x.view()
+    view.flags.writeable = False
+    return view
+
+
+def _own(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return type(x)(_own(part) for part in x)
+    if not isinstance(x, np.ndarray | np.generic):
+        return x
+    if x.dtype not in _NUMPYS:
+        raise _Unsuited
+    return Array(Constant.of(np.array(x, order="C", copy=None if x.flags.writeable else True)))
+
+
+def by_numpy(
+    function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any], limit: float
+) -> Any:
+    """NumPy's result as arrays, or `NotImplemented` if the call needs more than NumPy does."""
+    if current_builder() is not None or current_default() is not None:
+        return NotImplemented
+    try:
+        hosts = [_host(x, limit) for x in args]
+        keywords = {name: _host(x, limit) for name, x in options.items()}
+        with np.errstate(all="ignore"):
+            return _own(function(*hosts, **keywords))
+    except _Unsuited, TypeError, ValueError:
+        # The composition writes to out=, takes the array API's spellings, and words the errors.
+        return NotImplemented
+
+
+def direct[F: Callable[..., Any]](function: F) -> F:
+    """For a function with the name of NumPy's that returns no view, and is faster when large."""
+    theirs = getattr(np, function.__name__)
+
+    @functools.wraps(function)
+    def shortcut(*args: Any, **options: Any) -> Any:
+        found = by_numpy(theirs, args, options, FUSED_SIZE)
+        return function(*args, **options) if found is NotImplemented else found
+
+    return shortcut  # type: ignore[return-value]
