@@ -184,8 +184,8 @@ EAGER_ONLY = {
 
 def changed(function, x, *args):
     """What a function that works in place leaves in a copy."""
-    function(x := x.copy(), *args)
-    return x
+    result = function(x := x.copy(), *args)
+    return x if result is None else result
 
 
 def call(name, xp, given):

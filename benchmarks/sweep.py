@@ -6,13 +6,14 @@ Arrays have their rows split over two devices. A ratio above 1 means that gradme
 """
 
 import argparse
+import functools
 import math
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import jax
-from calls import CALLS, EAGER_ONLY, NUMPY, call, host_inputs
+from calls import CALLS, EAGER_ONLY, NUMPY, call, host_inputs, used_inputs
 
 import gradmesh as gm
 
@@ -20,8 +21,14 @@ jax.config.update("jax_enable_x64", True)
 ROWS = gm.Layout(["d"], gm.Mesh({"d": 2}))
 
 
+JAX_NAMES = {name: getattr(jax.numpy, name) for name in dir(jax.numpy) if name[0] != "_"}
+for writer in ("fill_diagonal", "place", "put", "put_along_axis"):
+    JAX_NAMES[writer] = functools.partial(JAX_NAMES[writer], inplace=False)
+JAX_NAMES["bincount"] = lambda x, weights, minlength: jax.numpy.bincount(
+    x, weights, length=minlength
+)
 JAX = SimpleNamespace(
-    **{name: getattr(jax.numpy, name) for name in dir(jax.numpy) if not name.startswith("_")},
+    **JAX_NAMES,
     erf=jax.scipy.special.erf,
     sigmoid=jax.nn.sigmoid,
     logsumexp=jax.nn.logsumexp,
@@ -53,21 +60,25 @@ def ratio(own, peer, seconds):
     return best[0], best[0] / best[1]
 
 
+def compiled_by_jax(name, given):
+    """None if JAX lacks the function, or cannot compile it."""
+    try:
+        return jax.jit(lambda given: call(name, JAX, given)).lower(given).compile()
+    except AttributeError, NotImplementedError, TypeError, ValueError:
+        return None
+
+
 def measure(name, arrays, seconds):
-    hosts, placed, on_jax = arrays
+    hosts, placed, on_jax = (used_inputs(name, own) for own in arrays)
     found = [ratio(lambda: call(name, gm, placed), lambda: call(name, NUMPY, hosts), seconds)]
-    if name not in EAGER_ONLY:
-        own, peer = (
-            gm.compile(lambda given: call(name, gm, given)),
-            jax.jit(lambda given: call(name, JAX, given)),
-        )
-        own(placed), (peer := peer.lower(on_jax).compile())
+    if name not in EAGER_ONLY and (peer := compiled_by_jax(name, on_jax)):
+        own = gm.compile(lambda given: call(name, gm, given))
+        own(placed)
         found.append(
             ratio(lambda: own(placed), lambda: jax.block_until_ready(peer(on_jax)), seconds)
         )
-    return [f"{quotient:.2f} ({best * 1e3:.3g})" for best, quotient in found] + [""] * (
-        2 - len(found)
-    )
+    cells = [f"{quotient:.2f} ({best * 1e3:.3g})" for best, quotient in found]
+    return [*cells, ""][:2]
 
 
 def main():
