@@ -174,12 +174,8 @@ CALLS |= {
     "vecmat": "xp.vecmat(m[:, 0], m)",
     "vectorize": "xp.vectorize(lambda a, b: a * b + 1)(x[0], 2.0)",
 }
-# The shapes or dtypes of their results depend on the data.
-EAGER_ONLY = {
-    "argwhere", "compress", "extract", "flatnonzero", "intersect1d", "nonzero", "piecewise",
-    "polydiv", "polymul", "real_if_close", "roots", "setdiff1d", "setxor1d", "trim_zeros",
-    "union1d", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values",
-}  # fmt: skip
+# The shapes or dtypes of their results depend on the data in a way that no program can hold.
+EAGER_ONLY = {"polydiv", "polymul", "real_if_close", "roots", "trim_zeros"}
 
 
 def changed(function, x, *args):

@@ -6,17 +6,22 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported
-from gradmesh.api.operands import cast, common_dtype, value_of
+from gradmesh.api.lengths.checks import checked
+from gradmesh.api.operands import cast, common_dtype, shape_of, value_of
 from gradmesh.api.scope import known
-from gradmesh.api.standard import manipulation
-from gradmesh.ir import FLOAT64, DType, is_inexact
+from gradmesh.api.standard import manipulation, statistics
+from gradmesh.ir import FLOAT64, Constant, DType, NDArray, is_inexact
 from gradmesh.primitives.arrays.elementwise import StopGradient
-from gradmesh.primitives.control.calls import require
 
 
 def arrayed(x: ArrayLike) -> Array:
     """`x` itself if it is an array. A Python number gets its dtype, as from `np.asarray`."""
     return x if isinstance(x, Array) and not x.weak else Array(value_of(x))
+
+
+def adopted(host: NDArray) -> Array:
+    """A new result of NumPy's as an array, without a copy."""
+    return Array(Constant.of(np.ascontiguousarray(host)))
 
 
 def fresh(x: ArrayLike) -> Array:
@@ -77,11 +82,24 @@ def decided(answer: Array) -> Any:
 
 def insisted(condition: ArrayLike, x: ArrayLike, message: str) -> Array:
     """`x`, or a `ValueError` unless the condition holds everywhere, in compiled code too."""
-    if isinstance(condition, Array):
-        return Array(require(value_of(condition), value_of(x), message))
-    if not np.all(condition):
+    holds = statistics.all(condition) if isinstance(condition, Array) else np.all(condition)
+    if not is_known(holds):
+        return Array(checked(value_of(x), value_of(holds), ValueError, message, list))
+    if not holds:
         raise ValueError(message)
-    return arrayed(x)
+    return fresh(x)
+
+
+def is_empty(x: ArrayLike) -> bool:
+    """Whether it surely has no elements. A length that is found at run time may still be zero."""
+    return 0 in shape_of(x)
+
+
+def differ(first: ArrayLike, second: ArrayLike) -> bool:
+    """Whether their shapes surely differ. Operations check the lengths found at run time."""
+    one, other = shape_of(first), shape_of(second)
+    pairs = zip(one, other, strict=False)
+    return len(one) != len(other) or any(type(m) is type(n) is int and m != n for m, n in pairs)
 
 
 def written(what: str, target: Any) -> Array:

@@ -247,6 +247,7 @@ def bitwise_count(x: ArrayLike, /) -> Array:
 
 
 @direct
+@fused
 def gcd(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The greatest common divisor."""
     x, y = _integers("gcd", x1, x2)
@@ -261,6 +262,7 @@ def gcd(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 
 @direct
+@fused
 def lcm(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The least common multiple."""
     x, y = _integers("lcm", x1, x2)

@@ -6,7 +6,17 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.numpy.arguments import arrayed, cut, flat, fresh, inexact, lined_up, typed
+from gradmesh.api.numpy.arguments import (
+    arrayed,
+    cut,
+    differ,
+    flat,
+    fresh,
+    inexact,
+    is_empty,
+    lined_up,
+    typed,
+)
 from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.outputs import require_cast
 from gradmesh.api.operands import as_axes, as_axis, common_dtype
@@ -97,12 +107,11 @@ def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int 
 
 
 @fused
-def _between(
-    x: Array, passed: Array, xp: Array, fp: Array, left: ArrayLike, right: ArrayLike
-) -> Array:
-    """The line through the two knots around each `x`, of which it has passed so many."""
-    lower = elementwise.clip(passed - 1, 0, max(0, len(xp) - 2))
-    upper = elementwise.minimum(lower + 1, len(xp) - 1)
+def _between(x: Array, xp: Array, fp: Array, left: ArrayLike, right: ArrayLike) -> Array:
+    """The line through the two knots around each `x`."""
+    passed = searching.searchsorted(xp, x, "right")
+    lower = elementwise.clip(passed - 1, 0, elementwise.maximum(xp.size - 2, 0))
+    upper = elementwise.minimum(lower + 1, xp.size - 1)
     x0, x1, y0, y1 = (indexing.take(knots, own) for knots in (xp, fp) for own in (lower, upper))
     slope = (y1 - y0) / where(x1 == x0, 1, x1 - x0)
     line = slope * (x - x0) + y0
@@ -124,7 +133,7 @@ def interp(
     """The piecewise linear function through the points `(xp, fp)`, at `x`. `xp` must increase."""
     dtype = np.dtype(complex if common_dtype(fp).kind == "c" else float)
     x, xp, fp = typed(x, FLOAT64), typed(xp, FLOAT64), typed(fp, dtype)
-    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+    if xp.ndim != 1 or differ(xp, fp) or is_empty(xp):
         raise ValueError(f"interp needs two vectors of one length, got {xp.shape} and {fp.shape}")
     if period is not None:
         if not isinstance(period, Array) and period == 0:
@@ -137,7 +146,7 @@ def interp(
         typed(fp[0] if left is None else left, dtype),
         typed(fp[-1] if right is None else right, dtype),
     )
-    return _between(x, searching.searchsorted(xp, x, "right"), xp, fp, *ends)
+    return _between(x, xp, fp, *ends)
 
 
 @direct

@@ -5,12 +5,13 @@ import operator
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.control.loops import scan
-from gradmesh.api.numpy.arguments import arrayed, fresh, one_of, typed
+from gradmesh.api.numpy.arguments import arrayed, is_empty, one_of, typed
 from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.shapes import atleast_1d
 from gradmesh.api.operands import common_dtype
 from gradmesh.api.standard import creation, elementwise, indexing, manipulation
 from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.api.standard.elementwise import where
 from gradmesh.primitives.precision import working
 
 __all__ = ["convolve", "correlate"]
@@ -19,41 +20,46 @@ __all__ = ["convolve", "correlate"]
 _TAPS = 32
 
 
-def _full(signal: Array, taps: Array) -> Array:
-    """The products are padded, and not the signal, since zero times an infinite tap is NaN."""
-    last = len(taps) - 1
-    terms = (manipulation.pad(signal * tap, (n, last - n)) for n, tap in enumerate(taps))
-    return functools.reduce(operator.add, terms)
+def _sums(span: Array, taps: Array, position: Array, length: int) -> Array:
+    """`sum(span[n + k] * taps[k])` over `k`, where `span[n]` is at `position[n]` of the signal."""
+    count = span.shape[0] - len(taps) + 1
+    # Beyond the signal there are no terms: a zero there would turn an infinite tap into NaN.
+    terms = (
+        where((position >= -k) & (position < length - k), span[k : k + count] * tap, 0)
+        for k, tap in enumerate(taps)
+    )
+    return typed(functools.reduce(operator.add, terms), span.dtype)
 
 
-def _in_groups(signal: Array, taps: Array) -> Array:
-    whole = len(taps) // _TAPS * _TAPS
+def _correlated(signal: Array, taps: Array, margin: tuple[int, int]) -> Array:
+    padded, length = manipulation.pad(signal, margin), signal.shape[0]
+    count = padded.shape[0] - len(taps) + 1
+    position = creation.arange(count) - margin[0]
+    looped = (len(taps) - 1) // _TAPS * _TAPS
+    total = _sums(padded[looped:], taps[looped:], position + looped, length)
+    if not looped:
+        return total
 
     def add_group(state: tuple[Array, Array], group: Array) -> tuple[tuple[Array, Array], None]:
         total, start = state
-        part = _full(signal, group)
-        part += indexing.dynamic_slice(total, start, part.shape)
-        return (indexing.dynamic_update_slice(total, part, start), start + _TAPS), None
+        span = indexing.dynamic_slice(padded, start, count + _TAPS - 1)
+        return (total + _sums(span, group, position + start, length), start + _TAPS), None
 
-    total = creation.zeros(len(signal) + len(taps) - 1, signal.dtype)
-    if whole < len(taps):
-        total[whole:] = _full(signal, taps[whole:])
-    found: Array = scan(add_group, (total, arrayed(0)), taps[:whole].reshape(-1, _TAPS))[0][0]
+    found: Array = scan(add_group, (total, arrayed(0)), taps[:looped].reshape(-1, _TAPS))[0][0]
     return found
 
 
 @fused
 def _convolved(x: Array, y: Array, mode: str, leans_right: bool) -> Array:
     one_of("mode=", mode, "full", "same", "valid")
-    if x.ndim != 1 or y.ndim != 1 or not x.size or not y.size:
+    if x.ndim != 1 or y.ndim != 1 or is_empty(x) or is_empty(y):
         raise ValueError(f"a convolution needs vectors with elements, got {x.shape} and {y.shape}")
     dtype = common_dtype(x, y)
     taps, signal = sorted((typed(own, working(dtype)) for own in (y, x)), key=len)
-    full = _full(signal, taps) if len(taps) <= _TAPS else _in_groups(signal, taps)
     reach = len(taps) - 1
-    start = {"full": 0, "same": (reach + leans_right) // 2, "valid": reach}[mode]
-    count = {"full": len(full), "same": len(signal), "valid": len(signal) - reach}[mode]
-    return fresh(typed(full[start : start + count], dtype))
+    after = {"full": reach, "same": (reach + leans_right) // 2, "valid": 0}[mode]
+    before = reach - after if mode == "same" else after
+    return typed(_correlated(signal, taps[::-1], (before, after)), dtype)
 
 
 @direct

@@ -7,12 +7,13 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import reductions
-from gradmesh.api.numpy.arguments import arrayed, flat, written
+from gradmesh.api.numpy.arguments import adopted, arrayed, flat, written
 from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.selection import put
 from gradmesh.api.numpy.shapes import resize
 from gradmesh.api.scope import untraced
 from gradmesh.api.standard import creation, elementwise, linalg, manipulation
+from gradmesh.api.standard.compile_when_large import made_together
 from gradmesh.ir import BOOL
 
 __all__ = [
@@ -52,9 +53,13 @@ def diag(v: ArrayLike, k: int = 0) -> Array:
 @direct
 def diagflat(v: ArrayLike, k: int = 0) -> Array:
     """A matrix with all the elements on diagonal `k`."""
-    by_row = manipulation.pad(flat(v), (max(0, -k), max(0, k)))
-    is_on = creation.eye(len(by_row), k=k, dtype=BOOL)
-    return elementwise.where(is_on, by_row[:, None], np.zeros((), by_row.dtype))
+    by_row = manipulation.pad(flat(v), (max(0, -k), max(0, k)))[:, None]
+
+    def make() -> Array:
+        is_on = creation.eye(len(by_row), k=k, dtype=BOOL)
+        return elementwise.where(is_on, by_row, np.zeros((), by_row.dtype))
+
+    return made_together(len(by_row) ** 2, make)
 
 
 def _one_length(what: str, shape: Sequence[int]) -> int:
@@ -92,12 +97,12 @@ def triu(m: ArrayLike, k: int = 0) -> Array:
 
 def _known(indices: Sequence[ArrayLike]) -> Indices:
     """Positions that NumPy has worked out, which can decide shapes inside compiled code."""
-    return tuple(map(arrayed, indices))
+    return tuple(map(adopted, indices))
 
 
 def diag_indices(n: int, ndim: int = 2) -> Indices:
     """The index of the main diagonal."""
-    return _known(np.diag_indices(n, ndim))
+    return tuple(map(arrayed, np.diag_indices(n, ndim)))
 
 
 def diag_indices_from(arr: ArrayLike) -> Indices:

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,23 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy.arguments import (
     arrayed,
     constant,
+    differ,
     flat,
     fresh,
     inexact,
     insisted,
+    is_empty,
     is_known,
     lined_up,
     typed,
 )
 from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.ranges import spaced
+from gradmesh.api.numpy.reductions import minmax
+from gradmesh.api.numpy.sorting import searchsorted
 from gradmesh.api.operands import as_array, as_lengths, common_dtype
 from gradmesh.api.sharding.relayout import on_host
-from gradmesh.api.standard import creation, elementary, indexing, searching, statistics
+from gradmesh.api.standard import creation, elementary, indexing, statistics
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.elementwise import clip, where
 from gradmesh.errors import TraceError
@@ -43,6 +46,11 @@ def _totals(bins: Array, weights: Array | None, count: int) -> Array:
     return indexing.add_at(creation.zeros(count, dtype), bins, typed(weights, dtype))
 
 
+def _largest(x: ArrayLike) -> Any:
+    """Inside a trace, of integers that come from outside it."""
+    return on_host("bincount", x).astype(INDEX).max(initial=-1)
+
+
 @direct
 def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> Array:
     """How often each integer from 0 occurs, or the sum of its weights.
@@ -50,21 +58,20 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> 
     For traced integers, `minlength` is the length, and one beyond it raises `ValueError`.
     """
     bins, (count,) = arrayed(x), as_lengths("bincount", minlength)
-    if bins.ndim != 1 or (weights is not None and np.shape(weights) != bins.shape):
+    if bins.ndim != 1 or (weights is not None and differ(weights, bins)):
         raise ValueError(
             f"bincount needs a vector, and a weight for each element, got {bins.shape}"
         )
-    if bins.dtype.kind not in "biu" and bins.size:
+    if bins.dtype.kind not in "biu" and not is_empty(bins):
         raise TypeError(f"bincount needs integers, got {bins.dtype}")
     bins = typed(bins, INDEX)
-    if bins.size:
-        most = statistics.max(bins)
-        if is_known(x):
-            count = max(count, int(most if is_known(most) else on_host("bincount", x).max()) + 1)
-        elif not count:
-            raise TraceError("bincount of traced integers needs its length as minlength=")
-        message = f"bincount needs integers from 0 below minlength={count}"
-        bins = insisted((statistics.min(bins) >= 0) & (most < count), bins, message)
+    least, most = minmax(bins, initial=(0, -1))
+    if is_known(x):
+        count = max(count, int(most if is_known(most) else _largest(x)) + 1)
+    elif not count:
+        raise TraceError("bincount of traced integers needs its length as minlength=")
+    message = f"bincount needs integers from 0 below {count}; if traced, minlength= is its length"
+    bins = insisted((least >= 0) & (most < count), bins, message)
     return _totals(bins, None if weights is None else typed(weights, FLOAT64), count)
 
 
@@ -78,7 +85,7 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
     is_ordered = rises | ~statistics.any(edges[1:] > edges[:-1])
     edges = insisted(is_ordered, edges, "bins must be monotonically increasing or decreasing")
     side: Any = "left" if right else "right"
-    passed = searching.searchsorted(where(rises, edges, edges[::-1]), arrayed(x), side)
+    passed = searchsorted(where(rises, edges, edges[::-1]), arrayed(x), side)
     if is_known(rises):
         return passed if rises else len(edges) - passed
     return where(rises, passed, len(edges) - passed)
@@ -86,7 +93,7 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
 
 def _span(x: Array, range: Any) -> tuple[Array, Array]:
     if range is None:
-        range = (statistics.min(x), statistics.max(x)) if x.size else (0, 1)
+        range = (0, 1) if is_empty(x) else minmax(x)
     low, high = map(as_array, range)
     is_usable = (low <= high) & elementary.isfinite(low) & elementary.isfinite(high)
     checked = insisted(is_usable, low, "a histogram needs a finite range, from low to high")
@@ -144,13 +151,15 @@ def _bins(x: Array, edges: Array, bins: Any) -> Array:
     x, edges, count = constant(x), constant(edges), len(edges) - 1
     if isinstance(bins, str) or not np.ndim(bins):
         return _even_bins(x, edges)
-    passed = searching.searchsorted(edges, x, "right")
+    passed = searchsorted(edges, x, "right")
     return where(x == edges[-1], count - 1, where(passed == 0, count, passed - 1))
 
 
-def _flat_weights(weights: ArrayLike, shape: Sequence[int]) -> Array | None:
-    if weights is not None and np.shape(weights) != shape:
-        raise ValueError(f"a histogram needs weights of shape {shape}, got {np.shape(weights)}")
+def _flat_weights(weights: ArrayLike, x: ArrayLike) -> Array | None:
+    if weights is not None and differ(weights, x):
+        raise ValueError(
+            f"a histogram needs weights of shape {np.shape(x)}, got {np.shape(weights)}"
+        )
     return None if weights is None else flat(weights)
 
 
@@ -165,7 +174,7 @@ def histogram(
     """How many values, or how much weight, each bin holds; and the bins' edges."""
     edges, shares = (
         histogram_bin_edges(a, bins, range, weights),
-        _flat_weights(weights, np.shape(a)),
+        _flat_weights(weights, a),
     )
     totals = _totals(_bins(_numbers(a), edges, bins), shares, len(edges))[:-1]
     totals = typed(totals, INDEX if shares is None else shares.dtype)
@@ -195,7 +204,7 @@ def histogramdd(
     for x, own, given in zip(axes, edges, bins, strict=True):
         wide = inexact(x, own)
         cells = cells * len(own) + _bins(typed(x, wide), typed(own, wide), given)
-    totals = _totals(cells, _flat_weights(weights, axes[0].shape), math.prod(shape))
+    totals = _totals(cells, _flat_weights(weights, axes[0]), math.prod(shape))
     totals = typed(totals.reshape(shape)[(slice(-1),) * len(shape)], FLOAT64)
     if density:
         totals = totals / statistics.sum(totals)

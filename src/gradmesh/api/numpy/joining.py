@@ -27,6 +27,7 @@ from gradmesh.api.numpy.shapes import atleast_1d, atleast_2d, atleast_3d
 from gradmesh.api.operands import as_axes, as_axis, common_dtype
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import creation, indexing, manipulation, searching, statistics
+from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.elementwise import where
 from gradmesh.api.standard.index_keys import positions
 from gradmesh.ir import BOOL, INDEX
@@ -108,6 +109,7 @@ def _measured(blocks: Any) -> tuple[int, int]:
     return depths[0] + 1, max(ranks)
 
 
+@fused
 def block(arrays: Any) -> Array:
     """Assemble an array from nested lists of blocks. The innermost join along the last axis."""
     depth, rank = _measured(arrays)

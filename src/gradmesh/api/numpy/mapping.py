@@ -35,7 +35,8 @@ def apply_along_axis(
     x = arrayed(arr)
     axis = as_axis(axis, x.ndim)
     if current_builder() is None:
-        host = on_host("apply_along_axis", x).copy()
+        host = on_host("apply_along_axis", x).view()
+        host.flags.writeable = False
         return arrayed(np.apply_along_axis(func1d, axis, host, *args, **kwargs))
     mapped = _over_leading(lambda row: arrayed(func1d(row, *args, **kwargs)), x.ndim - 1)
     found = mapped(manipulation.moveaxis(x, axis, -1))

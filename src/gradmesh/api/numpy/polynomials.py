@@ -64,7 +64,8 @@ def polysub(a1: ArrayLike, a2: ArrayLike) -> Array:
 
 def _from_first(x: Array, is_used: Array, what: str) -> Array:
     """The coefficients from the first that is used, but at least one."""
-    return x[min([*np.flatnonzero(on_host(what, is_used)), len(x) - 1]) :]
+    used = on_host(what, is_used)
+    return x[used.argmax() if used.any() else -1 :]
 
 
 @direct

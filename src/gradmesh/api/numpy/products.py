@@ -11,7 +11,7 @@ from gradmesh.api.dtypes import Unsupported, as_dtype
 from gradmesh.api.numpy.arguments import arrayed, flat, fresh, typed
 from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.outputs import require_cast, stored
-from gradmesh.api.operands import read_only, value_of
+from gradmesh.api.operands import read_only, shape_of, value_of
 from gradmesh.api.standard import einsum as summation, elementwise, linalg, manipulation, products
 
 __all__ = [
@@ -87,7 +87,7 @@ def inner(a: ArrayLike, b: ArrayLike, /) -> Array:
 def vdot(a: ArrayLike, b: ArrayLike, /) -> Array:
     """`sum(conj(a) * b)` over all elements."""
     x, y = arrayed(a), arrayed(b)
-    x, y = (x, y) if x.shape == y.shape else (flat(x), flat(y))
+    x, y = (x, y) if shape_of(x) == shape_of(y) else (flat(x), flat(y))
     return tensordot(elementwise.conj(x), y, x.ndim)
 
 

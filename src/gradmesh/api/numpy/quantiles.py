@@ -7,11 +7,11 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import reductions
-from gradmesh.api.numpy.arguments import arrayed, inexact, insisted, one_of, typed
+from gradmesh.api.numpy.arguments import arrayed, inexact, insisted, is_empty, one_of, typed
 from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.numpy.sorting import partition
-from gradmesh.api.operands import as_axes, common_dtype, holds_arrays, is_weak
+from gradmesh.api.operands import as_axes, common_dtype, holds_arrays, is_weak, shape_of
 from gradmesh.api.standard import creation, indexing, manipulation, searching
 from gradmesh.api.standard.elementwise import where
 from gradmesh.api.standard.statistics import Axis
@@ -49,6 +49,8 @@ def _rows(x: Array, axis: Axis) -> Array:
     """The array with the axes to reduce joined as its last."""
     axes = as_axes(axis, x.ndim)
     moved = manipulation.moveaxis(x, axes, range(-len(axes), 0))
+    if len(axes) == 1:
+        return moved
     return moved.reshape(*moved.shape[: x.ndim - len(axes)], math.prod(x.shape[a] for a in axes))
 
 
@@ -60,17 +62,20 @@ def _count(rows: Array, skips_nan: bool) -> Any:
 
 def _neighbours(rows: Array, ranks: Any, skips_nan: bool) -> tuple[Array, Array]:
     """The elements just below and above each rank. Ranks that no array decides stay in NumPy."""
-    last = rows.shape[-1] - 1
+    last: Any = np.maximum(rows.shape[-1] - 1, 0)
     below, above = (rounded(ranks).astype(INDEX) for rounded in (np.floor, np.ceil))
     if isinstance(ranks, Array):
         ordered = searching.sort(rows)
+        if isinstance(last, Array):
+            # So that there is something to read if the length turns out to be zero.
+            ordered = manipulation.pad(ordered, [(0, 0)] * (rows.ndim - 1) + [(0, 1)])
         below, above = (own[(None,) * (rows.ndim - own.ndim)] for own in (below, above))
         found = [indexing.take_along_axis(ordered, own) for own in (below, above)]
     else:
         ordered = partition(rows, np.unique([*below, *above, last]))
         found = [indexing.take(ordered, own, -1) for own in (below, above)]
     if is_inexact(rows.dtype) and not skips_nan:
-        top = ordered[..., last:]
+        top = ordered[..., last, None]
         found = [where(top == top, own, top) for own in found]
     return found[0], found[1]
 
@@ -81,14 +86,15 @@ def _reduced_shape(x: Array, axis: Axis, keepdims: bool) -> tuple[int, ...]:
 
 
 def _median(x: Array, axis: Axis, keepdims: bool, skips_nan: bool) -> Array:
-    if not x.size:
+    if is_empty(x):
         return reductions.mean(x, axis, keepdims=keepdims)
     rows = _rows(x, axis)
-    middle = np.maximum(np.atleast_1d(_count(rows, skips_nan)) - 1, 0) / 2
+    count = np.atleast_1d(_count(rows, skips_nan))
+    middle = np.maximum(count - 1, 0) / 2
     below, above = _neighbours(rows, middle, skips_nan)
     mean = reductions.mean(manipulation.concat([below, above], -1), -1, keepdims=True)
     median = where(middle % 1 == 0, typed(below, mean.dtype), mean)
-    return median.reshape(_reduced_shape(x, axis, keepdims))
+    return where(count == 0, math.nan, median).reshape(_reduced_shape(x, axis, keepdims))
 
 
 def _unweighted(rows: Array, q: Any, method: str, dtype: Any, skips_nan: bool) -> Array:
@@ -144,10 +150,11 @@ def _quantile(
     shares = shares.reshape(-1) / whole
     x = insisted((shares >= 0) & (shares <= 1), x, f"q must be in the range [0, {whole}]")
     rows = _rows(x, axis)
-    if not rows.shape[-1]:
+    if shape_of(rows)[-1] == 0:
         if not skips_nan:
             raise IndexError("a quantile needs at least one element")
         return creation.full(shape, math.nan, inexact(x))
+    rows = insisted(rows.shape[-1] > 0, rows, "a quantile needs at least one element")
     if weights is None:
         found = _unweighted(rows, shares, method, dtype, skips_nan)
     else:

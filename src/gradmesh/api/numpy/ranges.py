@@ -1,6 +1,7 @@
 """Evenly spaced values, and window functions."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from gradmesh.api.numpy.arguments import inexact, lined_up, typed
 from gradmesh.api.numpy.direct import direct
 from gradmesh.api.operands import as_lengths
 from gradmesh.api.standard import creation, elementary, elementwise, manipulation
+from gradmesh.api.standard.compile_when_large import made_together
 from gradmesh.api.standard.creation import Device
 from gradmesh.ir import FLOAT64
 
@@ -115,24 +117,39 @@ def geomspace(
     return typed(values, wide if dtype is None else dtype)
 
 
+def _window(count: int, height: Callable[[Array], Array]) -> Array:
+    """A function of the position from -1 to 1."""
+    if count <= 1:
+        return creation.ones(max(0, int(count)))
+    return made_together(count, lambda: height(arange(1 - count, count, 2) / (count - 1)))
+
+
+def _cosines(count: int, *weights: float) -> Array:
+    def height(x: Array) -> Any:
+        terms = (w * elementary.cos(n * math.pi * x) for n, w in enumerate(weights[1:], 1))
+        return sum(terms, weights[0])
+
+    return _window(count, height)
+
+
 def bartlett(M: int) -> Array:
     """The triangular window of `M` points."""
-    return creation.asarray(np.bartlett(M))
+    return _window(M, lambda x: 1 - abs(x))
 
 
 def blackman(M: int) -> Array:
     """Blackman's window of `M` points."""
-    return creation.asarray(np.blackman(M))
+    return _cosines(M, 0.42, 0.5, 0.08)
 
 
 def hamming(M: int) -> Array:
     """Hamming's window of `M` points."""
-    return creation.asarray(np.hamming(M))
+    return _cosines(M, 0.54, 0.46)
 
 
 def hanning(M: int) -> Array:
     """Hann's window of `M` points."""
-    return creation.asarray(np.hanning(M))
+    return _cosines(M, 0.5, 0.5)
 
 
 def kaiser(M: int, beta: float) -> Array:

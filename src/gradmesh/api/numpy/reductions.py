@@ -9,7 +9,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
-from gradmesh.api.numpy.arguments import arrayed, flat_unless
+from gradmesh.api.numpy.arguments import arrayed, differ, flat_unless, typed
 from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.operands import as_array, as_axes, cast, common_dtype
@@ -17,6 +17,8 @@ from gradmesh.api.standard import elementary, elementwise, manipulation, searchi
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.statistics import Axis
 from gradmesh.ir import FLOAT64, is_inexact
+from gradmesh.primitives.arrays import reduction
+from gradmesh.primitives.arrays.movement import reshape
 from gradmesh.primitives.arrays.reduction import identity, kept_shape
 from gradmesh.primitives.precision import real_dtype, working
 
@@ -78,10 +80,11 @@ def _extreme(
             raise ValueError(f"the {op} with where= needs initial=")
         return reduce(a, axis, keepdims=keepdims)
     x, ignored = as_array(a), identity(op, common_dtype(a))
-    if not x.size:
-        shape = kept_shape(x.shape, as_axes(axis, x.ndim))
-        x, where = as_array(np.full(shape, ignored, x.dtype)), True
-    best = reduce(masked(x, where, ignored), axis, keepdims=keepdims)
+    value, axes = cast(masked(x, where, ignored), working(x.dtype)), as_axes(axis, x.ndim)
+    found = reduction.reduce(op, value, axes)
+    best = typed(
+        Array(reshape(found, kept_shape(value.shape, axes)) if keepdims else found), x.dtype
+    )
     return _from(initial, elementwise.maximum if op == "maximum" else elementwise.minimum, best)
 
 
@@ -112,6 +115,15 @@ def min(
 amax, amin = max, min
 
 
+@fused
+def _both_extremes(
+    a: ArrayLike, axis: Axis, keepdims: bool, starts: Any, where: ArrayLike
+) -> Array:
+    """As one array, so that a large one is read once."""
+    pairs = zip(("minimum", "maximum"), starts, strict=True)
+    return manipulation.stack([_extreme(op, a, axis, keepdims, own, where) for op, own in pairs])
+
+
 def minmax(
     a: ArrayLike,
     axis: Axis = None,
@@ -122,13 +134,14 @@ def minmax(
 ) -> tuple[Array, Array]:
     """The smallest element and the largest."""
     outs, starts = out or (None, None), initial if isinstance(initial, tuple) else (initial,) * 2
-    least = min(a, axis, outs[0], keepdims, starts[0], where)
-    return least, max(a, axis, outs[1], keepdims, starts[1], where)
+    least, most = _both_extremes(a, axis, keepdims, starts, where)
+    return stored(least, outs[0], "unsafe"), stored(most, outs[1], "unsafe")
 
 
 def ptp(a: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Array:
     """The largest element less the smallest."""
-    return stored(max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims), out)
+    least, most = minmax(a, axis, keepdims=keepdims)
+    return stored(most - least, out)
 
 
 def any(
@@ -179,7 +192,7 @@ def argmin(
 def aligned(weights: ArrayLike, x: Array, axis: Axis) -> Array:
     """Weights for all of `x`, or for the given axes, so that they broadcast against it."""
     own = arrayed(weights)
-    if own.shape == x.shape:
+    if not differ(own, x):
         return own
     if axis is None:
         raise TypeError(f"weights of shape {own.shape} for shape {x.shape} need axis=")
@@ -256,7 +269,8 @@ def degrees_lost(ddof: float, correction: float | None) -> float:
 def _lost_or_nan(a: ArrayLike, axis: Axis, ddof: float, correction: float | None) -> float:
     """With no freedom left, the array API's spelling gives NaN where NumPy's gives infinity."""
     lost = degrees_lost(ddof, correction)
-    return math.nan if correction is not None and np.size(a, axis) <= lost else lost
+    count = math.inf if correction is None else np.size(a, axis)
+    return math.nan if not isinstance(count, Array) and count <= lost else lost
 
 
 def var(

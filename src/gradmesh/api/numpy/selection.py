@@ -14,6 +14,7 @@ from gradmesh.api.numpy.arguments import (
     flat_unless,
     fresh,
     insisted,
+    is_empty,
     lined_up,
     one_of,
     typed,
@@ -23,7 +24,7 @@ from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.orders import is_row_major
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.numpy.shapes import resize
-from gradmesh.api.operands import as_axis, as_shape, common_dtype
+from gradmesh.api.operands import as_axis, as_shape, common_dtype, shape_of
 from gradmesh.api.standard import (
     creation,
     elementwise,
@@ -65,7 +66,7 @@ def argwhere(a: ArrayLike) -> Array:
 
 def _integers(what: str, indices: ArrayLike) -> Array:
     x = arrayed(indices)
-    if x.dtype.kind not in "biu" and x.size:
+    if x.dtype.kind not in "biu" and not is_empty(x):
         raise TypeError(f"{what} needs integers, got {x.dtype}")
     return typed(x, INDEX)
 
@@ -104,7 +105,7 @@ def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None, out: A
     axis = as_axis(axis or 0, x.ndim)
     if mask.ndim != 1:
         raise ValueError(f"compress needs a vector as its condition, got shape {mask.shape}")
-    if len(mask) != x.shape[axis]:
+    if shape_of(mask)[0] != shape_of(x)[axis]:
         return take(x, flatnonzero(mask), axis, out)
     return stored(x[along(axis, mask)], out)
 
@@ -223,8 +224,13 @@ def place(arr: ArrayLike, mask: ArrayLike, vals: ArrayLike) -> None:
     if not new.size:
         target[...] = insisted(~chosen, target, "place needs at least one value")
         return
-    turns = (statistics.cumulative_sum(flat(chosen)) - 1).reshape(target.shape)
-    target[...] = where(chosen, take(new, turns, mode="wrap"), target)
+    target[...] = _placed(target, chosen, new)
+
+
+@fused
+def _placed(old: Array, chosen: Array, new: Array) -> Array:
+    turns = (statistics.cumulative_sum(flat(chosen)) - 1).reshape(old.shape)
+    return where(chosen, take(new, turns, mode="wrap"), old)
 
 
 def copyto(

@@ -1,4 +1,4 @@
-"""Distinct values, and operations on sets. Each is a sort, and then one selection by a mask."""
+"""Distinct values, and operations on sets. They sort, and then select by a mask."""
 
 import math
 from typing import Any, NamedTuple
@@ -40,7 +40,11 @@ def _starts(ordered: Array, equal_nan: bool = True) -> Array:
     if equal_nan:
         differs &= (earlier == earlier) | (later == later)
     differs = statistics.any(differs, range(1, differs.ndim))
-    return manipulation.concat([creation.ones(min(1, len(ordered)), BOOL), differs])
+    return manipulation.concat([creation.ones(ordered[:1].shape[0], BOOL), differs])
+
+
+def _ends(starts: Array) -> Array:
+    return manipulation.concat([starts[1:], starts[:1]])
 
 
 def _row_order(rows: Array) -> Array:
@@ -82,7 +86,7 @@ def unique(
         inverse[order] = statistics.cumulative_sum(starts, dtype=INDEX) - 1
         found.append(fresh(inverse.reshape(x.shape)) if axis is None else inverse)
     if return_counts:
-        found.append(flatnonzero(manipulation.roll(starts, -1)) + 1 - flatnonzero(starts))
+        found.append(flatnonzero(_ends(starts)) + 1 - flatnonzero(starts))
     return tuple(found) if len(found) > 1 else found[0]
 
 
@@ -141,34 +145,25 @@ def intersect1d(
 ) -> Any:
     """The distinct values that are in both arrays, in order; if asked, where each first occurs."""
     x, y = _alike(ar1, ar2)
-    ordered = sort(x)
-    is_kept = _starts(ordered) & isin(ordered, y)
     if not return_indices:
-        return ordered[is_kept]
-    order = argsort(y)
-    # The extra position is for values beyond all of `y`, which are not kept.
-    in_y = manipulation.pad(order, (0, 1))[searching.searchsorted(y[order], ordered)]
-    return ordered[is_kept], argsort(x)[is_kept], in_y[is_kept]
-
-
-def _apart(x: Array, y: ArrayLike) -> tuple[Array, Array]:
-    """`x` in order, and which of its elements are the first of a value that `y` lacks."""
-    ordered = sort(x)
-    return ordered, _starts(ordered) & isin(ordered, y, invert=True)
+        values = unique(x)
+        return values[isin(values, y)]
+    (values, in_x), (others, in_y) = unique(x, True), unique(y, True)
+    is_common = isin(values, others)
+    return values[is_common], in_x[is_common], in_y[isin(others, values)]
 
 
 @direct
 def setdiff1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False) -> Array:
     """The distinct values of the first array that the second lacks."""
     x, y = flat(ar1), arrayed(ar2)
-    values, is_kept = (x, isin(x, y, invert=True)) if assume_unique else _apart(x, y)
-    return values[is_kept]
+    values: Array = x if assume_unique else unique(x)
+    return values[isin(values, y, invert=True)]
 
 
 @direct
 def setxor1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False) -> Array:
     """The distinct values that are in just one of the arrays, in order."""
-    x, y = _alike(ar1, ar2)
-    values, is_kept = map(manipulation.concat, zip(_apart(x, y), _apart(y, x), strict=True))
-    order = argsort(values)
-    return values[order][is_kept[order]]
+    both = sort(manipulation.concat([unique(x) for x in _alike(ar1, ar2)]))
+    starts = _starts(both, equal_nan=False)
+    return both[starts & _ends(starts)]

@@ -1,16 +1,18 @@
 """Sorting and searching. Every sort is stable."""
 
+import operator
 from typing import Any, Literal
 
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported
-from gradmesh.api.numpy.arguments import arrayed, flat_unless, typed
+from gradmesh.api.numpy.arguments import arrayed, differ, flat_unless, typed
 from gradmesh.api.numpy.direct import direct
 from gradmesh.api.operands import as_axis, cast, value_of
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import indexing, searching
+from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.top_k import top_k
 from gradmesh.ir import is_inexact
 from gradmesh.primitives.arrays.elementwise import convert
@@ -72,7 +74,7 @@ def _ranks(kth: ArrayLike, length: int) -> tuple[int, ...]:
 
 def _partitioned(x: Array, kth: ArrayLike, axis: int | None, positions: bool) -> Array:
     axis = as_axis(axis or 0, x.ndim)
-    ranks = _ranks(kth, x.shape[axis])
+    ranks = _ranks(kth, operator.index(x.shape[axis]))
     if x.shape[axis] < _LONG or not 0 < len(ranks) <= _FEW_RANKS:
         return (searching.argsort if positions else searching.sort)(x, axis)
     rows = move_axis(cast(x, working(x.dtype)), axis, x.ndim - 1)
@@ -114,7 +116,7 @@ def sort_complex(a: ArrayLike) -> Array:
 @direct
 def lexsort(keys: ArrayLike, axis: int = -1) -> Array:
     """The positions that sort by the last key, ties by the one before, and so on."""
-    if not len(keys) or len(set(map(np.shape, keys))) > 1:
+    if not len(keys) or any(differ(key, keys[0]) for key in keys):
         raise ValueError("lexsort needs at least one key, and all of one shape")
     first, *others = keys
     order = argsort(first, axis)
@@ -124,6 +126,7 @@ def lexsort(keys: ArrayLike, axis: int = -1) -> Array:
     return order
 
 
+@fused
 def searchsorted(
     a: ArrayLike, v: ArrayLike, side: Literal["left", "right"] = "left", sorter: ArrayLike = None
 ) -> Array:

@@ -27,3 +27,10 @@ def fused[**P](function: Callable[P, Array]) -> Callable[P, Array]:
         )
 
     return wrapper
+
+
+def made_together(size: int, make: Callable[[], Array]) -> Array:
+    """The same for a result of so many elements, whatever the size of its operands."""
+    if size < FUSED_SIZE or current_builder() is not None:
+        return make()
+    return Array(execute_together(lambda: value_of(make()), "making an array", True))
