@@ -2,6 +2,8 @@
 
 import sys as _sys
 
+lazy from numpy import ma as ma, polynomial as polynomial, typing as typing
+
 from gradmesh.api import (
     methods as _methods,  # noqa: F401
     random as random,

@@ -63,7 +63,9 @@ def call(
     reason = "gradmesh does not have it"
     if own is not None:
         try:
-            return own(*args, **options)
+            result = own(*args, **options)
+            # NumPy's result for Python numbers has a dtype of its own.
+            return Array(result._read()) if type(result) is Array and result.weak else result
         except Unsupported as error:
             reason = str(error)
     return _in_numpy(theirs, args, options, reason)

@@ -27,6 +27,7 @@ from gradmesh.api.numpy import (
 from gradmesh.api.numpy.attributes import Flags, Flat
 from gradmesh.api.numpy.outputs import require_cast
 from gradmesh.api.numpy.ufuncs import array_ufunc
+from gradmesh.api.scope import keep_derivative
 from gradmesh.api.standard import (
     creation,
     dlpack,
@@ -205,7 +206,19 @@ class Methods:
     __eq__, __ne__ = _binary(elementwise.equal), _binary(elementwise.not_equal)  # type: ignore[assignment]
     __lt__, __le__ = _binary(elementwise.less), _binary(elementwise.less_equal)
     __gt__, __ge__ = _binary(elementwise.greater), _binary(elementwise.greater_equal)
-    __hash__ = None  # type: ignore[assignment]
+
+    def __hash__(self: Any) -> int:
+        """An element or a reduction can be a key, as NumPy's scalars can."""
+        if not self._is_scalar():
+            raise TypeError("unhashable type: 'Array'")
+        keep_derivative(self._read(), "a hash")
+        return hash(self._number("a hash"))
+
+    def __trunc__(self: Any) -> int:
+        return int(self)
+
+    def is_integer(self: Any) -> Array:
+        return elementwise.equal(self % 1, 0)
 
     def __divmod__(self: Any, other: ArrayLike) -> tuple[Array, Array]:
         return self // other, self % other

@@ -1,24 +1,15 @@
-"""Checking derivatives against finite differences."""
+"""Checking derivatives against finite differences, and NumPy's assertions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-# For `import gradmesh as np`.
-lazy from numpy.testing import (
-    assert_allclose,
-    assert_almost_equal,
-    assert_array_almost_equal,
-    assert_array_equal,
-    assert_array_less,
-    assert_equal,
-)  # fmt: skip
-
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.autodiff.gradients import jvp, vjp
 from gradmesh.api.operands import as_array
+from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard.creation import asarray
 from gradmesh.api.standard.statistics import sum
 from gradmesh.ir import is_inexact
@@ -27,6 +18,21 @@ __all__ = [
     "assert_allclose", "assert_almost_equal", "assert_array_almost_equal", "assert_array_equal",
     "assert_array_less", "assert_equal", "check_gradients",
 ]  # fmt: skip
+
+
+def _numpys(name: str) -> Callable[..., None]:
+    def check(*args: Any, **options: Any) -> None:
+        hosts = tree.map(lambda x: on_host(name, x)[()] if isinstance(x, Array) else x, args)
+        getattr(np.testing, name)(*hosts, **options)
+
+    check.__name__, check.__doc__ = name, "NumPy's, on the whole arrays."
+    return check
+
+
+assert_allclose, assert_equal = _numpys("assert_allclose"), _numpys("assert_equal")
+assert_almost_equal = _numpys("assert_almost_equal")
+assert_array_almost_equal = _numpys("assert_array_almost_equal")
+assert_array_equal, assert_array_less = _numpys("assert_array_equal"), _numpys("assert_array_less")
 
 
 def _random_like(nested: Any, rng: np.random.Generator) -> Any:

@@ -1,5 +1,7 @@
 """NumPy's own functions, called on gradmesh's arrays."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -25,3 +27,53 @@ def test_a_missing_function_runs_in_numpy_or_is_named():
     assert np.array2string(gm.asarray(HOST)) == np.array2string(HOST)
     with pytest.raises(gm.TraceError, match=r"numpy\.array2string"):
         gm.compile(np.array2string)(gm.asarray(HOST))
+
+
+def test_options_that_gradmesh_lacks_run_in_numpy_or_are_named():
+    x = gm.asarray(HOST)
+    assert np.where(x > 0, "yes", "no").tolist() == np.where(HOST > 0, "yes", "no").tolist()
+    np.negative.at(x, ([0, 0, 1], [0, 0, 2]))
+    assert x.tolist() == [[3, -1, 2], [-4, 0.5, -6]]
+    with pytest.raises(gm.TraceError, match=r"divide\.reduce"):
+        gm.compile(np.divide.reduce)(x)
+
+
+def test_numpy_gives_a_python_number_a_dtype():
+    def scaled(x, number):
+        return x * np.sqrt(number)
+
+    narrow = HOST.astype(np.float32)
+    assert gm.compile(scaled)(narrow, 2.0).dtype == scaled(narrow, 2.0).dtype == np.float64
+
+
+def test_numpys_generators_leave_an_array_alone():
+    x = gm.arange(9)
+    assert sorted(np.random.default_rng(0).permutation(x)) == x.tolist() == list(range(9))
+
+
+def test_elements_are_keys():
+    labels = gm.asarray([2, 0, 2])
+    assert dict(zip(*np.unique(labels, return_counts=True), strict=True)) == {0: 1, 2: 2}
+    with pytest.raises(TypeError, match="unhashable"):
+        hash(labels)
+    with pytest.raises(gm.TraceError, match="derivative"):
+        gm.grad(lambda x: {x: x}[x])(1.0)
+
+
+def test_dtype_names_serve_as_dtypes_and_as_types():
+    x = gm.ones(2, gm.float32)
+    assert {gm.float32: "found"}[x.dtype] and gm.float32.itemsize == 4
+    assert issubclass(x.dtype.type, gm.float32) and isinstance(x[0], gm.float32)
+    assert pickle.loads(pickle.dumps(gm.bfloat16)) is gm.bfloat16
+    assert gm.compile(gm.int8)(x).dtype == np.int8
+    gm.testing.assert_equal({"x": x}, {"x": np.ones(2)})
+
+
+def test_einops():
+    einops = pytest.importorskip("einops.array_api")
+
+    def pooled(x):
+        return einops.reduce(einops.rearrange(x, "a b -> b a"), "b (c 2) -> c b", "max")
+
+    assert gm.compile(pooled)(HOST).tolist() == [[3, 0.5, 6]]
+    assert gm.grad(lambda x: pooled(x).sum())(HOST).tolist() == [[1, 0, 0], [0, 1, 1]]

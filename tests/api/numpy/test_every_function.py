@@ -73,8 +73,7 @@ def test_signatures_are_numpys():
                 list(ours).index(given.name) != place or ours[given.name].kind != given.kind
             ):
                 wrong.append(f"{name} has {given.name} in another place")
-    # The array API names the bounds in those places min and max, and NumPy takes those too.
-    assert wrong == [f"clip has {name} in another place" for name in ("a_min", "a_max")]
+    assert not wrong
 
 
 @pytest.mark.parametrize("name", sorted(CALLS))

@@ -13,7 +13,7 @@ from gradmesh.api.operands import as_axes, holds_arrays, value_of
 from gradmesh.api.scope import untraced
 from gradmesh.api.standard import datatypes
 from gradmesh.errors import TraceError
-from gradmesh.ir import Shape
+from gradmesh.ir import Constant, Shape
 
 __all__ = [
     "can_cast", "common_type", "iscomplexobj", "isfortran", "isrealobj", "isscalar",
@@ -77,10 +77,15 @@ def isfortran(a: ArrayLike) -> bool:
     return resolved(arrayed(a), "A") == "F"
 
 
+def _are_plain(*arrays: ArrayLike) -> bool:
+    return all(not isinstance(x, Array) or isinstance(x._read(), Constant) for x in arrays)
+
+
 def may_share_memory(a: ArrayLike, b: ArrayLike, /, max_work: int = 0) -> bool:
     """Whether the two are views of one array, so that a write to one may change the other."""
     if not isinstance(a, Array) or not isinstance(b, Array):
-        return not isinstance(a, Array) and not isinstance(b, Array) and np.may_share_memory(a, b)
+        # NumPy asks this of its own read-only export, to learn whether it must copy that.
+        return _are_plain(a, b) and np.may_share_memory(np.asarray(a), np.asarray(b))
     return a._cell is b._cell and a.size > 0 and b.size > 0
 
 
@@ -102,6 +107,6 @@ def _shown(x: Array) -> Any:
 
 def shares_memory(a: ArrayLike, b: ArrayLike, /, max_work: int = -1) -> bool:
     """Whether the two show some element in common."""
-    if not isinstance(a, Array) and not isinstance(b, Array):
-        return np.shares_memory(a, b)
+    if not isinstance(a, Array) or not isinstance(b, Array):
+        return _are_plain(a, b) and np.shares_memory(np.asarray(a), np.asarray(b))
     return may_share_memory(a, b) and bool(np.isin(_shown(a), _shown(b)).any())

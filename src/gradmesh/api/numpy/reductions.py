@@ -269,7 +269,7 @@ def degrees_lost(ddof: float, correction: float | None) -> float:
 def _lost_or_nan(a: ArrayLike, axis: Axis, ddof: float, correction: float | None) -> float:
     """With no freedom left, the array API's spelling gives NaN where NumPy's gives infinity."""
     lost = degrees_lost(ddof, correction)
-    count = math.inf if correction is None else np.size(a, axis)
+    count = math.inf if correction is None else count_of(arrayed(a), axis)
     return math.nan if not isinstance(count, Array) and count <= lost else lost
 
 

@@ -36,6 +36,9 @@ class ScalarType(type):
             return x._is_scalar() and x.dtype == cls.dtype and not x.weak
         return isinstance(x, cls.dtype.type)
 
+    def __subclasscheck__(cls, other: type) -> Any:
+        return other is cls or issubclass(other, cls.dtype.type)
+
     def __eq__(cls, other: object) -> Any:
         return other is not None and cls.dtype == other
 

@@ -26,6 +26,7 @@ class Ufunc(Protocol):
 
     nin: int
     nout: int
+    identity: Any
     accumulate: Callable[..., Array]
     at: Callable[..., None]
     outer: Callable[..., Array]
@@ -116,6 +117,7 @@ def universal(function: Function, nin: int, nout: int = 1) -> Ufunc:
     ufunc: Any = unary if nin == 1 else binary
     ufunc.__name__ = ufunc.__qualname__ = function.__name__
     ufunc.__doc__, ufunc.__module__, ufunc.nin, ufunc.nout = function.__doc__, "gradmesh", nin, nout
+    ufunc.identity = getattr(getattr(np, function.__name__, None), "identity", None)
     folds = Folds(ufunc)
     for method in _METHODS:
         setattr(ufunc, method, _or_numpys(getattr(folds, method), function.__name__))

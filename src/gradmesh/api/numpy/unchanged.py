@@ -10,10 +10,13 @@ from numpy import (
     array_str,
     base_repr,
     binary_repr,
+    broadcast,
     complexfloating,
     dtype,
+    dtypes,
     e,
     einsum_path,
+    emath,
     errstate,
     euler_gamma,
     exceptions,
@@ -21,6 +24,7 @@ from numpy import (
     format_float_positional,
     format_float_scientific,
     fromfile,
+    frompyfunc,
     fromstring,
     generic,
     genfromtxt,
@@ -37,9 +41,12 @@ from numpy import (
     nan,
     ndenumerate,
     ndindex,
+    nditer,
     newaxis,
     number,
+    object_,
     pi,
+    poly1d,
     printoptions,
     promote_types,
     s_,
@@ -49,6 +56,8 @@ from numpy import (
     set_printoptions,
     seterr,
     signedinteger,
+    str_,
+    typecodes,
     unsignedinteger,
 )  # fmt: skip
 
@@ -56,12 +65,13 @@ from gradmesh.api.numpy.shapes import sliding_window_view
 
 __all__ = [
     "False_", "True_", "array2string", "array_repr", "array_str", "base_repr", "binary_repr",
-    "complexfloating", "dtype", "e", "einsum_path", "errstate", "euler_gamma", "exceptions",
-    "floating", "format_float_positional", "format_float_scientific", "fromfile", "fromstring",
-    "generic", "genfromtxt", "get_printoptions", "geterr", "index_exp", "inexact", "inf", "integer",
-    "issubdtype", "iterable", "lib", "loadtxt", "min_scalar_type", "nan", "ndenumerate", "ndindex",
-    "newaxis", "number", "pi", "printoptions", "promote_types", "s_", "savetxt", "savez",
-    "savez_compressed", "set_printoptions", "seterr", "signedinteger", "unsignedinteger",
+    "broadcast", "complexfloating", "dtype", "dtypes", "e", "einsum_path", "emath", "errstate",
+    "euler_gamma", "exceptions", "floating", "format_float_positional", "format_float_scientific",
+    "fromfile", "frompyfunc", "fromstring", "generic", "genfromtxt", "get_printoptions", "geterr",
+    "index_exp", "inexact", "inf", "integer", "issubdtype", "iterable", "lib", "loadtxt",
+    "min_scalar_type", "nan", "ndenumerate", "ndindex", "nditer", "newaxis", "number", "object_",
+    "pi", "poly1d", "printoptions", "promote_types", "s_", "savetxt", "savez", "savez_compressed",
+    "set_printoptions", "seterr", "signedinteger", "str_", "typecodes", "unsignedinteger",
 ]  # fmt: skip
 
 lib = SimpleNamespace(stride_tricks=SimpleNamespace(sliding_window_view=sliding_window_view))

@@ -20,7 +20,7 @@ def fused[**P](function: Callable[P, Array]) -> Callable[P, Array]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Array:
-        if not any(map(_is_large, args)) or current_builder() is not None:
+        if current_builder() is not None or not any(map(_is_large, args)):
             return function(*args, **kwargs)
         return Array(
             execute_together(lambda: value_of(function(*args, **kwargs)), function.__name__, True)
@@ -31,6 +31,6 @@ def fused[**P](function: Callable[P, Array]) -> Callable[P, Array]:
 
 def made_together(size: int, make: Callable[[], Array]) -> Array:
     """The same for a result of so many elements, whatever the size of its operands."""
-    if size < FUSED_SIZE or current_builder() is not None:
+    if current_builder() is not None or size < FUSED_SIZE:
         return make()
     return Array(execute_together(lambda: value_of(make()), "making an array", True))

@@ -92,9 +92,17 @@ def multiply(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return _promoting(scalar.multiply, x1, x2)
 
 
+def _counting(op: Elementwise, x1: ArrayLike, x2: ArrayLike) -> Array:
+    """For an operation that NumPy has no boolean form of, and does on the narrowest integers."""
+    if (result := without_promotion(op, x1, x2)) is not None:
+        return result
+    dtype = common_dtype(x1, x2)
+    return apply(op, np.dtype(np.int8) if dtype == BOOL else dtype, x1, x2)
+
+
 def floor_divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 // x2`. An integer divided by zero gives 0."""
-    quotient = _promoting(scalar.floor_divide, x1, x2)
+    quotient = _counting(scalar.floor_divide, x1, x2)
     if kind(quotient.dtype) != "f":
         return quotient
     # The standard prefers an infinite quotient of an infinity to NumPy's NaN.
@@ -104,7 +112,7 @@ def floor_divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def remainder(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 % x2`, with the sign of `x2`."""
-    return _promoting(scalar.remainder, x1, x2)
+    return _counting(scalar.remainder, x1, x2)
 
 
 def maximum(x1: ArrayLike, x2: ArrayLike, /) -> Array:
@@ -154,12 +162,12 @@ def bitwise_xor(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def bitwise_left_shift(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 << x2`."""
-    return _promoting(scalar.left_shift, x1, x2)
+    return _counting(scalar.left_shift, x1, x2)
 
 
 def bitwise_right_shift(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 >> x2`."""
-    return _promoting(scalar.right_shift, x1, x2)
+    return _counting(scalar.right_shift, x1, x2)
 
 
 def greater(x1: ArrayLike, x2: ArrayLike, /) -> Array:
@@ -234,7 +242,7 @@ def round(x: ArrayLike, /) -> Array:
 
 def square(x: ArrayLike, /) -> Array:
     """`x * x`."""
-    return multiply(x, x)
+    return _counting(scalar.multiply, x, x)
 
 
 def isnan(x: ArrayLike, /) -> Array:
@@ -259,7 +267,7 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         if x2 > 2:
             power = scalar.multiply(power, base if x2 == 3 else power)
         return Array(convert(power, dtype), is_weak(x1))
-    result = apply(scalar.power, dtype, x1, x2)
+    result = _counting(scalar.power, x1, x2)
     is_root = type(x2) is float and 0.5 <= x2 < 1 and isinstance(x1, Array)
     return flat_where_zero(x1, result) if is_root and is_sum_of_squares(value_of(x1)) else result
 
