@@ -161,8 +161,10 @@ def as_integer(x: Any) -> Integer:
 
 def _as_extent(x: Any) -> Integer:
     length = as_integer(x)
-    if isinstance(length, int) or length.high == math.inf:
-        return operator.index(length if isinstance(length, int) else x)
+    if isinstance(length, int):
+        return length
+    if length.high == math.inf:
+        return operator.index(Array(symbolic.value(length)))
     bounded.expect_lengths()
     if length.low < 0:
         found = symbolic.value(length)

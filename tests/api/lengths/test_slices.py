@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import assert_same, split
+from helpers import assert_same, passes_in_job, split
 
 import gradmesh as gm
 
@@ -115,3 +115,52 @@ CASES = {
 def test_functions_ignore_the_padding(name):
     place = [gm.asarray, lambda x: split(x, 3)][list(CASES).index(name) % 2]
     agrees(CASES[name], itertools.product([0, 1, 2, 5, 7], [0, 1, 2, 5, 6]), place)
+
+
+def test_a_window_has_a_fixed_length_where_one_is_needed():
+    def function(a, i):
+        window = a[i : i + 3, :3]
+        assert window.shape == (3, 3)
+        return gm.linalg.det(window) * len(window)
+
+    compiled = gm.compile(function)
+    assert_same(compiled(A, np.int64(2)), np.linalg.det(A[2:5, :3]) * 3)
+    with pytest.raises(IndexError, match="ran off the end"):
+        compiled(A, np.int64(5))
+
+
+def test_what_needs_a_fixed_length_raises():
+    for function in (gm.fft.rfft, len, lambda x: gm.linalg.qr(x[:, None] * x)):
+        with pytest.raises(gm.TraceError):
+            gm.compile(lambda a, function=function: function(a[a > 0]))(A)
+
+
+def test_equal_lengths_need_no_check():
+    def function(a, k):
+        i, j = k
+        x = a[i:j, 0]
+        return x @ a[i:j, 1] + (x[1:] * x[:-1]).sum() + (a[a > 0] * (2 * a)[a > 0]).sum()
+
+    program = gm.compile(function).explain(A, np.array([1, 4]))._lowered.program
+    assert not any(equation.op.bodies for equation in program.equations)
+
+
+def test_the_padding_is_not_checked_for_nan():
+    compiled = gm.compile(gm.value_and_grad(lambda a: gm.log(a[a > 0]).sum()))
+    with gm.check_finite():
+        assert_same(compiled(A), (np.log(A[A > 0]).sum(), np.where(A > 0, 1 / A, 0)))
+
+
+def test_a_norm_of_zeros_has_a_gradient():
+    gradient = gm.compile(gm.grad(lambda a, k: gm.sqrt((a[: k[0]] ** 2).sum())))
+    assert_same(gradient(np.zeros(4), np.array([2])), np.zeros(4))
+
+
+def across_processes():
+    for name in ("dot", "concat", "mask", "write to slice", "unequal dot"):
+        cases = [(2, 5), (7, 0)] if name != "unequal dot" else [(2, 5)]
+        agrees(CASES[name], cases, lambda x: split(x, 2))
+
+
+def test_across_processes():
+    passes_in_job(across_processes)

@@ -34,12 +34,14 @@ from gradmesh.api.lengths.reshapes import reshaped
 from gradmesh.api.lengths.runs import Run, read_runs, write_runs
 from gradmesh.api.lengths.symbolic import Integer, Symbolic, capacity, value
 from gradmesh.errors import TraceError
-from gradmesh.ir import DType, Primitive, Shape, Value, Values, bind, current_builder
+from gradmesh.ir import DType, Primitive, Shape, Value, Values, bind, current_builder, is_inexact
+from gradmesh.ir.source_lines import watching
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.cumulative import Cumulative
 from gradmesh.primitives.arrays.elementwise import (
     OUT_OF_BOUNDS,
     CheckIndex,
+    Elementwise,
     Pointwise,
     StopGradient,
 )
@@ -119,6 +121,11 @@ def _pointwise(op: Pointwise, *operands: Value) -> Value:
     given, common = aligned(stretched, labels)
     axes = [common.get(position, Axis(1)) for position in range(len(shape))]
     data = [_repeated(x, own, axes) for x, own in zip(given, labels, strict=True)]
+    if watching.get() and isinstance(op, Elementwise):
+        # `check_finite` would find NaN in the padding.
+        harmless = 0.25 * op.domain[0] + 0.75 * op.domain[1]
+        whole = [bounded(broadcast_to(x, tuple(axis.room for axis in axes)), axes) for x in data]
+        data = [masked(x, harmless) if is_inexact(x.dtype) else data_of(x) for x in whole]
     if op.checks_values or (op is scalar.power and data[-1].dtype.kind == "i"):
         data[-1] = masked(given[-1], 0)
     return bounded(op(*data), axes)

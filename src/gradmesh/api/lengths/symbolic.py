@@ -273,7 +273,7 @@ def value(x: Integer | Value) -> Value:
         else:
             total = (scalar.add if scale > 0 else scalar.subtract)(total, term)
     assert total is not None
-    remembered().setdefault(total, Symbolic(x.terms, total))
+    remembered()[total] = Symbolic(x.terms, total)
     return total
 
 

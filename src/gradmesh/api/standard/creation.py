@@ -9,7 +9,18 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype, floating
-from gradmesh.api.operands import as_lengths, cast, common_dtype, holds_arrays, value_of, viewable
+from gradmesh.api.lengths import symbolic
+from gradmesh.api.lengths.integers import has_symbols
+from gradmesh.api.lengths.symbolic import Symbolic
+from gradmesh.api.operands import (
+    as_integer,
+    as_lengths,
+    cast,
+    common_dtype,
+    holds_arrays,
+    value_of,
+    viewable,
+)
 from gradmesh.api.sharding.defaults import default_layout, made_by_default, placed_by_default
 from gradmesh.api.sharding.relayout import relayout
 from gradmesh.api.standard.compile_when_large import fused
@@ -40,7 +51,7 @@ def made_on(device: Device, make: Callable[[], Value], computed: int = 0) -> Arr
     if device is not None:
         with default_layout(None if device == NO_MESH else _layout(device)):
             return made_on(None, make, computed)
-    if computed >= FUSED_SIZE and current_builder() is None:
+    if current_builder() is None and computed >= FUSED_SIZE:
         return Array(execute_together(lambda: placed_by_default(make()), "making an array", True))
     return Array(made_by_default(make))._boxed()
 
@@ -153,8 +164,21 @@ def empty_like(x: ArrayLike, /, dtype: Any = None, *, device: Device = None) -> 
 def _plain(number: Any) -> Any:
     if not isinstance(number, Array | np.ndarray | np.generic):
         return number
-    plain: Any = operator.index if number.dtype.kind in "iu" else float
+    plain: Any = as_integer if number.dtype.kind in "iu" else float
     return plain(number)
+
+
+def _traced_range(first: Any, last: Any, gap: Any, dtype: Any, device: Device) -> Array:
+    """`arange` between traced integers, if the trace shows how far apart they can be."""
+    gap = operator.index(gap)
+    count = symbolic.maximum(((last - first) * (gap // abs(gap)) + abs(gap) - 1) // abs(gap), 0)
+    (count,) = as_lengths("arange", count)
+
+    def make() -> Value:
+        values = scalar.add(scalar.multiply(Iota(count)(), gap), symbolic.value(first))
+        return values if dtype is None else convert(values, as_dtype(dtype))
+
+    return made_on(device, make)
 
 
 def arange(
@@ -170,6 +194,11 @@ def arange(
     first, last, gap = map(_plain, (0, start, step) if stop is None else (start, stop, step))
     if gap == 0:
         raise ValueError("arange needs a step that is not zero")
+    if all(isinstance(number, int | Symbolic) for number in (first, last, gap)):
+        if has_symbols((first, last, gap)):
+            return _traced_range(first, last, gap, dtype, device)
+    elif has_symbols((first, last, gap)):
+        first, last, gap = (operator.index(x) if has_symbols(x) else x for x in (first, last, gap))
     is_whole = all(isinstance(number, int) for number in (first, last, gap))
     count = max(0, -((first - last) // gap) if is_whole else math.ceil((last - first) / gap))
     if is_whole:
@@ -209,8 +238,8 @@ def linspace(
         raise ValueError(f"linspace needs scalar ends, got shapes {first.shape} and {last.shape}")
 
     def make() -> Value:
-        steps, intervals = Iota(count)(), max(1, count - endpoint)
-        gap = scalar.divide(scalar.subtract(last, first), intervals)
+        steps, intervals = Iota(count)(), symbolic.value(symbolic.maximum(count - endpoint, 1))
+        gap = scalar.divide(scalar.subtract(last, first), convert(intervals, wide))
         values = scalar.add(scalar.multiply(convert(steps, wide), gap), first)
         values = scalar.where(scalar.equal(steps, intervals), last, values)
         values = scalar.where(scalar.equal(steps, 0), first, values)

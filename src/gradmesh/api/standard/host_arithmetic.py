@@ -14,6 +14,7 @@ from gradmesh.api.standard.host_keys import mesh_in_memory, on_host, renew
 from gradmesh.api.views.view import View, can_write_in_place
 from gradmesh.backends.eager.by_device import THREADED_BYTES
 from gradmesh.ir import FLOAT32, FLOAT64, Constant, current_builder
+from gradmesh.ir.source_lines import watching
 from gradmesh.layout import NO_MESH, UNPLACED, Mesh
 
 type Operator = Callable[[Any, Any], Array]
@@ -39,7 +40,7 @@ def binary(ufunc: np.ufunc, general: Operator, reflected: bool = False) -> Opera
     def method(self: Array, other: Any) -> Array:
         type = self._value.type
         if current_builder() is None and (type.dtype is FLOAT64 or type.dtype is FLOAT32):
-            x = None if self.weak else on_host(self)
+            x = None if self.weak or watching.get() else on_host(self)
             if (
                 x is not None
                 and x.nbytes < THREADED_BYTES
@@ -62,7 +63,8 @@ def in_place(ufunc: np.ufunc, out_of_place: Operator, general: Operator) -> Oper
             return out_of_place(self, other) if self._is_scalar() else general(self, other)
         cell = self._cell
         if (
-            can_write_in_place(cell)
+            not watching.get()
+            and can_write_in_place(cell)
             and (x := on_host(self, mesh := mesh_in_memory(cell))) is not None
         ):
             is_worth = x.nbytes < THREADED_BYTES or type(self._value) is View

@@ -3,11 +3,13 @@
 The chain rule would multiply the infinite slope of the root by the zero slope of the squares.
 """
 
+from gradmesh.api.lengths.bounded import data_of
 from gradmesh.ir import Literal, Value, Var
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import Convert
 from gradmesh.primitives.arrays.layout_constraints import Constraint
 from gradmesh.primitives.arrays.movement import Broadcast
+from gradmesh.primitives.arrays.ranges import MaskDerivative
 from gradmesh.primitives.arrays.reduction import Reduce
 from gradmesh.primitives.base import Rearrangement
 from gradmesh.primitives.linalg.dot import Dot
@@ -15,6 +17,7 @@ from gradmesh.primitives.linalg.dot import Dot
 
 def is_sum_of_squares(x: Value) -> bool:
     """Whether the trace shows that `x` is zero only where its derivative is."""
+    x = data_of(x)
     pending, seen = [x], {x}
     while pending:
         terms = _terms(pending.pop())
@@ -37,8 +40,10 @@ def _terms(x: Value) -> list[Value] | None:
         operands.reverse()
     if op in (scalar.multiply, scalar.divide) and isinstance(scale := operands[1], Literal):
         return operands[:1] if scale.whole().real > 0 else None
+    if op is scalar.where:
+        return operands[1:]
     is_sum = isinstance(op, Reduce) and op.op == "add"
-    if is_sum or isinstance(op, Rearrangement | Broadcast | Convert | Constraint):
+    if is_sum or isinstance(op, Rearrangement | Broadcast | Convert | Constraint | MaskDerivative):
         return operands[:1]
     return operands if op is scalar.add else None
 

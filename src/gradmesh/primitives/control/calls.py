@@ -9,6 +9,7 @@ from typing import Any
 
 from gradmesh.errors import TraceError
 from gradmesh.ir import (
+    BOOL,
     INDEX,
     ArrayType,
     DType,
@@ -21,6 +22,7 @@ from gradmesh.ir import (
     trace,
 )
 from gradmesh.ir.primitive import Batched, Factors, Lane, Primitive, Tangents
+from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.reduction import reduce
 from gradmesh.primitives.control.loop_switch import Body, Switch, switch
@@ -147,4 +149,7 @@ def require(condition: Value, x: Value, message: str) -> Value:
     holds = reduce("minimum", condition, range(condition.ndim))
     if is_eager():
         return Insist(message)(holds, x)
+    if not all(type(length) is int for length in x.shape):
+        # A branch cannot return a length that is found at run time.
+        return scalar.where(require(holds, literal(True, BOOL), message), x, 0)
     return switch(convert(holds, INDEX), [lambda: [Insist(message)(holds, x)], lambda: [x]])[0]

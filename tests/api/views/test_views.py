@@ -1,0 +1,141 @@
+"""What is a view in NumPy is one here."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from helpers import assert_same, modes, passes_in_job, split
+
+import gradmesh as gm
+from gradmesh.ir import INDEX, ArrayType, trace
+
+VALUES = np.arange(1.0, 21).reshape(5, 4)
+PLACES = [gm.asarray, lambda x: split(x, 3)]
+
+
+def set_boundary(row):
+    row[0] = row[-1] = 0
+
+
+def ordinary_code(u):
+    inner = u[1:-1]
+    inner += 1
+    for row in u:
+        row /= row.sum()
+    set_boundary(u[1])
+    flat = u.reshape(-1)
+    flat[::7] = -1
+    u[2][3] = 5
+    u.T[0] += 2
+    return inner
+
+
+def check_ordinary_code(place):
+    for run in modes(ordinary_code):
+        host, u = VALUES.copy(), place(VALUES)
+        results = run(u), ordinary_code(host)
+        assert_same(u, host)
+        for result in results:
+            result[0] = 9
+        assert_same(u, host)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_writes_pass_through_views(place):
+    check_ordinary_code(place)
+
+
+def across_processes():
+    check_ordinary_code(lambda x: split(x, 2))
+
+
+def test_views_across_processes():
+    passes_in_job(across_processes)
+
+
+def test_scalars_are_immutable():
+    def function(a):
+        element, total, box = a[1, 2], a.sum(), a[0, 0, ...]
+        saved = element, total
+        element += 1
+        total *= 2
+        box += 100
+        a[1, 2] = -1
+        return saved, element, total
+
+    for run in modes(function):
+        host, a = VALUES.copy(), gm.asarray(VALUES)
+        assert_same([run(a), a], [function(host), host])
+
+
+def test_the_parts_of_an_infinite_number_stay_apart():
+    def function(z):
+        z.imag[0] = np.inf
+        z.real[1:] = z.imag[:-1]
+
+    for run in modes(function):
+        z = gm.asarray([1 + 2j, 3 + 4j])
+        run(z)
+        assert z.tolist() == [complex(1, np.inf), complex(np.inf, 4)]
+
+
+def test_a_view_argument_compiles_once_for_all_positions():
+    @gm.compile
+    def smooth(row, other):
+        row += 0.5 * other
+
+    host, a = VALUES.copy(), gm.asarray(VALUES)
+    for i in range(1, 5):
+        smooth(a[i], a[i - 1])
+        host[i] += 0.5 * host[i - 1]
+    assert_same(a, host)
+    assert smooth._cache.misses == 1
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_eager_write_does_not_copy_the_array(place):
+    a = place(np.zeros((1000, 1000)))
+    kept = [a[5], a.T, a.reshape(-1), a[3, 3], a[7].copy(), np.asarray(a[8])]
+    tracemalloc.start()
+    a[1] = a[0] + 1
+    a[2] = a[1]
+    a[3, 4] += 1
+    a[4, 1:] += a[2, 1:]
+    kept[0] *= 2
+    kept[1][6] = 3
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < a.nbytes / 10
+    assert float(a.sum()) == 3000 + 3000 - 3
+
+
+def test_an_update_of_one_element_traces_to_few_operations():
+    def update(a, i, j):
+        a, i, j = map(gm.Array, (a, i, j))
+        a[i, j] += 1.0
+        a[i, 1:] += 1.0
+        return [a._read()]
+
+    position = ArrayType((), INDEX)
+    program, _ = trace(update, [ArrayType((9, 9), VALUES.dtype), position, position])
+    names = [equation.op.name for equation in program.equations]
+    assert names.count("DynamicUpdate") == names.count("CheckIndex") == 2
+    assert len(names) <= 17
+
+
+def test_an_export_is_in_row_major_order():
+    w = gm.asarray(VALUES)
+    saved = safetensors.numpy.save({"w": np.asarray(w.T)})
+    assert_same(safetensors.numpy.load(saved)["w"], VALUES.T)
+    assert_same(pickle.loads(pickle.dumps(w[::-2])), VALUES[::-2])
+
+
+def test_the_shortcut_for_arithmetic_is_checked_for_nan():
+    x = gm.asarray(np.zeros(3))
+    assert gm.all(gm.isnan(x / x))
+    with gm.check_finite(), pytest.raises(FloatingPointError):
+        x / x
+    with gm.check_finite(), pytest.raises(FloatingPointError):
+        x[1:] /= 0.0
