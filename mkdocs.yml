@@ -3,9 +3,11 @@ strict: true
 nav:
   - Tour: index.md
   - Arrays: arrays.md
+  - Views: views.md
   - Layouts: layouts.md
   - Gradients: gradients.md
   - Compiling: compiling.md
+  - Run-time lengths: lengths.md
   - Collectives: collectives.md
   - Input and checkpoints: input.md
   - Clusters: clusters.md

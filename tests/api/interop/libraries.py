@@ -15,6 +15,7 @@ from sklearn import metrics, model_selection, preprocessing
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier, RidgeCV
+from sklearn.mixture import GaussianMixture
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 
@@ -49,6 +50,10 @@ BY_ROW = {
     "GridSearchCV": searched,
 }
 CALLS = BY_ROW | {
+    "oaconvolve": lambda x, y, labels: signal.oaconvolve(y, y[:3]),
+    "GaussianMixture": lambda x, y, labels: (
+        GaussianMixture(reg_covar=0.5, init_params="random", random_state=0).fit(x).covariances_
+    ),
     "logsumexp": lambda x, y, labels: special.logsumexp(x, axis=0),
     "gammaln": lambda x, y, labels: special.gammaln(x),
     "describe": lambda x, y, labels: stats.describe(x)[1:],
