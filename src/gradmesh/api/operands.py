@@ -173,7 +173,7 @@ def _as_extent(x: Any) -> Integer:
     return symbolic.maximum(length, 0)
 
 
-def as_extents(shape: int | Sequence[int]) -> Shape:
+def as_extents(shape: Integer | Sequence[int]) -> Shape:
     """A shape whose lengths may be traced, if they are known not to pass some bound."""
     if type(shape) is tuple and _PYTHON_INTEGERS.issuperset(map(type, shape)):
         return shape
@@ -184,7 +184,7 @@ def as_extents(shape: int | Sequence[int]) -> Shape:
     return bounded.as_shape(n if type(n) is int else _as_extent(n) for n in lengths)
 
 
-def as_lengths(what: str, shape: int | Sequence[int]) -> Shape:
+def as_lengths(what: str, shape: Integer | Sequence[int]) -> Shape:
     lengths = as_extents(shape)
     if any(symbolic.high(length) < 0 for length in lengths):
         raise ValueError(f"{what} needs lengths that are not negative, got {lengths}")

@@ -197,6 +197,8 @@ def _atom(
     is_exact: bool,
 ) -> Symbolic:
     known = remembered()
+    # An atom outlives the branch or loop body that first made it, and so must not name its values.
+    operands = tuple(Symbolic(x.terms) if isinstance(x, Symbolic) else x for x in operands)
     if (key := (function, operands, ends)) not in known:
         known[key] = Atom(next(_serials), function, operands, *ends, usual, is_exact)
     return Symbolic({(known[key],): 1})
