@@ -3,6 +3,7 @@ strict: true
 nav:
   - Tour: index.md
   - Arrays: arrays.md
+  - NumPy's own functions: numpy.md
   - Views: views.md
   - Layouts: layouts.md
   - Gradients: gradients.md

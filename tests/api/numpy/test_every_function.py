@@ -73,7 +73,8 @@ def test_signatures_are_numpys():
                 list(ours).index(given.name) != place or ours[given.name].kind != given.kind
             ):
                 wrong.append(f"{name} has {given.name} in another place")
-    assert not wrong
+    # The array API names the bounds in those places min and max, and NumPy takes those too.
+    assert wrong == [f"clip has {name} in another place" for name in ("a_min", "a_max")]
 
 
 @pytest.mark.parametrize("name", sorted(CALLS))

@@ -34,12 +34,12 @@ _SMALL_ANGLE = 0.03
 
 def clip(
     a: ArrayLike,
-    a_min: ArrayLike = None,
-    a_max: ArrayLike = None,
-    out: Any = None,
-    *,
     min: ArrayLike = None,
     max: ArrayLike = None,
+    out: Any = None,
+    *,
+    a_min: ArrayLike = None,
+    a_max: ArrayLike = None,
     **kwargs: Any,
 ) -> Array:
     """Limit each element to an interval. A bound of `None` is open."""
