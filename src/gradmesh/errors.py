@@ -1,5 +1,6 @@
 """The exceptions that gradmesh raises beyond Python's own."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable
@@ -71,7 +72,7 @@ def brief_traceback(error: BaseException) -> TracebackType | None:
     if not is_misuse or os.environ.get("GRADMESH_TRACEBACK") == "full":
         return trace
     while trace is not None:
-        if not trace.tb_frame.f_code.co_filename.startswith(PACKAGE):
+        if not trace.tb_frame.f_code.co_filename.startswith((PACKAGE, contextlib.__file__)):
             entries.append(trace)
         trace = trace.tb_next
     for entry in reversed(entries):

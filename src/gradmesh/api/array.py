@@ -14,7 +14,7 @@ from gradmesh.api.lengths.bounded import data_of
 from gradmesh.api.lengths.integers import settled
 from gradmesh.api.lengths.symbolic import Integer, Symbolic
 from gradmesh.api.ownership import ONE_HOLDER
-from gradmesh.api.scope import Cell, current_scope, is_eager, keep_derivative, known
+from gradmesh.api.scope import Cell, current_scope, demanded, is_eager, keep_derivative, known
 from gradmesh.api.views.steps import Step
 from gradmesh.api.views.view import View, is_in_memory
 from gradmesh.errors import TraceError
@@ -111,7 +111,7 @@ class Array(Cell, Methods):
             return constant
         if is_eager() and isinstance(value, Var):
             raise escaped_error(value)
-        if (constant := settled(value)) is not None:
+        if (constant := demanded(value) or settled(value)) is not None:
             return constant
         raise TraceError(
             f"{use} needs the value of a traced {value.type} array, which exists only when the "

@@ -1,7 +1,7 @@
 """Who may write to an array while a function is being traced."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, cast
 
@@ -39,34 +39,67 @@ class Cell:
         if type(value) is View:
             return value.read()
         scope = current_scope()
-        return value if scope is None or scope is self._scope else scope.read(self)
+        return value if scope is None else scope.value_of(self)
 
     def _write(self, value: Value) -> None:
         scope = current_scope()
         if type(self._value) is View:
             self._value.write(value)
-        elif scope is None or scope is self._scope:
+        elif scope is None:
             self._value = value
         else:
-            scope.write(self, value)
+            scope.assign(self, value)
+            if scope.observer is not None:
+                scope.observer.wrote(self)
+
+
+class Observer:
+    """What the scopes of one trace report to. The layers above add what Python's meaning needs."""
+
+    has_stale = False
+
+    def check(self, x: Any) -> None:
+        """Raise if an array or object can no longer be used."""
+
+    def wrote(self, cell: Cell) -> None:
+        pass
+
+    def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def demanded(self, value: Value) -> Constant | None:
+        return None
 
 
 class Scope:
     """A traced function. It owns the arrays made inside it, and may only read the others."""
+
+    # These and the fields that follow `observer` serve `control.sharing`.
+    holds_marks = False
+    spreads_writes = True
 
     def __init__(self, what: str) -> None:
         self.what = what
         self.parent = current_scope()
         # The ids of its arrays with no axes, for which it mattered whether they are scalars.
         self.asked_if_scalar: set[int] = set()
+        self.observer: Observer | None = None if self.parent is None else self.parent.observer
+        self.links: dict[int, list[Any]] = {}
+        self.stale: dict[int, tuple[Any, Any]] = {}
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+    def entered(self) -> AbstractContextManager[None]:
+        return entering(self)
+
+    def value_of(self, cell: Cell) -> Value:
+        if self.observer is not None and self.observer.has_stale:
+            self.observer.check(cell)
+        return cell._value if cell._scope is self else self.read(cell)
+
+    def assign(self, cell: Cell, value: Value) -> None:
+        if cell._scope is self:
+            cell._value = value
+        else:
+            self.write(cell, value)
 
     def read(self, array: Cell) -> Value:
         """The value of an array made outside."""
@@ -89,12 +122,15 @@ class CompileScope(Scope):
         self._builder = builder
         self.captured: list[Cell] = []
         self.latest: dict[int, Value] = {}
+        # The cell for which each of those inputs stands.
+        self.cells: dict[Value, Cell] = {}
 
     def read(self, array: Cell) -> Value:
         if id(array) not in self.latest:
             value = concrete(array._value)
             self.captured.append(array)
             self.latest[id(array)] = self._builder.input(value.type, like=value.layout)
+            self.cells[self.latest[id(array)]] = array
         return self.latest[id(array)]
 
     def write(self, array: Cell, value: Value) -> None:
@@ -103,14 +139,34 @@ class CompileScope(Scope):
 
 
 @contextmanager
-def untraced() -> Iterator[None]:
-    """Leave every trace: operations run at once, on the arrays' own values."""
-    token = _current.set(None)
+def entering(scope: Scope | None) -> Iterator[None]:
+    token = _current.set(scope)
     try:
-        with building(None):
-            yield
+        yield
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Leave every trace: operations run at once, on the arrays' own values."""
+    with entering(None), building(None):
+        yield
+
+
+def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function. Under `compile`, its plain branches and loops are traced too."""
+    scope = current_scope()
+    if scope is None or scope.observer is None:
+        return function(*args, **kwargs)
+    return scope.observer.invoke(function, args, kwargs)
+
+
+def demanded(value: Value) -> Constant | None:
+    """The data behind a value that Python needs, if `compile` can work it out while it traces."""
+    scope = current_scope()
+    observer = None if scope is None else scope.observer
+    return known(value) or (None if observer is None else observer.demanded(value))
 
 
 def keep_derivative(value: Value, use: str) -> None:

@@ -74,6 +74,10 @@ def flatten_ordered(tree: Any) -> tuple[list[Any], Structure, Hashable]:
     return found, structure, tuple([tuple(x) for x in nodes if isinstance(x, dict) and x])
 
 
+def is_container(x: Any) -> bool:
+    return dataclasses.is_dataclass(x) or not optree.tree_is_leaf(x, namespace=_NAMESPACE)
+
+
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     """The tree of this structure with these leaves."""
     return structure.unflatten(leaves)

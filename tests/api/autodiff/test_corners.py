@@ -31,9 +31,11 @@ def through_buffer(x):
     ],
 )
 def test_a_conversion_does_not_drop_a_derivative(function):
-    for derivative in (*modes(gm.grad(function)), lambda x: gm.jvp(function, [x], [1.0])):
+    for derivative in (gm.grad(function), lambda x: gm.jvp(function, [x], [1.0])):
         with pytest.raises(gm.TraceError):
             derivative(1.0)
+    slope = (float(function(1.0 + 1e-6)) - float(function(1.0 - 1e-6))) / 2e-6
+    assert float(gm.compile(gm.grad(function))(1.0)) == pytest.approx(slope)
 
 
 def test_what_may_drop_a_derivative():

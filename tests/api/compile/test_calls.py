@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import os
+import queue
 import traceback
 import warnings
 
@@ -126,13 +128,12 @@ escaped = []
 @pytest.mark.parametrize(
     ("function", "way_out"),
     [
-        (lambda x, n: x if n > 0 else -x, "gm.cond"),
-        (lambda x, n: gm.zeros((n, 2)), "static="),
-        (lambda x, n: gm.reshape(x, (n, -1)), "static="),
-        (lambda x, n: x[:n], "static=.*dynamic_slice"),
-        (lambda x, n: [x for _ in range(n)], "static="),
-        (lambda x, n: np.asarray(x), "gm.callback"),
-        (lambda x, n: x[x > 0], "gm.where"),
+        (lambda x, n: x if x[0] > 0 else x[1:], "one shape and dtype"),
+        (lambda x, n: gm.zeros((int(x[0]), 2)), "static="),
+        (lambda x, n: gm.reshape(x, (int(x[0]), -1)), "static=|fixed length"),
+        (lambda x, n: [x for _ in range(int(x[0]))], "static="),
+        (lambda x, n: x.tobytes(), "gm.callback"),
+        (lambda x, n: os.getpid() if x[0] > 0 else 0, "gm.callback"),
         (
             lambda x, n: (
                 gm.cond(n > 0, lambda: escaped.append(-x), lambda: None),
@@ -151,8 +152,9 @@ def test_misuse_ends_at_the_users_line_and_names_the_way_out(function, way_out):
 
 
 def test_an_escaped_array_says_where_it_was_made():
-    gm.compile(lambda x: escaped.append(x * 2))(gm.ones(3))
-    x = escaped[-1]
+    hidden = queue.SimpleQueue()
+    gm.compile(lambda x: hidden.put(x * 2))(gm.ones(3))
+    x = hidden.get()
     for use in (
         gm.sin,
         np.asarray,

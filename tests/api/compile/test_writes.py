@@ -103,12 +103,12 @@ def test_numpy_arguments_and_nested_functions(size):
         double(host)
 
 
-def test_captured_arrays_are_read_at_every_call_and_other_values_once():
+def test_captured_arrays_are_read_at_every_call():
     array, host = gm.zeros(2), np.zeros(2)
     total = gm.compile(lambda: array + host)
     total()
     array[0] = host[1] = 1.0
-    assert_same(total(), np.array([1.0, 0]))
+    assert_same(total(), np.array([1.0, 1]))
 
 
 @sizes
@@ -136,12 +136,10 @@ def test_writes_that_cannot_be_honoured_raise():
         return gm.while_loop(lambda y: y < 1, lambda y: write(x.copy()), 0.0)
 
     x = gm.zeros(3)
-    for function, arguments in [
-        (looped, [x]),
-        (gm.grad(write), [x]),
-    ]:
-        with pytest.raises(gm.TraceError, match=r"copy\(\)"):
-            gm.compile(function)(*arguments)
+    with pytest.raises(gm.TraceError, match=r"copy\(\)"):
+        gm.compile(gm.grad(write))(x)
     assert_same([x, state], [np.zeros(3)] * 2)
     assert gm.compile(write)(x, x) == 1 and gm.compile(write)(state) == 2
     assert_same([x, state], [np.array([0.0, 1, 0]), np.array([1.0, 1, 0])])
+    state[...] = 0
+    assert gm.compile(looped)(x) == 1 and state.tolist() == [1, 0, 0]

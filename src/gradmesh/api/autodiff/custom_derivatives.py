@@ -11,7 +11,7 @@ from gradmesh.api.array import Array
 from gradmesh.api.autodiff.gradients import directions
 from gradmesh.api.control.state import Arguments, State
 from gradmesh.api.operands import cast
-from gradmesh.api.scope import Scope, is_eager
+from gradmesh.api.scope import Scope, invoke, is_eager
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Value, Values, bind, building, current_builder
 from gradmesh.primitives.arrays.movement import filled
@@ -39,7 +39,7 @@ def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
         def run(*values: Value) -> Values:
             with Scope("a function under checkpoint").entered():
                 own_args, own_kwargs = given.holding(values)
-                results.append(State.of(fn(*own_args, **own_kwargs)))
+                results.append(State.of(invoke(fn, *own_args, **own_kwargs)))
             return results[0].values
 
         outputs: Values
@@ -77,7 +77,7 @@ class _Invocation:
 
     def primal(self, *values: Value) -> Values:
         with self.scope.entered():
-            self.result = State.of(self.owner.function(*self.arguments(values)))
+            self.result = State.of(invoke(self.owner.function, *self.arguments(values)))
         return self.result.values
 
     def like_result(self, found: Any, name: str) -> Values:
@@ -152,7 +152,7 @@ class custom_jvp(_CustomFunction):
             count = len(values) // 2
             with call.scope.entered():
                 primals, tangents = map(call.given.holding, (values[:count], values[count:]))
-                found = self._rule(0, "defjvp")(*call.fixed.values(), primals, tangents)
+                found = invoke(self._rule(0, "defjvp"), *call.fixed.values(), primals, tangents)
                 result, tangent = call.pair(found, "(result, tangent)")
                 return [*call.like_result(result, "result"), *call.like_result(tangent, "tangent")]
 
@@ -178,14 +178,14 @@ class custom_vjp(_CustomFunction):
     def _derivatives(self, call: _Invocation) -> tuple[Body, Pull | None]:
         def pull(*values: Value) -> tuple[Values, Body]:
             with call.scope.entered():
-                found = self._rule(0, "defvjp")(*call.arguments(values))
+                found = invoke(self._rule(0, "defvjp"), *call.arguments(values))
                 result, residuals = call.pair(found, "(result, residuals)")
                 results, saved = call.like_result(result, "result"), Arguments(residuals)
 
             def backward(*cotangents: Value) -> Values:
                 with call.scope.entered():
                     cotangent = call.result.holding(cotangents).tree()
-                    found = self._rules[1](*call.fixed.values(), saved.copied(), cotangent)
+                    found = invoke(self._rules[1], *call.fixed.values(), saved.copied(), cotangent)
                     return self._cotangents(found, call.given.holding(values))
 
             return results, backward

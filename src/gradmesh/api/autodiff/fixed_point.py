@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradmesh.api.control.loops import LoopBody
+from gradmesh.api.scope import invoke
 from gradmesh.api.standard.datatypes import finfo
 from gradmesh.ir import FLOAT64, INDEX, Program, Value, Values, evaluate, is_inexact, literal, trace
 from gradmesh.primitives.arrays import scalar
@@ -117,7 +118,7 @@ def fixed_point(
             default that is 2e-12 for float64 and 6e-6 for float32.
         maximum_iterations: If it has not settled by then, it raises `ValueError`.
     """
-    body = LoopBody("fixed_point", lambda x: (fn(x, *args), None), init, [])
+    body = LoopBody("fixed_point", lambda x: (invoke(fn, x, *args), None), init, [])
     values = body.init.values
     if not values or not all(is_inexact(x.dtype) for x in values):
         raise TypeError(f"fixed_point needs floating-point arrays, got {[x.type for x in values]}")

@@ -9,7 +9,7 @@ from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.control.state import State
 from gradmesh.api.operands import as_array, cast, value_of
-from gradmesh.api.scope import Scope, is_eager
+from gradmesh.api.scope import Scope, invoke, is_eager
 from gradmesh.api.sharding.sparse import pattern_leaves
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Equation, Program, Tangent, Tangents, Values, building, is_inexact
@@ -56,7 +56,7 @@ class Traced:
             _differentiating(builder),
         ):
             inputs = [builder.input(x.type, x if eager else None, x) for x in self.primals.values]
-            result = function(*self.primals.holding(inputs).tree())
+            result = invoke(function, *self.primals.holding(inputs).tree())
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"{what} with has_aux=True needs a function that returns a pair")
             output = result[0] if has_aux else result
@@ -168,7 +168,7 @@ def trace_arguments(
 
     def partial(*primals: Any) -> Any:
         replaced = {p % len(args): x for p, x in zip(chosen, primals, strict=True)}
-        return fn(*(replaced.get(p, x) for p, x in enumerate(args)), **kwargs)
+        return invoke(fn, *(replaced.get(p, x) for p, x in enumerate(args)), **kwargs)
 
     return Traced(what, partial, [args[position] for position in chosen], has_aux)
 

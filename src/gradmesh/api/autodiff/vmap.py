@@ -10,7 +10,7 @@ from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.control.state import State
 from gradmesh.api.operands import as_array, as_axis, is_weak, value_of
-from gradmesh.api.scope import Scope, is_eager
+from gradmesh.api.scope import Scope, invoke, is_eager
 from gradmesh.ir import Builder, Lane, Primitive, Value, Values, building
 from gradmesh.ir.builder import PartialBuilder
 from gradmesh.primitives.arrays.movement import move_axis
@@ -68,7 +68,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
             # As under compile, so that a mapped value can index them.
             own = [as_array(x) if isinstance(x, np.ndarray) else x for x in leaves]
             own_args, own_kwargs = tree.unflatten(structure, own)
-            result = State.of(fn(*own_args, **own_kwargs))
+            result = State.of(invoke(fn, *own_args, **own_kwargs))
         program, captured = builder.finish(result.values)
         inputs = [*(Lane(x, True) for x in values.values()), *(Lane(x, False) for x in captured)]
         outputs = batch(prune(program), inputs, sizes.pop())

@@ -12,7 +12,7 @@ from gradmesh.api.compile.compiled import Compiled
 from gradmesh.api.compile.signature import is_static
 from gradmesh.api.control.state import State
 from gradmesh.api.operands import value_of
-from gradmesh.api.scope import Scope
+from gradmesh.api.scope import Scope, invoke
 from gradmesh.api.sharding.defaults import default_layout
 from gradmesh.errors import LayoutError, PeerFailure
 from gradmesh.ir import ArrayType, Program, Value, Values, trace
@@ -144,8 +144,10 @@ class _Mapped:
 
         def call(comm: Communicator, values: Values) -> Any:
             arrays = dict(zip(places, given.holding(values).arrays(), strict=True))
-            return self._fn(
-                comm, *structure.unflatten([arrays.get(p, x) for p, x in enumerate(leaves)])
+            return invoke(
+                self._fn,
+                comm,
+                *structure.unflatten([arrays.get(p, x) for p, x in enumerate(leaves)]),
             )
 
         classes = _numbered(shards)

@@ -1,6 +1,7 @@
 """`compile`: tracing a function once for each signature, and calling its machine code."""
 
 import functools
+import re
 import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -11,17 +12,22 @@ import numpy as np
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.compile import aliases
+from gradmesh.api.compile.asynchronous import current_queue
 from gradmesh.api.compile.signature import (
     Static,
     difference,
+    is_followed,
     is_static,
+    leaf_names,
     static_positions,
     unwrapped,
 )
 from gradmesh.api.compile.specialization import Specialization
 from gradmesh.api.dtypes import NUMBER_DTYPES, host_array
 from gradmesh.api.operands import as_array
-from gradmesh.api.scope import concrete, is_eager
+from gradmesh.api.python import tracing
+from gradmesh.api.python.session import current_session
+from gradmesh.api.scope import concrete, invoke, is_eager
 from gradmesh.api.sharding.defaults import current_default
 from gradmesh.api.sharding.explain import Report
 from gradmesh.api.sharding.relayout import relayout
@@ -39,6 +45,17 @@ _NUMBER_TYPES = {
     cls: ArrayType((), dtype) for cls, dtype in NUMBER_DTYPES.items() if cls is not bool
 }
 _USUAL_LEAVES = frozenset([Array, np.ndarray, int, float])
+# Programs of one signature, for other values from outside, are checked one after another.
+_MOST_VARIANTS = 64
+_LEAF = re.compile(r"leaves\[(\d+)](?:\.value)?")
+
+
+def _are_tangled(captured: Sequence[Any], shared: Sequence[Any]) -> bool:
+    """Whether arrays from outside, which are inputs like any other, share what is written."""
+    ids = set(map(id, shared))
+    own = [x for x in captured if id(getattr(x, "_cell", x)) in ids]
+    are_cells = all(isinstance(x, Array) and x._cell is x for x in own)
+    return not are_cells or len(set(map(id, own))) < len(own)
 
 
 @functools.cache
@@ -49,6 +66,8 @@ def _flat_structure(count: int) -> tree.Structure:
 
 class Compiled:
     """A function that runs as machine code. See `compile`."""
+
+    is_traced_inline = True
 
     def __init__(self, function: Callable[..., Any], static: Sequence[str], outputs: Any) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -65,31 +84,50 @@ class Compiled:
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call the Python function, and give its results their layouts."""
-        result = self._function(*args, **kwargs)
+        result = invoke(self._function, *args, **kwargs)
         if self._outputs is None:
             return result
         leaves, structure = tree.flatten(result)
         pairs = zip(leaves, tree.spread(self._outputs, structure, "outputs="), strict=True)
         return structure.unflatten([x if own is None else relayout(x, own) for x, own in pairs])
 
+    def _run_outermost(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        session = current_session()
+        assert session is not None
+        return session.changes.traced(session, lambda: self._run(args, kwargs), (args, kwargs))
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            leaves, structure, orders = self._flatten(args, kwargs)
-            if current_builder() is None:
-                specialization, given, inputs = self._specialize(leaves, structure, orders)
-                return specialization(given, inputs)
-            if is_eager():
-                found, given, _ = self._specialize(leaves, structure, orders)
-                if found.differentiable:
-                    return found.under_derivative(given)
-            own = [
-                unwrapped(x) if isinstance(x, Array) or is_static(x) else as_array(x)
-                for x in leaves
-            ]
-            return self._run(*structure.unflatten(own))
+            builder = current_builder()
+            if builder is not None and not is_eager():
+                return tracing.inlined(lambda: self._inlined(args, kwargs))
+            found, leaves, inputs, objects = self._specialize(*self._flatten(args, kwargs))
+            if builder is None:
+                result = found(leaves, inputs)
+            elif found.differentiable:
+                result = found.under_derivative(leaves)
+            else:
+                return self._inlined(args, kwargs)
+            if found.changes is None:
+                return result
+            waits = builder is None and current_queue() is None
+            return found.changes.apply(result, objects, (args, kwargs), waits)
         except Exception as error:
             error.__traceback__ = brief_traceback(error)
             raise
+
+    def _inlined(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call the Python function within another trace, on the caller's containers if it can."""
+        session = current_session()
+        if session is not None and session.outside is not None:
+            return self._run(args, kwargs)
+        leaves, structure, _ = self._flatten(args, kwargs)
+        if all(isinstance(x, Array | int | float) or is_static(x) for x in leaves):
+            return self._run(args, kwargs)
+        own = [
+            unwrapped(x) if isinstance(x, Array) or is_static(x) else as_array(x) for x in leaves
+        ]
+        return self._run(*structure.unflatten(own))
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """The layouts, communication and memory of such a call, without running it."""
@@ -97,7 +135,7 @@ class Compiled:
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Run such a call with timers. Its results and writes are dropped."""
-        specialization, _, inputs = self._specialize(*self._flatten(args, kwargs))
+        specialization, _, inputs, _ = self._specialize(*self._flatten(args, kwargs))
         return Profile(specialization.lowered, specialization.inputs(inputs))
 
     def _flatten(
@@ -116,8 +154,10 @@ class Compiled:
         structure: tree.Structure,
         orders: Hashable,
         function: Callable[..., Any] | None = None,
-    ) -> tuple[Specialization, Sequence[Any], list[Constant]]:
-        """The program for a call, the leaves to call it with, and their values."""
+        pinned: Hashable = None,
+    ) -> tuple[Specialization, Sequence[Any], list[Constant], Sequence[Any]]:
+        """The program for a call, the leaves to call it with, their values, and the caller's
+        objects that it changes. With `pinned`, arrays from outside count by their identity."""
         inputs: list[Constant] = []
         signature: list[object] = [structure, orders, (current_default(), watching.get())]
         strides: list[Hashable] = []
@@ -132,37 +172,60 @@ class Compiled:
             elif number := _NUMBER_TYPES.get(type(leaf)):
                 value, weak = Constant(number, UNPLACED, np.array(leaf, number.dtype)), True
             elif is_static(leaf):
-                signature.append((type(leaf), leaf))
+                signature.append((type(leaf), None if is_followed(leaf) else leaf))
                 continue
             else:
                 value, weak = self._host_input(leaf), False
             inputs.append(value)
             signature.append((value.type, value.layout.key, weak))
-        if any(strides):
-            signature[1] = (orders, *filter(None, strides))
+        if pinned or any(strides):
+            signature[1] = (orders, pinned, *filter(None, strides))
         key = tuple(signature)
         found = self._cache.get(key)
         if found is not None and found.scalars and (others := found.other_scalars(leaves)):
             key = (structure, (key[1], others), *key[2:])
             found = self._cache.get(key)
-        if found is None or found.is_stale():
-            found = Specialization(self._name, function or self._run, leaves, structure, inputs)
-            self._cache.put(key, found)
-            if function is None:
-                self._note_trace(key)
-        if found.writes and (shared := found.overlapping(leaves)):
-            given, outline = aliases.with_cells(leaves, structure, shared, found.captured)
-            return self._specialize(
-                given, outline, orders, aliases.from_cells(function or self._run)
-            )
-        return found, leaves, inputs
+        latest = found
+        while found is not None and (outer := found.check(leaves)) is None:
+            found = found.previous
+        if found is None:
+            run = function or self._run_outermost
+            found = Specialization(self._name, run, leaves, structure, inputs, bool(pinned))
+            self._keep(key, found, latest)
+            if function is None and not pinned:
+                self._note_trace(key, latest.guard.change(leaves) if latest else None)
+            outer = found.check(leaves) or found.guard.unchecked(leaves)
+        assert outer is not None
+        captured, values, objects = outer
+        given = [*leaves, *captured] if captured else leaves
+        if found.writes and (shared := found.overlapping(given)):
+            if not pinned and _are_tangled(captured, shared):
+                ids = set(map(id, captured))
+                pinned = ("pinned", *(p for p, x in enumerate(leaves) if id(x) in ids))
+                return self._specialize(leaves, structure, orders, function, pinned)
+            given, outline = aliases.with_cells(leaves, structure, shared, captured)
+            run = aliases.from_cells(function or self._run_outermost)
+            return self._specialize(given, outline, orders, run, pinned)
+        return found, given, inputs + values if values else inputs, objects
 
-    def _note_trace(self, signature: Sequence[Any]) -> None:
+    def _keep(self, key: Hashable, new: Specialization, latest: Specialization | None) -> None:
+        self._cache.put(key, new)
+        new.previous = oldest = latest
+        for _ in range(_MOST_VARIANTS - 2):
+            oldest = oldest and oldest.previous
+        if oldest is not None:
+            oldest.previous = None
+
+    def _note_trace(self, signature: Sequence[Any], changed: str | None) -> None:
         if self._cache.misses == MANY_TRACES:
+            if changed is None:
+                reason = difference(self._function, self._last_traced, signature)
+            else:
+                names = leaf_names(self._function, signature[0])
+                reason = _LEAF.sub(lambda found: names[int(found[1])], changed) + " changed"
             warnings.warn(
-                f"{self._name} has been compiled {MANY_TRACES} times, now because "
-                f"{difference(self._function, self._last_traced, signature)}; pad arrays to a few "
-                "shapes, and keep values that change out of static=",
+                f"{self._name} has been compiled {MANY_TRACES} times, now because {reason}; pad "
+                "arrays to a few shapes, and pass values that change as arguments, not in static=",
                 RuntimeWarning,
                 stacklevel=4,
             )

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
+from gradmesh.api.python.outside import is_plain_object
 from gradmesh.layout import Layout, Mesh
 
 _STATIC_LEAVES = (bool, str, bytes, enum.Enum, np.dtype, Layout, Mesh)
@@ -46,8 +47,13 @@ class Static:
 
 def is_static(leaf: Any) -> bool:
     return isinstance(leaf, (Static, *_STATIC_LEAVES)) or (
-        callable(leaf) and not isinstance(leaf, Array)
+        not isinstance(leaf, Array) and (callable(leaf) or is_followed(leaf))
     )
+
+
+def is_followed(leaf: Any) -> bool:
+    """Whether it is an object of which the class counts, and the attributes that are read."""
+    return is_plain_object(leaf) and not hasattr(leaf, "__array__")
 
 
 def unwrapped(leaf: Any) -> Any:
@@ -69,20 +75,27 @@ def static_positions(function: Callable[..., Any], names: frozenset[str]) -> fro
     )
 
 
-def _described(function: Callable[..., Any], signature: Sequence[Any]) -> dict[str, str]:
-    """What each leaf of the arguments was, by a name in the user's terms."""
-    structure, _, _, *entries = signature
-    args, kwargs = structure.unflatten(range(len(entries)))
-    found = {}
+def leaf_names(function: Callable[..., Any], structure: tree.Structure) -> dict[int, str]:
+    """Each leaf of the arguments in the user's terms, by its position."""
+    numbered: Any = structure.unflatten(range(structure.num_leaves))
+    args, kwargs = numbered
+    found: dict[int, str] = {}
     for name, argument in inspect.signature(function).bind(*args, **kwargs).arguments.items():
         positions, outline = tree.flatten(argument)
-        for path, position in zip(tree.paths(outline, name), positions, strict=True):
-            if len(entry := entries[position]) == 2:
-                found[path] = repr(entry[1])
-            else:
-                type, layout, weak = entry
-                where = "" if layout == "Layout([], Mesh({}))" else f" in {layout}"
-                found[path] = f"{'a number of ' * weak}{type}{where}"
+        found.update(zip(positions, tree.paths(outline, name), strict=True))
+    return found
+
+
+def _described(function: Callable[..., Any], signature: Sequence[Any]) -> dict[str, str]:
+    structure, _, _, *entries = signature
+    found = {}
+    for position, name in leaf_names(function, structure).items():
+        if len(entry := entries[position]) == 2:
+            found[name] = repr(entry[1])
+        else:
+            type, layout, weak = entry
+            where = "" if layout == "Layout([], Mesh({}))" else f" in {layout}"
+            found[name] = f"{'a number of ' * weak}{type}{where}"
     return found
 
 
@@ -96,4 +109,4 @@ def difference(function: Callable[..., Any], old: Sequence[Any], new: Sequence[A
             )
     if old[1] != new[1]:
         return "the order of a dict's keys changed"
-    return "a captured array's layout, the default layout or a static object's identity changed"
+    return "the default layout or a static object's identity changed"

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +12,12 @@ from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.compile import aliases
 from gradmesh.api.compile.asynchronous import current_queue
-from gradmesh.api.compile.signature import is_static, unwrapped
+from gradmesh.api.compile.signature import Static, is_static, unwrapped
 from gradmesh.api.operands import as_array, is_weak, value_of
 from gradmesh.api.ownership import is_private
+from gradmesh.api.python import tracing
+from gradmesh.api.python.changes import Changes
+from gradmesh.api.python.session import Lessons, Retry, Session
 from gradmesh.api.scope import CompileScope, concrete, untraced
 from gradmesh.api.views.view import View, forget_reads, require_writable
 from gradmesh.backends.build import build
@@ -57,7 +60,10 @@ def _is_scalar(leaf: Any) -> bool:
 
 class Specialization:
     """The program takes the arguments, then the captured arrays, then fixed values. It returns
-    the results, then the new values of the arrays that the function wrote to."""
+    the results, then the new values of the arrays that the function wrote to.
+
+    The `leaves` of a call are its arguments', followed by the arrays that `check` has found.
+    """
 
     def __init__(
         self,
@@ -66,20 +72,28 @@ class Specialization:
         leaves: Sequence[Any],
         structure: tree.Structure,
         inputs: Sequence[Constant],
+        pins_arrays: bool = False,
     ) -> None:
         with compiling(), untraced(), _uncollected():
-            self._trace(function, leaves, structure, inputs)
-            self._captured_layouts = self._layouts()
-            layouts = [*(x.layout for x in inputs), *self._captured_layouts]
+            lessons = Lessons()
+            while True:
+                with suppress(Retry):
+                    session = tracing.new_session(lessons, pins_arrays)
+                    self._trace(session, function, leaves, structure, inputs)
+                    break
+            layouts = [x.layout for x in inputs] + self._captured_layouts
             layouts += [x.layout for x in self._fixed]
             program = simplify(after("trace", self._program))
             # A callback could look at an array that is half written.
             replaced = {} if has_callbacks(program) else self._replaced
             self.lowered = Lowered(program, layouts, name, replaced)
             self.mesh = self.lowered.mesh
+        # The last one with the same signature, for other values from outside.
+        self.previous: Specialization | None = None
 
     def _trace(
         self,
+        session: Session,
         function: Callable[..., Any],
         leaves: Sequence[Any],
         structure: tree.Structure,
@@ -87,25 +101,38 @@ class Specialization:
     ) -> None:
         builder = Builder()
         scope = CompileScope(builder)
-        with building(builder), scope.entered():
+        with building(builder), scope.entered(), tracing.observing(scope, session):
             given = (builder.input(x.type, like=x.layout) for x in inputs)
             boxes = {
                 position: aliases.stand_in(leaf, next(given))
                 for position, leaf in enumerate(leaves)
                 if not is_static(leaf)
             }
-            traced = [boxes[p] if p in boxes else unwrapped(x) for p, x in enumerate(leaves)]
+            traced = [
+                tracing.argument(session, p, x, boxes[p])
+                if p in boxes
+                else tracing.static_argument(
+                    session, unwrapped(x), f"leaves[{p}]{'.value' * isinstance(x, Static)}"
+                )
+                for p, x in enumerate(leaves)
+            ]
+            session.changes = changes = Changes()
             results, self._structure = tree.flatten(function(*structure.unflatten(traced)))
             results = [as_array(x) if isinstance(x, np.ndarray) else x for x in results]
             for x in results:
                 if isinstance(x, Array):
                     # Reading captures it.
                     value_of(x)
-            self.captured: Sequence[Any] = scope.captured
+            captured = scope.captured
+            assert session.outside is not None
+            self.guard = session.outside.finished(captured, changes.wanted)
+            self.check = self.guard.check
+            self.changes = changes if changes.is_needed else None
+            self._captured_layouts = [concrete(cell._value).layout for cell in captured]
             cells = {position: box._cell for position, box in boxes.items()}
-            count = len(leaves) + len(self.captured)
+            count = len(leaves) + len(captured)
             self._results = aliases.Results(
-                results, cells | dict(enumerate(self.captured, len(leaves))), count
+                results, cells | dict(enumerate(captured, len(leaves))), count
             )
         outputs = self._results.outputs
         self._results.outputs = []
@@ -118,7 +145,7 @@ class Specialization:
         self._output_count = len(outputs)
         final = [*(cell._value for cell in cells.values()), *scope.latest.values()]
         changed = [p for p, value in enumerate(final) if value is not builder.inputs[p]]
-        places = [*boxes, *range(len(leaves), len(leaves) + len(self.captured))]
+        places = [*boxes, *range(len(leaves), len(leaves) + len(captured))]
         # A number is never written to, only replaced inside the function.
         changed = [p for p in changed if p >= len(boxes) or not is_weak(leaves[places[p]])]
         self._written = [places[position] for position in changed]
@@ -138,13 +165,6 @@ class Specialization:
         with untraced():
             return compiled_call(simplify(self._program, keep_calls=True))
 
-    def _layouts(self) -> list[Any]:
-        return [concrete(array._value).layout for array in self.captured]
-
-    def is_stale(self) -> bool:
-        """Whether a captured array has changed its layout since tracing."""
-        return bool(self.captured) and self._captured_layouts != self._layouts()
-
     def other_scalars(self, leaves: Sequence[Any]) -> tuple[bool, ...]:
         """Nothing if the same arguments are scalars as when it was traced; else, which are."""
         if all(_is_scalar(leaves[p]) == was for p, was in self.scalars.items()):
@@ -152,11 +172,10 @@ class Specialization:
         return tuple(map(_is_scalar, leaves))
 
     def overlapping(self, leaves: Sequence[Any]) -> list[Any]:
-        return aliases.overlapping([*leaves, *self.captured], self._written)
+        return aliases.overlapping(leaves, self._written)
 
     def inputs(self, arguments: Sequence[Constant]) -> list[Constant]:
-        captured = [concrete(array._value) for array in self.captured] if self.captured else ()
-        return [*arguments, *captured, *self._fixed]
+        return [*arguments, *self._fixed]
 
     def __call__(self, leaves: Sequence[Any], arguments: list[Constant]) -> Any:
         targets = self._targets(leaves) if self._written else ()
@@ -164,9 +183,7 @@ class Specialization:
             outputs = self._submit(queue, leaves, self.inputs(arguments))
         elif self.lowered.in_place:
             pairs = zip(self._replaced.values(), targets, strict=True)
-            free = [
-                p for p, x in pairs if isinstance(x, Array) and is_private(x, p < len(arguments))
-            ]
+            free = [p for p, x in pairs if isinstance(x, Array) and is_private(x, holders=1)]
             inputs = self.lowered.with_copies(self.inputs(arguments), free)
             if not set(free).isdisjoint(self.lowered.in_place.values()):
                 arguments.clear()
@@ -209,7 +226,7 @@ class Specialization:
 
     def under_derivative(self, leaves: Sequence[Any]) -> Any:
         assert self.differentiable is not None
-        arrays = [*(leaf for leaf in leaves if not is_static(leaf)), *self.captured]
+        arrays = [leaf for leaf in leaves if not is_static(leaf)]
         outputs = self.differentiable([*map(value_of, arrays), *self._fixed])
         return self._finish(outputs, self._targets(leaves), leaves)
 
@@ -223,12 +240,11 @@ class Specialization:
             # The caller must see all of a step or none of it.
             _write_all(writes)
             raise
-        given = () if self._results.are_fresh else [*leaves, *self.captured]
+        given = () if self._results.are_fresh else leaves
         return self._structure.unflatten(self._results.rebuilt(iter(values), given))
 
     def _targets(self, leaves: Sequence[Any]) -> list[Any]:
-        arrays = [*leaves, *self.captured]
-        targets = [arrays[position] for position in self._written]
+        targets = [leaves[position] for position in self._written]
         hosts = [x for x in targets if not isinstance(x, Array)]
         if any(
             other is not x and isinstance(other, np.ndarray) and np.shares_memory(x, other)
@@ -236,7 +252,7 @@ class Specialization:
             for other in leaves
         ):
             raise TraceError(
-                f"{self.lowered.what} writes to a NumPy array that overlaps another argument; "
+                f"{self.lowered.what} writes to a NumPy array that overlaps another that it uses; "
                 "pass views of one gm.asarray(x), or a copy() for one of them"
             )
         for position, x in enumerate(targets):

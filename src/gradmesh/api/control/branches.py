@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.control.forks import Fork
 from gradmesh.api.control.state import State
 from gradmesh.api.operands import as_array, cast, value_of
-from gradmesh.api.scope import Scope, is_eager
-from gradmesh.ir import BOOL, INDEX, Builder, Value, bind, building
+from gradmesh.api.scope import invoke, is_eager
+from gradmesh.ir import BOOL, INDEX, Value
 from gradmesh.primitives.arrays.elementwise import CheckIndex
 from gradmesh.primitives.arrays.movement import reshape
-from gradmesh.primitives.control import loop_switch
 
 
 def one_value(x: ArrayLike, what: str) -> Array:
@@ -42,15 +42,15 @@ def _choose(
     given = State.of(tuple(operands))
     if is_eager():
         return State.of(branches[int(Array(index))](*given.tree())).tree()
-    builders, results = [Builder() for _ in branches], []
-    for builder, branch in zip(builders, branches, strict=True):
-        with building(builder), Scope(f"a branch of {what}").entered():
-            results.append(State.of(branch(*given.tree())))
+    fork = Fork(f"a branch of {what}", index)
+    results = [
+        fork.arm(lambda: State.of(invoke(branch, *given.tree())))  # noqa: B023
+        for branch in branches
+    ]
     outputs = []
-    for builder, result in zip(builders, results, strict=True):
-        with building(builder):
+    for arm, result in zip(fork.arms, results, strict=True):
+        with arm.building():
             for other in results:
                 result = result.joined(other, what, "result")
             outputs.append(result.values)
-    op, captured = loop_switch.switch_of(builders, outputs)
-    return result.holding(bind(op, index, *captured)).tree()
+    return result.holding(fork.join(outputs)).tree()

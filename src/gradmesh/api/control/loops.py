@@ -2,30 +2,29 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.control.branches import one_value
 from gradmesh.api.control.memory_guard import MemoryGuard
+from gradmesh.api.control.repeats import Carry, Repeat
 from gradmesh.api.control.state import State
 from gradmesh.api.operands import cast
-from gradmesh.api.scope import Scope, is_eager
+from gradmesh.api.scope import Scope, current_scope, entering, invoke, is_eager
 from gradmesh.api.standard.manipulation import stack
 from gradmesh.backends.plan_cache import Cache
 from gradmesh.errors import TraceError
 from gradmesh.ir import BOOL, INDEX, ArrayType, Equation, Value, Values, evaluate, literal
-from gradmesh.ir.builder import Builder, building, current_builder, trace
+from gradmesh.ir.builder import Builder, building, current_builder
 from gradmesh.ir.printing import format_program
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.boxes import row, with_row
 from gradmesh.primitives.arrays.movement import full
-from gradmesh.primitives.control import loop_switch
 from gradmesh.transforms.autodiff.reverse_calls import compiled_call
 from gradmesh.transforms.simplify import is_open
-
-_COUNTER = ArrayType((), INDEX)
 
 
 class _CompiledLoop(NamedTuple):
@@ -117,6 +116,32 @@ class LoopBody:
         return evaluate(self._program, [*inputs, *self._captured])
 
 
+class _Carried:
+    """A loop with a state of its own, beside what its body writes to."""
+
+    def __init__(self, what: str, body: Callable[..., Any], init: Any) -> None:
+        self._what, self.init = what, State.of(init)
+        self._builder, self._scope = current_builder(), current_scope()
+        self.repeat = Repeat(f"the body of {what}", getattr(body, "__code__", what))
+
+    @contextmanager
+    def outside(self) -> Iterator[None]:
+        """Compute a first value, in the midst of tracing the body."""
+        with building(self._builder), entering(self._scope):
+            yield
+
+    def advanced(self, carry: Carry, step: Callable[[Any], Any]) -> State | None:
+        """The next state, or None if its weak numbers have just found their dtypes."""
+        before = self.init.holding(list(map(carry, self.init.values)))
+        after = State.of(step(before.tree())).joined(before, self._what, "state")
+        if after.signature == self.init.signature:
+            return after.placed_like(before)
+        with self.outside():
+            values = map(cast, self.init.arrays(), [value.dtype for value in after.values])
+            self.init = after.holding(list(values))
+        return None
+
+
 def while_loop(
     cond: Callable[[Any], ArrayLike],
     body: Callable[[Any], Any],
@@ -154,7 +179,7 @@ def while_loop(
         return compiled.tree()
 
     def goes_on(state: State, trips: Value) -> Value:
-        holds = cast(one_value(cond(state.tree()), "while_loop's condition"), BOOL)
+        holds = cast(one_value(invoke(cond, state.tree()), "while_loop's condition"), BOOL)
         return holds if limit is None else scalar.bitwise_and(holds, scalar.less(trips, limit))
 
     limit = None if maximum_iterations is None else _limit(maximum_iterations)
@@ -165,21 +190,20 @@ def while_loop(
             guard.check()
         return state.tree()
 
-    step = LoopBody("while_loop", lambda state: (body(state), None), init, [])
-    types = [_COUNTER, *(value.type for value in step.init.values)]
-    with Scope("the condition of while_loop").entered():
-        test, captured = trace(lambda trips, *x: [goes_on(step.init.holding(x), trips)], types)
+    loop = _Carried("while_loop", body, init)
 
-    def tested(*values: Value) -> list[Value]:
-        return [*evaluate(test, [*values, *captured]), *values]
+    def trip(carry: Carry) -> Values | None:
+        with loop.outside(), Scope("the condition of while_loop").entered():
+            first = goes_on(loop.init, literal(0, INDEX))
+        carry(first)
+        trips = scalar.add(carry(literal(0, INDEX)), 1)
+        if (state := loop.advanced(carry, lambda x: invoke(body, x))) is None:
+            return None
+        with Scope("the condition of while_loop").entered():
+            return [goes_on(state, trips), trips, *state.values]
 
-    results = loop_switch.loop(
-        lambda _, trips, *values: tested(scalar.add(trips, 1), *step(*values)),
-        tested(literal(0, INDEX), *step.init.values),
-        checkpoints=slots,
-        spills=swap_memory,
-    )
-    return step.init.holding(results[2:]).tree()
+    loop.repeat.trace(trip)
+    return loop.init.holding(loop.repeat.emit(None, slots, swap_memory)[2:]).tree()
 
 
 def _scan_length(xs: State, length: int | None) -> int:
@@ -228,7 +252,7 @@ def scan(
         return [row(x, position) for x in rows.values]
 
     def call(carry: Any, *current: Value) -> tuple[Any, Any]:
-        result = body(carry, rows.holding(current).tree())
+        result = invoke(body, carry, rows.holding(current).tree())
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"scan's body must return (carry, y), got {result!r}")
         return result[0], result[1]
@@ -242,23 +266,38 @@ def scan(
             guard.check()
         return state.tree(), tree.map(lambda *y: stack(y), *(ys[::-1] if reverse else ys))
 
-    step = LoopBody("scan", call, init, [x.type.with_shape(x.shape[1:]) for x in rows.values])
-    carried = len(step.init.values)
+    if not count:
+        step = LoopBody("scan", call, init, [x.type.with_shape(x.shape[1:]) for x in rows.values])
+        return step.init.tree(), _arrays(step.outputs, _stacks(step.outputs, 0))
+    loop, outputs = _Carried("scan", body, init), list[State]()
 
-    def advance(_: Value, trips: Value, *values: Value) -> list[Value]:
+    def trip(carry: Carry) -> Values | None:
+        carry(literal(True, BOOL))
+        trips = carry(literal(0, INDEX))
         position = scalar.subtract(count - 1, trips) if reverse else trips
-        results = step(*values[:carried], *rows_at(position))
-        stacks = [
-            with_row(stacked, position, y, "fresh")
-            for stacked, y in zip(values[carried:], results[carried:], strict=True)
-        ]
-        trips = scalar.add(trips, 1)
-        return [scalar.less(trips, count), trips, *results[:carried], *stacks]
 
-    empty = [full(y.type.with_shape((count, *y.shape)), 0) for y in step.outputs.values]
-    final: Values = [*step.init.values, *empty]
-    if count:
-        start = [literal(True, BOOL), literal(0, INDEX), *final]
-        final = loop_switch.loop(advance, start, count, slots)[2:]
-    stacked = tree.unflatten(step.outputs.structure, map(Array, final[carried:]))
-    return step.init.holding(final[:carried]).tree(), stacked
+        def step(state: Any) -> Any:
+            state, y = call(state, *rows_at(position))
+            outputs[:] = [State.of(y)]
+            return state
+
+        if (state := loop.advanced(carry, step)) is None:
+            return None
+        with loop.outside():
+            empty = _stacks(outputs[0], count)
+        pairs = zip(map(carry, empty), outputs[0].values, strict=True)
+        stacks = [with_row(stacked, position, y, "fresh") for stacked, y in pairs]
+        done = scalar.add(trips, 1)
+        return [scalar.less(done, count), done, *state.values, *stacks]
+
+    loop.repeat.trace(trip)
+    final, carried = loop.repeat.emit(count, slots)[2:], len(loop.init.values)
+    return loop.init.holding(final[:carried]).tree(), _arrays(outputs[0], final[carried:])
+
+
+def _stacks(outputs: State, count: int) -> list[Value]:
+    return [full(y.type.with_shape((count, *y.shape)), 0) for y in outputs.values]
+
+
+def _arrays(like: State, values: Values) -> Any:
+    return tree.unflatten(like.structure, map(Array, values))

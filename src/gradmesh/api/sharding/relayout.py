@@ -5,7 +5,7 @@ from typing import Any
 from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import value_of
-from gradmesh.api.scope import concrete, is_eager, known, untraced
+from gradmesh.api.scope import concrete, demanded, is_eager, known, untraced
 from gradmesh.api.sharding import sparse
 from gradmesh.errors import TraceError
 from gradmesh.ir import NDArray, Var
@@ -45,7 +45,7 @@ def require_layout(what: str, layout: object) -> None:
 
 def on_host(what: str, x: ArrayLike) -> NDArray:
     """The values of an array that decide a shape. In a job, every process gets all of them."""
-    constant = known(value_of(x))
+    constant = demanded(value_of(x))
     if constant is None:
         raise TraceError(
             f"the shape of the result of {what} depends on the data, so it works only outside "

@@ -1,0 +1,314 @@
+"""What several Python values have in common, so that a branch or loop can hold any of them.
+
+    (0, "a", x) and (y, "a", x)   ->   Node(tuple, [Leaf(float64[]), Same("a"), Same(x)])
+
+The leaves are what the compiled code carries.
+"""
+
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+
+from gradmesh.api.array import Array
+from gradmesh.api.control.places import UNBOUND, UNUSED, are_same, is_record
+from gradmesh.api.control.regions import ALL_INTEGERS, Tracer
+from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED, promote
+from gradmesh.api.operands import cast
+from gradmesh.ir import INDEX, ArrayType, Value
+from gradmesh.primitives.arrays.movement import full
+
+# Small steps from below this cannot overflow in any time that a program runs.
+_FAR = 2**62
+# Deeper objects most likely refer to themselves.
+_DEEPEST = 32
+
+
+class Jump(enum.IntEnum):
+    """How a block of statements ends."""
+
+    NEXT = 0
+    CONTINUE = 1
+    BREAK = 2
+    RETURN = 3
+    # A loop has run out, or has been left, and its `else` is still to be decided.
+    DONE = 4
+    LEFT = 5
+
+
+class Jumps(frozenset[Jump]):
+    """The ways in which a block may have ended."""
+
+
+@dataclass
+class Exit:
+    """`jump` is the one that happened. It is traced if there are several."""
+
+    jumps: Jumps
+    jump: Any
+    result: Any = UNUSED
+
+    @staticmethod
+    def by(jump: Jump, result: Any = UNUSED) -> Exit:
+        return Exit(Jumps([jump]), int(jump), result)
+
+
+@dataclass(eq=False)
+class PerhapsBound:
+    """Stands in a variable that only some paths assign."""
+
+    is_bound: Any
+    value: Any
+
+
+@dataclass(eq=False)
+class Unusable:
+    """Stands in a variable whose possible values have nothing in common. Reading it raises."""
+
+    reason: str
+    objection: Callable[[str], NoReturn]
+
+
+@dataclass(eq=False)
+class Same:
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and are_same(self.value, other.value)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    type: ArrayType
+    is_weak: bool
+    is_mutable: bool
+    may_overflow: bool = False
+
+
+@dataclass
+class Node:
+    cls: type
+    children: dict[Any, Outline]
+
+
+@dataclass
+class Conflict:
+    reason: str = field(compare=False)
+
+
+type Outline = Same | Leaf | Node | Conflict
+
+
+def _leaf(tracer: Tracer, x: Any) -> Leaf | None:
+    if type(x) is int and not ALL_INTEGERS[0] <= x <= ALL_INTEGERS[1]:
+        return None
+    if type(x) in NUMBER_DTYPES:
+        is_far = type(x) is int and abs(x) > _FAR
+        return Leaf(ArrayType((), NUMBER_DTYPES[type(x)]), True, False, is_far)
+    if isinstance(x, Array):
+        bounds = tracer.bounds_of(x._value) if x.weak and x.dtype == INDEX else None
+        is_far = bounds is not None and max(map(abs, bounds)) > _FAR
+        return Leaf(x._value.type, x.weak, not x._is_immutable, is_far)
+    if isinstance(x, np.ndarray | np.generic) and x.dtype in SUPPORTED:
+        return Leaf(ArrayType(x.shape, x.dtype), False, isinstance(x, np.ndarray))
+    return None
+
+
+def _is_node(x: Any) -> bool:
+    return type(x) in (list, dict) or isinstance(x, tuple) or is_record(x)
+
+
+def outline_of(tracer: Tracer, x: Any, is_inner: Callable[[Any], bool], depth: int = 0) -> Outline:
+    """The outline of one value, in which whatever is inner to a region must be carried out."""
+    if isinstance(x, Unusable):
+        return Conflict(x.reason)
+    if isinstance(x, Array):
+        return _leaf(tracer, x) or Same(x) if is_inner(x) else Same(x)
+    if not isinstance(x, tuple | Exit | PerhapsBound) and not (_is_node(x) and is_inner(x)):
+        return Same(x)
+    if depth > _DEEPEST:
+        return Conflict("an object that refers to itself")
+    fields = tracer.fields(x).items()
+    children = {key: outline_of(tracer, part, is_inner, depth + 1) for key, part in fields}
+    is_constant = isinstance(x, tuple) and all(type(own) is Same for own in children.values())
+    return Same(x) if is_constant else Node(type(x), children)
+
+
+def _opened(tracer: Tracer, outline: Outline) -> Outline:
+    if not isinstance(outline, Same):
+        return outline
+    if (leaf := _leaf(tracer, x := outline.value)) is not None:
+        return leaf
+    if isinstance(x, Unusable):
+        return Conflict(x.reason)
+    if _is_node(x):
+        return Node(type(x), {key: Same(part) for key, part in tracer.fields(x).items()})
+    return outline
+
+
+def _described(outline: Outline) -> str:
+    match outline:
+        case Leaf(type, is_weak):
+            return f"a Python number ({type.dtype})" if is_weak else str(type)
+        case Node(cls, children):
+            return f"a {cls.__name__} with {list(children) if cls is dict else len(children)} parts"
+        case Same(value):
+            return repr(value)[:60]
+    return outline.reason
+
+
+def _as_perhaps_bound(outline: Outline) -> Outline:
+    if isinstance(outline, Node) and outline.cls is PerhapsBound:
+        return outline
+    if isinstance(outline, Same) and isinstance(x := outline.value, PerhapsBound):
+        return Node(PerhapsBound, {"is_bound": Same(x.is_bound), "value": Same(x.value)})
+    is_bound = outline != Same(UNBOUND)
+    return Node(
+        PerhapsBound, {"is_bound": Same(is_bound), "value": outline if is_bound else Same(UNUSED)}
+    )
+
+
+def _may_be_unbound(outline: Outline) -> bool:
+    if isinstance(outline, Same):
+        return outline.value is UNBOUND or isinstance(outline.value, PerhapsBound)
+    return isinstance(outline, Node) and outline.cls is PerhapsBound
+
+
+def _joined_leaves(x: Leaf, y: Leaf, widens: bool) -> Leaf | None:
+    dtype = promote((x.type.dtype, x.is_weak), (y.type.dtype, y.is_weak))
+    changes = any(not own.is_weak and own.type.dtype != dtype for own in (x, y))
+    if x.type.shape != y.type.shape or (changes and (x.type.shape or not widens)):
+        return None
+    is_weak = x.is_weak and y.is_weak
+    may_overflow = is_weak and dtype == INDEX and (x.may_overflow or y.may_overflow)
+    is_mutable = x.is_mutable and y.is_mutable
+    return Leaf(x.type._replace(dtype=dtype), is_weak, is_mutable, may_overflow)
+
+
+def _fits(outline: Outline, leaf: Leaf) -> bool:
+    if not isinstance(outline, Same) or type(outline.value) is not int:
+        return True
+    limits = np.iinfo(leaf.type.dtype if leaf.type.dtype.kind in "iu" else INDEX)
+    return bool(limits.min <= outline.value <= limits.max)
+
+
+def joined(tracer: Tracer, x: Outline, y: Outline, widens: bool, depth: int = 0) -> Outline:
+    """An outline that suits both. With `widens`, scalars of two dtypes get their common one."""
+    if x == Same(UNUSED) or (isinstance(x, Same) and x == y):
+        return y
+    if y == Same(UNUSED):
+        return x
+    if isinstance(x, Same) and isinstance(y, Same) and isinstance(x.value, Jumps):
+        return Same(Jumps(x.value | y.value))
+    if _may_be_unbound(x) or _may_be_unbound(y):
+        x, y = _as_perhaps_bound(x), _as_perhaps_bound(y)
+    first, second = _opened(tracer, x), _opened(tracer, y)
+    match first, second:
+        case (Conflict() as found, _) | (_, Conflict() as found):
+            return found
+        case Leaf() as one, Leaf() as other:
+            if (leaf := _joined_leaves(one, other, widens)) and _fits(x, leaf) and _fits(y, leaf):
+                return leaf
+        case Node(cls, parts), Node(other_cls, others) if depth < _DEEPEST:
+            if cls is other_cls and list(parts) == list(others):
+                children = {
+                    key: joined(tracer, part, others[key], widens, depth + 1)
+                    for key, part in parts.items()
+                }
+                conflicts = (own for own in children.values() if isinstance(own, Conflict))
+                # How a block ends is known even if what it returns is of no use.
+                return (cls is not Exit and next(conflicts, None)) or Node(cls, children)
+    return Conflict(f"{_described(first)} or {_described(second)}")
+
+
+def parts(tracer: Tracer, outline: Outline, x: Any) -> Iterator[tuple[Leaf | Node, Any]]:
+    """What a value has at each leaf and node of an outline that suits it, children first."""
+    if isinstance(outline, Node):
+        if outline.cls is PerhapsBound and x is not UNUSED and not isinstance(x, PerhapsBound):
+            x = PerhapsBound(x is not UNBOUND, UNUSED if x is UNBOUND else x)
+        fields = {} if x is UNUSED else tracer.fields(x)
+        for key, child in outline.children.items():
+            yield from parts(tracer, child, fields.get(key, UNUSED))
+    if isinstance(outline, Leaf | Node):
+        yield outline, x
+
+
+def value_for(leaf: Leaf, x: Any) -> Value:
+    return full(leaf.type, 0) if x is UNUSED else cast(x, leaf.type.dtype)
+
+
+def array_for(tracer: Tracer, leaf: Leaf, value: Value) -> Array:
+    if leaf.may_overflow:
+        tracer.bounds[value] = ALL_INTEGERS
+    array = Array(value, leaf.is_weak)
+    return array._boxed() if leaf.is_mutable else array
+
+
+def rebuilt(
+    tracer: Tracer,
+    outline: Outline,
+    arrays: Iterator[Array],
+    objection: Callable[[str], NoReturn],
+    made: list[Any],
+) -> Any:
+    """A value with these arrays as its leaves. `made` gets its parts, in the order of `parts`."""
+    match outline:
+        case Same(value):
+            return value
+        case Conflict(reason):
+            return Unusable(reason, objection)
+        case Leaf():
+            made.append(next(arrays))
+        case Node(cls, children):
+            fields = {
+                key: rebuilt(tracer, child, arrays, objection, made)
+                for key, child in children.items()
+            }
+            made.append(tracer.born(built(cls, fields)))
+    return made[-1]
+
+
+def built(cls: Any, fields: dict[Any, Any]) -> Any:
+    if cls is dict:
+        return fields
+    if cls is list:
+        return list(fields.values())
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, fields.values())
+    instance = cls.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def is_changeable(node: Leaf | Node) -> bool:
+    if isinstance(node, Leaf):
+        return node.is_mutable
+    return not issubclass(node.cls, tuple | Exit | PerhapsBound)
+
+
+def pair_twins(tracer: Tracer, copies: list[tuple[Any, list[Any]]]) -> None:
+    """Note that each container is a copy of one of its sources, as other copies may be."""
+    by_source: dict[int, list[Any]] = {}
+    for copy, sources in copies:
+        for source in {id(x): x for own in sources for x in _with_twins(tracer, own)}.values():
+            for twin in (source, *by_source.setdefault(id(source), [])):
+                tracer.twins.setdefault(id(copy), []).append(twin)
+                tracer.twins.setdefault(id(twin), []).append(copy)
+            by_source[id(source)].append(copy)
+
+
+def _with_twins(tracer: Tracer, x: Any) -> list[Any]:
+    return [] if x is UNUSED else [x, *tracer.twins.get(id(x), ())]
+
+
+def is_portable(outline: Outline) -> bool:
+    """Whether it names no object, and so still holds when the code around it is traced again."""
+    if isinstance(outline, Node):
+        return all(map(is_portable, outline.children.values()))
+    if isinstance(outline, Same):
+        x = outline.value
+        return x is None or isinstance(x, int | float | str | enum.Enum | Jumps)
+    return isinstance(outline, Leaf)

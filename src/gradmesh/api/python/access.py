@@ -1,0 +1,338 @@
+"""Reading and assigning variables, attributes and items."""
+
+import functools
+import operator
+import sys
+from collections import deque
+from types import CellType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api import dispatch
+from gradmesh.api.array import Array
+from gradmesh.api.control.outlines import PerhapsBound
+from gradmesh.api.control.places import UNBOUND, Attribute, Item, Place, Variable
+from gradmesh.api.dtypes import SUPPORTED
+from gradmesh.api.operands import as_array, cast
+from gradmesh.api.python import operators
+from gradmesh.api.python.branches import cells_of, choose, truth
+from gradmesh.api.python.deferred import Text, concretized, holds_traced
+from gradmesh.api.python.functions import is_library, is_users
+from gradmesh.api.python.outside import is_plain_object
+from gradmesh.api.python.session import Session, current_session
+from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, received, usable
+from gradmesh.api.standard.manipulation import stack
+from gradmesh.ir import BOOL, INDEX
+
+_SEQUENCES = (list, tuple, deque)
+
+
+def _outer(session: Session, holder: Any, name: str) -> Place:
+    """A global variable or a closure cell, which is from outside unless tracing has made it."""
+    if session.outside is not None and not session.is_born(holder):
+        session.outside.holder(holder)
+    return Variable(holder, name) if isinstance(holder, CellType) else Item(holder, name)
+
+
+def global_(value: Any, name: str) -> Any:
+    namespace = sys._getframe(1).f_globals
+    if name not in namespace or (session := current_session()) is None:
+        return value
+    return usable(session.load(_outer(session, namespace, name)))
+
+
+def free(value: Any, closure: FunctionType) -> Any:
+    if (session := current_session()) is None:
+        return value
+    (variable,) = cells_of(closure)
+    return usable(session.load(_outer(session, variable.holder, variable.key)))
+
+
+class _Names:
+    """Assigns a `global` or `nonlocal` variable."""
+
+    def __init__(self, holder: Any) -> None:
+        self._holder = holder
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if (session := current_session()) is not None:
+            session.store(_outer(session, self._holder, name), value)
+        else:
+            (Variable if isinstance(self._holder, CellType) else Item)(self._holder, name).set(
+                value
+            )
+
+    def __delitem__(self, name: str) -> None:
+        self[name] = UNBOUND
+
+
+def globals_() -> _Names:
+    return _Names(sys._getframe(1).f_globals)
+
+
+def cells(closure: FunctionType) -> _Names:
+    return _Names(cells_of(closure)[0].holder)
+
+
+def born_cells(closure: FunctionType) -> None:
+    if (session := current_session()) is not None:
+        for variable in cells_of(closure):
+            session.born(variable.holder)
+
+
+def _member(cls: type, name: str) -> tuple[type, Any]:
+    return next(
+        ((own, vars(own)[name]) for own in cls.__mro__ if name in vars(own)), (cls, UNBOUND)
+    )
+
+
+def _of_class(session: Session, cls: type, name: str) -> Any:
+    """A class's variable, or UNBOUND if it is a method or the like."""
+    owner, member = _member(cls, name)
+    if member is UNBOUND or hasattr(type(member), "__get__") or not is_users(owner):
+        return UNBOUND
+    if session.outside is not None:
+        session.outside.holder(owner, owner.__name__)
+    return usable(session.load(Attribute(owner, name)))
+
+
+def _of_array(session: Session, x: Array, name: str) -> Any:
+    if hasattr(Array, name) or not hasattr(np.ndarray, name) or name.startswith("__"):
+        return getattr(x, name)
+    return received(session, getattr(np.asarray(x), name))
+
+
+def attribute(x: Any, name: str) -> Any:
+    if (session := current_session()) is None:
+        return getattr(x, name)
+    if isinstance(x, Array):
+        return _of_array(session, x, name)
+    if isinstance(x, ModuleType):
+        value = getattr(x, name)
+        if is_library(x.__name__.partition(".")[0]) or name not in vars(x):
+            return value
+        return usable(session.load(_outer(session, vars(x), name)))
+    if isinstance(x, type):
+        return getattr(x, name) if (found := _of_class(session, x, name)) is UNBOUND else found
+    if isinstance(x, tuple) and name in (fields := getattr(x, "_fields", ())):
+        return item(x, fields.index(name))
+    return _of_object(session, str(x) if type(x) is Text else x, name)
+
+
+def _of_object(session: Session, x: Any, name: str) -> Any:
+    session.check(x)
+    x = session.rooted(x) if is_plain_object(x) else x
+    member, place = _member(type(x), name)[1], Attribute(x, name)
+    if (
+        isinstance(member, property)
+        and isinstance(member.fget, FunctionType)
+        and is_users(member.fget)
+    ):
+        return session.callee(member.fget)(x)
+    if name == "__dict__" and session.is_outside(x):
+        return session.born(session.fields(x))
+    is_computed = hasattr(type(member), "__get__") and type(member) is not MemberDescriptorType
+    if isinstance(member, functools.cached_property) and is_users(member.func):
+        if session.load(place) is UNBOUND:
+            session.store(place, session.callee(member.func)(x))
+    elif is_computed and place.get() is UNBOUND:
+        return _computed(session, x, name)
+    own = session.load(place)
+    if own is not UNBOUND and not isinstance(own, PerhapsBound):
+        return usable(own)
+    shared = _of_class(session, type(x), name)
+    if isinstance(own, PerhapsBound):
+        is_bound = True if shared is UNBOUND else truth(own.is_bound)
+        return choose(
+            is_bound, lambda: usable(own) if shared is UNBOUND else own.value, lambda: shared
+        )
+    if shared is not UNBOUND:
+        return shared
+    fallback = None if member is not UNBOUND else session.method(x, "__getattr__")
+    return fallback(name) if fallback else _computed(session, x, name)
+
+
+def _computed(session: Session, x: Any, name: str) -> Any:
+    value = getattr(x, name)
+    if callable(value) or not session.is_outside(x):
+        return value
+    Exposure(session, sees_objects=True)(x)
+    return received(session, value)
+
+
+def store_attribute(session: Session, x: Any, name: str, value: Any) -> None:
+    """Assign, or with UNBOUND delete, past any `__setattr__` of the class."""
+    member = _member(type(x), name)[1]
+    if isinstance(member, property) and member.fset and value is not UNBOUND:
+        session.callee(member.fset)(x, value)
+    elif isinstance(x, ModuleType):
+        session.store(_outer(session, vars(x), name), value)
+    else:
+        if isinstance(x, type) and session.outside is not None:
+            session.outside.holder(x, x.__name__)
+        session.store(Attribute(session.rooted(x) if is_plain_object(x) else x, name), value)
+
+
+class Attributes:
+    """An object's attributes as items, which any statement that assigns can take as its target."""
+
+    def __init__(self, holder: Any) -> None:
+        self._holder = holder
+
+    def __getitem__(self, name: str) -> Any:
+        return attribute(self._holder, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        x, session = self._holder, current_session()
+        arguments = (name,) if value is UNBOUND else (name, value)
+        special = "__delattr__" if value is UNBOUND else "__setattr__"
+        if session is None or isinstance(x, Array):
+            getattr(type(x), special)(x, *arguments)
+        elif (method := session.method(x, special)) is not None:
+            method(*arguments)
+        elif isinstance(x, type | ModuleType) or (
+            is_plain_object(x) and not isinstance(getattr(type(x), special), FunctionType)
+        ):
+            store_attribute(session, x, name, value)
+        else:
+            session.effect(f"assigning .{name} of a {type(x).__name__}", x)
+            getattr(type(x), special)(x, *arguments)
+
+    def __delitem__(self, name: str) -> None:
+        self[name] = UNBOUND
+
+
+def _array_key(session: Session, key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(_array_key(session, entry) for entry in opened(key))
+    if isinstance(key, slice):
+        session.fix_length(key)
+    elif isinstance(key, Array) and key.dtype == BOOL:
+        # A known mask gives a fixed shape.
+        return key if (known := session.known(key)) is None else known
+    return Exposure(session, sees_objects=False)(key)
+
+
+def _place(session: Session, x: Any, key: Any) -> Item | None:
+    """The place of an item that is there, or None."""
+    if isinstance(x, dict):
+        return Item(x, key) if dict.__contains__(x, key) else None
+    position = operator.index(key)
+    if position < 0 or position >= len(x):
+        session.require_keys(x)
+    return Item(x, position % len(x)) if -len(x) <= position < len(x) else None
+
+
+def _picked(session: Session, x: Any, key: Array) -> Array | None:
+    """`x[key]` for a list of numbers and an index that only the compiled code knows."""
+    if key.ndim or key.dtype.kind not in "biu" or session.known(key) is not None:
+        return None
+    items = list(opened(x))
+    if not items or not all(np.isscalar(own) or getattr(own, "_is_immutable", 0) for own in items):
+        return None
+    if any(isinstance(own, str | bytes) for own in items):
+        return None
+    if not any(isinstance(own, Array) for own in items):
+        table = np.array(items)
+        if table.dtype not in SUPPORTED or len(set(map(type, items))) > 1:
+            return None
+        found = as_array(table)
+    else:
+        found = stack([as_array(own) for own in items])
+    is_weak = all(
+        type(own) in (int, float, bool, complex) or getattr(own, "weak", 0) for own in items
+    )
+    return Array(found[Array(cast(key, INDEX))]._read(), is_weak)
+
+
+def item(x: Any, key: Any) -> Any:
+    if (session := current_session()) is None:
+        return x[key]
+    if isinstance(x, Array) or (type(x) is np.ndarray and holds_traced(key)):
+        return received(session, x)[_array_key(session, key)]
+    if (method := session.method(x, "__getitem__")) is not None:
+        return method(key)
+    if x is np.s_:
+        return key
+    if not isinstance(x, (dict, *_SEQUENCES)):
+        if holds_traced(key) and (own := dispatch.lookup(x)) is not None:
+            return own[key]
+        shown = Exposure(session, sees_objects=True)
+        return received(session, shown(x)[operators.as_key(key)])
+    return plain_item(session, x, key)
+
+
+def plain_item(session: Session, x: Any, key: Any) -> Any:
+    session.check(x)
+    session.settle(x)
+    is_traced = isinstance(key, Array) and not isinstance(x, dict) and not session.is_decided(key)
+    if is_traced and (found := _picked(session, x, key)) is not None:
+        return found
+    key = operators.as_key(key)
+    if isinstance(key, slice) and not isinstance(x, dict):
+        return session.born(opened(x)[key])
+    if (place := _place(session, x, key)) is not None:
+        return usable(session.load(place))
+    session.require_keys(x)
+    if hasattr(type(x), "__missing__"):
+        session.will_change(x)
+    return received(session, x[key])
+
+
+def store_item(session: Session, x: Any, key: Any, value: Any) -> None:
+    session.settle(x)
+    key = operators.as_key(key)
+    is_one = value is not UNBOUND and (isinstance(x, dict) or not isinstance(key, slice))
+    place = _place(session, x, key) if is_one else None
+    if is_one and place is None and type(x) is dict and not session.regions:
+        place = Item(x, key)
+    if place is not None:
+        session.store(place, value)
+        return
+    session.will_change(x)
+    base: Any = next(cls for cls in type(x).__mro__ if not is_users(cls))
+    if value is UNBOUND:
+        base.__delitem__(x, key)
+    else:
+        base.__setitem__(x, key, value if is_one else opened(value))
+
+
+class Items:
+    def __init__(self, holder: Any) -> None:
+        self._holder = holder
+
+    def __getitem__(self, key: Any) -> Any:
+        return item(self._holder, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        x, session = self._holder, current_session()
+        arguments = (key,) if value is UNBOUND else (key, value)
+        special = "__delitem__" if value is UNBOUND else "__setitem__"
+        if session is None:
+            getattr(operator, special)(x, *arguments)
+        elif isinstance(x, Array) and value is not UNBOUND:
+            x[_array_key(session, key)] = Exposure(session, sees_objects=False)(value)
+        elif (method := session.method(x, special)) is not None:
+            method(*arguments)
+        elif isinstance(x, COLLECTIONS) and not isinstance(x, tuple | set):
+            store_item(session, x, key, value)
+        else:
+            session.effect(f"assigning an item of a {type(x).__name__}", x)
+            getattr(operator, special)(x, *concretized(arguments, f"a {type(x).__name__}"))
+
+    def __delitem__(self, key: Any) -> None:
+        self[key] = UNBOUND
+
+
+def fetched(holder: Attributes | Items, key: Any) -> tuple[Any, Any, Any]:
+    return holder, key, holder[key]
+
+
+def update(target: tuple[Any, Any, Any], name: str, value: Any) -> None:
+    """`holder[key] += value`, where `target` is what `fetched` gave."""
+    holder, key, old = target
+    new = operators.in_place(name, old, value)
+    is_written = new is old and isinstance(old, Array) and old._cell is not old
+    if not (is_written and isinstance(holder._holder, Array) and old._cell is holder._holder._cell):
+        holder[key] = new

@@ -1,0 +1,366 @@
+"""Python's built-in functions and `math`, for arguments that may be traced."""
+
+import builtins
+import cmath
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+lazy import scipy.special
+
+from gradmesh.api import dispatch
+from gradmesh.api.array import Array
+from gradmesh.api.control.outlines import Exit, Jump
+from gradmesh.api.control.places import UNBOUND, Result
+from gradmesh.api.dtypes import COMPLEX128
+from gradmesh.api.operands import cast
+from gradmesh.api.python import access, deferred, integers, operators
+from gradmesh.api.python.branches import Ending, choose, goes_on, if_, not_, truth
+from gradmesh.api.python.loops import for_
+from gradmesh.api.python.session import Session, current_session
+from gradmesh.api.python.spans import Span
+from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, usable
+from gradmesh.api.standard import elementwise
+from gradmesh.ir import FLOAT64, DType
+from gradmesh.primitives.arrays.elementwise import StopGradient
+from gradmesh.primitives.arrays.movement import reshape
+
+type Function = Callable[..., Any]
+# `tolist()` of a traced array makes an operation for each element.
+_MOST_LISTED = 1024
+
+
+def _session() -> Session:
+    session = current_session()
+    assert session is not None
+    return session
+
+
+def _scalar(x: Array) -> Array:
+    if x._value.type.size != 1:
+        raise TypeError(f"a Python number needs an array of one element, got shape {x.shape}")
+    return Array(reshape(x._read(), ()), x.weak)
+
+
+def _weak(x: Any, dtype: DType) -> Array:
+    return Array(cast(_scalar(x) if isinstance(x, Array) else x, dtype), weak=True)
+
+
+def _on_numbers(plain: Function, traced: Function, special: str = "") -> Function:
+    """A function that is Python's own, unless an argument is traced and not known."""
+
+    def function(*args: Any, **options: Any) -> Any:
+        session = _session()
+        if special and args and (method := session.method(args[0], special)) is not None:
+            return method(*args[1:])
+        known = [session.known(x) if isinstance(x, Array) else x for x in args]
+        if any(own is None and x is not None for own, x in zip(known, args, strict=True)):
+            return traced(*args, **options)
+        shown = Exposure(session, sees_objects=True)
+        pairs = zip(args, known, strict=True)
+        given = [
+            deferred.as_python(x, own) if isinstance(x, Array) else shown(x) for x, own in pairs
+        ]
+        return plain(*given, **options)
+
+    return function
+
+
+def _item(x: Array, *at: Any) -> Array:
+    x = x[at] if len(at) > 1 else x.reshape(-1)[at] if at else x
+    wide = {"f": FLOAT64, "V": FLOAT64, "c": COMPLEX128, "b": x.dtype}.get(x.dtype.kind)
+    if wide is None:
+        return integers.truncated(_scalar(x))
+    return Array(StopGradient()(_weak(x, wide)._read()), weak=True)
+
+
+def _tolist(x: Array) -> Any:
+    if x.size > _MOST_LISTED or _session().can_demand(x._read()):
+        return x.tolist()
+    return [_tolist(row) for row in x] if x.ndim else _item(x)
+
+
+def _round(x: Array, ndigits: Any = None) -> Array:
+    if x.dtype.kind in "biu" and ndigits is None:
+        return integers.truncated(x)
+    if ndigits is None:
+        return integers.truncated(elementwise.round(x))
+    return Array(dispatch.lookup(np.round)(x, operator.index(ndigits))._read(), x.weak)
+
+
+def _complex(real: Any, imag: Any = 0) -> Array:
+    return _weak(real, COMPLEX128) + _weak(imag, COMPLEX128) * 1j
+
+
+def _len(x: Any) -> Any:
+    session = _session()
+    if (method := session.method(x, "__len__")) is not None:
+        return method()
+    if isinstance(x, Span) or (isinstance(x, Array) and x.ndim):
+        return x.shape[0] if isinstance(x, Array) else x.count
+    if isinstance(x, COLLECTIONS):
+        session.check(x)
+        session.require_keys(x)
+    return len(str(x) if isinstance(x, deferred.Text) else x)
+
+
+def _abs(x: Any) -> Any:
+    method = _session().method(x, "__abs__")
+    return abs(x) if method is None else method()
+
+
+def _pow(base: Any, exponent: Any, modulus: Any = None) -> Any:
+    if modulus is None:
+        return operators.binary("pow", base, exponent)
+    return pow(*deferred.concretized((base, exponent, modulus)))
+
+
+def _divmod(x: Any, y: Any) -> Any:
+    if not deferred.holds_traced((x, y)):
+        return divmod(x, y)
+    return operators.binary("floordiv", x, y), operators.binary("mod", x, y)
+
+
+def _example(x: Any) -> Any:
+    """What NumPy code would have in place of a traced value."""
+    if isinstance(x, Array):
+        return deferred.as_python(x, np.zeros((), x.dtype))
+    return "" if isinstance(x, deferred.Text) else range(0) if isinstance(x, Span) else x
+
+
+def _isinstance(x: Any, kinds: Any) -> bool:
+    return isinstance(x, kinds) or isinstance(_example(x), kinds)
+
+
+def _type(x: Any, *rest: Any) -> Any:
+    return type(x, *rest) if rest or not getattr(x, "weak", True) else type(_example(x))
+
+
+def _getattr(x: Any, name: str, default: Any = UNBOUND) -> Any:
+    try:
+        return access.attribute(x, str(name))
+    except AttributeError:
+        if default is UNBOUND:
+            raise
+        return default
+
+
+def _hasattr(x: Any, name: str) -> bool:
+    missing = object()
+    return hasattr(x, name) if isinstance(x, Array) else _getattr(x, name, missing) is not missing
+
+
+def _setattr(x: Any, name: str, value: Any = UNBOUND) -> None:
+    access.Attributes(x)[str(name)] = value
+
+
+def _better(name: str, key: Function | None, best: Any, x: Any) -> Any:
+    """Python's `min` or `max` of two, which keeps the first unless the second beats it."""
+    if best is UNBOUND:
+        return x
+    rank = _session().callee(key) if key else lambda own: own
+    wins = truth(operators.compared("lt" if name == "min" else "gt", rank(x), rank(best)))
+    return choose(wins, lambda: x, lambda: best)
+
+
+def _folded(name: str, feed: Function, start: Any = UNBOUND, key: Function | None = None) -> Any:
+    """`feed(add)` is a block that calls `add` with each item."""
+    session = _session()
+    total = Result(start)
+    session.born(total.holder)
+
+    def add(x: Any) -> Ending:
+        if name in ("any", "all"):
+            holds = truth(x) if name == "any" else not_(truth(x))
+            return if_(holds, lambda: Exit.by(Jump.RETURN, None), None)
+        old = usable(total.get())
+        is_sum = name in ("add", "mul")
+        session.store(
+            total, operators.binary(name, old, x) if is_sum else _better(name, key, old, x)
+        )
+        return None
+
+    ending = feed(add)
+    if name in ("any", "all"):
+        return not_(goes_on(ending)) if name == "any" else goes_on(ending)
+    return usable(total.get())
+
+
+def _feeding(items: Any) -> Function:
+    return lambda add: for_(items, lambda x: add(x), None)
+
+
+def _sum(items: Any, start: Any = 0) -> Any:
+    if isinstance(items, Array) and items.ndim:
+        total = items.sum(axis=0, dtype=np.int64 if items.dtype == np.bool_ else items.dtype)
+        return total if type(start) is int and not start else start + total
+    if isinstance(items, Span):
+        return _folded("add", _feeding(items), start)
+    items = list(opened(items))
+    if all(type(x) in (int, float, bool) for x in (*items, start)):
+        return sum(items, start)
+    return functools.reduce(functools.partial(operators.binary, "add"), items, start)
+
+
+def _fsum(items: Any) -> Any:
+    items = items if isinstance(items, Array) else list(opened(items))
+    return _weak(_sum(items), FLOAT64) if deferred.holds_traced(items) else math.fsum(items)
+
+
+def _extreme(name: str) -> Function:
+    def function(*args: Any, key: Function | None = None, default: Any = UNBOUND) -> Any:
+        items = args[0] if len(args) == 1 else args
+        if isinstance(items, Array) and items.ndim == 1 and key is None and default is UNBOUND:
+            # No NaN beats anything, and nothing beats one that comes first.
+            first = items[0]
+            return getattr(elementwise.where(items == items, items, first), name)()
+        best = _folded(name, _feeding(items), key=key)
+        return (
+            getattr(builtins, name)(())
+            if best is UNBOUND is default
+            else (default if best is UNBOUND else best)
+        )
+
+    return function
+
+
+def _logical(name: str) -> Function:
+    def function(items: Any) -> Any:
+        if isinstance(items, Array) and items.ndim == 1:
+            return truth(getattr(items, name)())
+        return _folded(name, _feeding(items))
+
+    return function
+
+
+def fold(function: Any, feed: Function) -> Any:
+    """`function(generator)`, where `feed(add)` runs the generator's loops."""
+    if current_session() is not None and function in (sum, min, max, any, all):
+        found = _folded("add", feed, 0) if function is sum else _folded(function.__name__, feed)
+        return function(()) if found is UNBOUND else found
+    session, items = current_session(), list[Any]()
+    callee: Function = (lambda own: own) if session is None else session.callee
+    feed(callee((items if session is None else session.born(items)).append))
+    return callee(function)(iter(items))
+
+
+def _shown(x: Any) -> Any:
+    return x if isinstance(x, deferred.Text) else Exposure(_session(), sees_objects=True)(x)
+
+
+def _as_text(function: Function, *args: Any, **options: Any) -> Any:
+    return deferred.text(functools.partial(function, **options), *map(_shown, args))
+
+
+def _by_numpy(name: str, dtype: DType) -> Function:
+    def function(*args: Any) -> Any:
+        result = dispatch.call(
+            ufunc, dispatch.lookup(ufunc), tuple(_weak(x, dtype) for x in args), {}
+        )
+        return Array(result._read(), weak=True)
+
+    ufunc = getattr(np, name)
+    return function
+
+
+def _special(name: str) -> Function:
+    def function(x: Any) -> Array:
+        ufunc = getattr(scipy.special, name)
+        result = dispatch.call(ufunc, dispatch.lookup(ufunc), (_weak(x, FLOAT64),), {})
+        return Array(result._read(), weak=True)
+
+    return function
+
+
+def _rounding(function: Function) -> Function:
+    return lambda x: integers.truncated(function(_scalar(x)))
+
+
+def _log(dtype: DType) -> Function:
+    log = _by_numpy("log", dtype)
+    return lambda x, base=None: log(x) if base is None else log(x) / log(base)
+
+
+def _hypot(*sides: Any) -> Any:
+    return functools.reduce(_by_numpy("hypot", FLOAT64), sides, 0.0)
+
+
+def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Array:
+    x, y = _weak(a, FLOAT64), _weak(b, FLOAT64)
+    bound = elementwise.maximum(rel_tol * elementwise.maximum(abs(x), abs(y)), abs_tol)
+    return (x == y) | ((abs(x - y) <= bound) & (abs(x - y) < math.inf))
+
+
+def _gcd(*numbers: Any) -> Array:
+    return integers.truncated(functools.reduce(dispatch.lookup(np.gcd), numbers))
+
+
+_SHARED = "sqrt exp sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh log10"
+_TESTS = "isnan isinf isfinite"
+_REAL = "expm1 exp2 log1p log2 cbrt atan2 copysign fabs fmod pow degrees radians nextafter"
+_MATH: dict[Any, Function] = {
+    **{getattr(math, x): _by_numpy(x, FLOAT64) for x in f"{_SHARED} {_TESTS} {_REAL}".split()},
+    **{getattr(cmath, x): _by_numpy(x, COMPLEX128) for x in f"{_SHARED} {_TESTS}".split()},
+    **{getattr(math, x): _rounding(getattr(elementwise, x)) for x in ("floor", "ceil", "trunc")},
+    **{getattr(math, x): _special(x) for x in ("erf", "erfc", "gamma")},
+    math.lgamma: _special("gammaln"),
+    math.log: _log(FLOAT64),
+    cmath.log: _log(COMPLEX128),
+    cmath.phase: lambda z: _by_numpy("atan2", FLOAT64)(z.imag, z.real),
+    math.hypot: _hypot,
+    math.isclose: _isclose,
+    math.gcd: _gcd,
+}
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul lshift rshift xor"
+
+FUNCTIONS: dict[Any, Function] = {
+    **{plain: _on_numbers(plain, traced) for plain, traced in _MATH.items()},
+    **{getattr(operator, x): functools.partial(operators.binary, x) for x in _OPERATORS.split()},
+    int: _on_numbers(int, lambda x: integers.truncated(_scalar(x)), "__int__"),
+    float: _on_numbers(float, lambda x: _weak(x, FLOAT64), "__float__"),
+    complex: _on_numbers(complex, _complex),
+    round: _on_numbers(round, _round, "__round__"),
+    Array.item: _on_numbers(lambda x, *at: np.asarray(x).item(*at), _item),
+    Array.tolist: _tolist,
+    bool: lambda x=False: truth(x),
+    range: Span.of_range,
+    len: _len,
+    abs: _abs,
+    pow: _pow,
+    divmod: _divmod,
+    sum: _sum,
+    math.fsum: _fsum,
+    math.prod: lambda items, start=1: _folded("mul", _feeding(items), start),
+    min: _extreme("min"),
+    max: _extreme("max"),
+    any: _logical("any"),
+    all: _logical("all"),
+    isinstance: _isinstance,
+    np.isscalar: lambda x: np.isscalar(_example(x)),
+    type: _type,
+    getattr: _getattr,
+    hasattr: _hasattr,
+    setattr: _setattr,
+    delattr: _setattr,
+    vars: lambda x: access.attribute(x, "__dict__"),
+    operator.getitem: access.item,
+    print: lambda *args, **options: deferred.print(*map(_shown, args), **options),
+    **{own: functools.partial(_as_text, own) for own in (str, repr, format)},
+}
+
+
+def _formatted(x: Any, conversion: int, spec: str | None) -> str:
+    convert = {ord("s"): str, ord("r"): repr, ord("a"): ascii}.get(conversion)
+    return format(convert(x) if convert else x, spec or "")
+
+
+def field(x: Any, conversion: int, spec: Any) -> Any:
+    """A part of an f-string."""
+    return deferred.text(_formatted, _shown(x) if current_session() else x, conversion, spec)
+
+
+def joined(*parts: Any) -> Any:
+    return deferred.text(lambda *own: "".join(own), *parts)

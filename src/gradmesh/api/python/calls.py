@@ -1,0 +1,193 @@
+"""What rewritten code calls in place of each function. A user's own is rewritten in turn."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
+from typing import Any
+
+from gradmesh.api.array import Array
+from gradmesh.api.control.places import CONTAINERS
+from gradmesh.api.python import access, builtins, impure, libraries, operators, spans
+from gradmesh.api.python.functions import is_rewritten, is_users, twin_of
+from gradmesh.api.python.outside import is_plain_object
+from gradmesh.api.python.session import Session, current_session
+from gradmesh.api.python.values import Exposure, opened, received
+lazy from gradmesh.api.python import hooks
+
+type Function = Callable[..., Any]
+
+# These never look into their arguments.
+_BLIND = (id, callable, super, functools.partial, issubclass, object)
+_READERS = frozenset(
+    [
+        "get",
+        "keys",
+        "values",
+        "items",
+        "index",
+        "count",
+        "copy",
+        "union",
+        "intersection",
+        "difference",
+        "issubset",
+        "issuperset",
+        "isdisjoint",
+        "symmetric_difference",
+        "most_common",
+        "__len__",
+        "__iter__",
+        "__contains__",
+    ]
+)
+
+
+def _twin(session: Session, function: FunctionType) -> FunctionType | None:
+    if function not in session.twins_of_functions:
+        twin = session.twins_of_functions[function] = twin_of(function, hooks)
+        if twin is not None:
+            twin.__defaults__ = tuple(map(session.rooted, function.__defaults__ or ()))
+            named = function.__kwdefaults__ or {}
+            twin.__kwdefaults__ = {name: session.rooted(x) for name, x in named.items()}
+    return session.twins_of_functions[function]
+
+
+def _instance(session: Session, cls: Any, /, *args: Any, **options: Any) -> Any:
+    instance = session.born(object.__new__(cls))
+    if cls.__init__ is object.__init__:
+        return session.born(cls(*args, **options))
+    initialize = cls.__init__
+    if isinstance(initialize, FunctionType) and is_users(initialize):
+        # A dataclass's has no source, and only stores its arguments.
+        is_generated = dataclasses.is_dataclass(cls) and _twin(session, initialize) is None
+        initialize = initialize if is_generated else callee(initialize)
+    initialize(instance, *args, **options)
+    session.mark_born(session.fields(instance).values())
+    return instance
+
+
+def _of_users(session: Session, function: Any) -> Function | None:
+    if isinstance(function, FunctionType):
+        if is_rewritten(function):
+            return function
+        twin = _twin(session, function) if is_users(function) else None
+        if twin is not None and twin.__code__.co_flags & inspect.CO_GENERATOR:
+            return lambda *args, **options: session.born(twin(*args, **options))
+        return twin
+    if isinstance(function, MethodType):
+        inner, owner = _of_users(session, function.__func__), function.__self__
+        return inner and MethodType(
+            inner, session.rooted(owner) if is_plain_object(owner) else owner
+        )
+    if type(function) is functools.partial:
+        root: Function = (lambda x: x) if session.is_born(function) else session.rooted
+        named = {name: root(x) for name, x in function.keywords.items()}
+        return functools.partial(callee(root(function.func)), *map(root, function.args), **named)
+    if getattr(type(function), "is_traced_inline", False):
+        return function  # type: ignore[no-any-return]
+    if not isinstance(function, type):
+        return session.method(function, "__call__")
+    if issubclass(function, BaseException):
+        return function
+    if not is_users(function) or type(function).__call__ is not type.__call__:
+        return None
+    if function.__new__ is object.__new__:
+        return functools.partial(_instance, session, function)
+    return function if issubclass(function, tuple) else None
+
+
+def _of_container(session: Session, method: Any, /, *args: Any, **options: Any) -> Any:
+    container, name = method.__self__, method.__name__
+    if name in ("__getitem__", "__setitem__"):
+        return (access.plain_item if name == "__getitem__" else access.store_item)(
+            session, container, *args
+        )
+    if name in ("get", "pop", "setdefault", "add", "discard") and args:
+        args = (operators.as_key(args[0]), *args[1:])
+    if name == "get":
+        session.require_keys(container)
+        if args[0] in container:
+            return access.plain_item(session, container, args[0])
+        return container.get(*args)
+    if name in ("extend", "update", "extendleft", *_READERS):
+        args = tuple(opened(x, 2 if name == "update" else 1) for x in args)
+    if name in _READERS or isinstance(container, tuple):
+        return received(session, getattr(opened(container), name)(*args, **options))
+    if name in ("append", "extend") and isinstance(container, list):
+        added = list(args[0]) if name == "extend" else list(args)
+        if session.append_later(container, added):
+            return None
+        args, method = (added,), container.extend
+    session.will_change(container)
+    return method(*args, **{key: libraries.converted(session, x) for key, x in options.items()})
+
+
+def callee(function: Any) -> Any:
+    if (session := current_session()) is None or not callable(function):
+        return function
+    if (own := _of_users(session, function)) is not None:
+        return own
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, Array) and isinstance(function, MethodType):
+        if (own := builtins.FUNCTIONS.get(function.__func__)) is not None:
+            return functools.partial(own, owner)
+    elif isinstance(function, BuiltinMethodType | MethodWrapperType) and isinstance(
+        owner, (tuple, *CONTAINERS)
+    ):
+        return functools.partial(_of_container, session, function)
+    elif isinstance(function, type | BuiltinMethodType | FunctionType):
+        if libraries.is_among(function, _BLIND):
+            return lambda *args, **options: session.born(function(*args, **options))
+        if (own := builtins.FUNCTIONS.get(function)) is not None:
+            return own
+    if function is object.__setattr__:
+        return functools.partial(access.store_attribute, session)
+    if isinstance(function, MethodWrapperType) and function.__name__ in ("__setattr__", "__init__"):
+        is_store = function.__name__ == "__setattr__"
+        return functools.partial(access.store_attribute, session, owner) if is_store else function
+    return impure.replacement(session, function) or functools.partial(
+        libraries.call, session, function
+    )
+
+
+def header_callee(function: Any) -> Any:
+    """The same in the head of a `for`, where a span can stand for an iterator."""
+    if current_session() is None or not libraries.is_among(function, spans.COMBINERS):
+        return callee(function)
+
+    def call(*args: Any, **options: Any) -> Any:
+        span = spans.combined(function, args, options)
+        return callee(function)(*args, **options) if span is None else span
+
+    return call
+
+
+class _Manager:
+    def __init__(self, enter: Function, exit: Function) -> None:
+        self._enter, self._exit = enter, exit
+
+    def __enter__(self) -> Any:
+        return self._enter()
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._exit(*error)
+
+
+def manager(x: Any) -> Any:
+    """The object of a `with`."""
+    if (session := current_session()) is None:
+        return x
+    enter, exit = (session.method(x, name) for name in ("__enter__", "__exit__"))
+    if enter and exit:
+        return _Manager(enter, exit)
+    if not libraries.is_harmless(type(x)):
+        session.effect(f"a {type(x).__name__}", x)
+    return x
+
+
+def subject(x: Any) -> Any:
+    """The subject of a `match`."""
+    session = current_session()
+    return x if session is None else Exposure(session, sees_objects=True)(x)

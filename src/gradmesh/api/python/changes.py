@@ -1,0 +1,216 @@
+"""What a traced function assigns in its caller's objects, and making that happen at each call.
+
+The new values are more results of the program. An object from outside that a result or a new value
+refers to is found again by the check before the call.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradmesh.api import tree
+from gradmesh.api.array import Array
+from gradmesh.api.control.outlines import PerhapsBound, built
+from gradmesh.api.control.places import (
+    CONTAINERS,
+    UNBOUND,
+    Attribute,
+    Item,
+    Place,
+    are_same,
+    contents,
+    keys_of,
+    refill,
+)
+from gradmesh.api.python.deferred import Text
+from gradmesh.api.python.outside import is_number, is_plain_object, is_tree_object, is_value
+from gradmesh.api.python.session import Retry, Session
+from gradmesh.api.python.values import COLLECTIONS, usable, with_items
+
+# From `(args, kwargs)` to one of their containers.
+type Path = tuple[tuple[type[Place], Any], ...]
+
+
+class _Found:
+    """An object of the caller's: one that the check gives, or a part of the arguments."""
+
+    def __init__(self, number: int, path: Path | None = None) -> None:
+        self.number, self.path = number, path
+
+
+class _Object:
+    """An object that is no tree, as one."""
+
+    def __init__(self, cls: type, fields: dict[Any, Any]) -> None:
+        self.cls, self.fields = cls, fields
+
+
+tree.register(_Object, lambda x: ([x.fields], x.cls), lambda cls, parts: _Object(cls, *parts))
+
+
+def _differs(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
+    return list(old) != list(new) or not all(are_same(x, new[key]) for key, x in old.items())
+
+
+class Changes:
+    """Made as a function is traced. `apply` then takes the program's results at each call."""
+
+    def __init__(self) -> None:
+        # The check's variables for the objects that `_Found` numbers.
+        self.wanted: list[str] = []
+        # For each new value, its holder, and the kind and key of its place, or what to do with it.
+        self._targets: list[tuple[_Found, Any, Any]] = []
+        self.is_needed = False
+
+    def traced(self, session: Session, run: Callable[[], Any], arguments: Any) -> Any:
+        """Run the function. What this returns is what the program must return."""
+        self._session = session
+        self._paths: dict[int, Path] = {}
+        self._watched: list[tuple[Any, dict[Any, Any]]] = []
+        self._watch(arguments, ())
+        result = run()
+        for x, objection in list(session.root.stale.values()) if session.root else ():
+            if id(x) in self._paths or session.is_outside(x) or getattr(x, "_scope", 0) is None:
+                objection()
+        self._learn_inputs()
+        values = [*self._in_arguments(), *self._outside()]
+        packed = self._packed(result, False), [self._packed(x, True) for x in values]
+        self.is_needed |= bool(values)
+        del self._session, self._paths, self._watched
+        return packed if self.is_needed else packed[0]
+
+    def _watch(self, x: Any, path: Path) -> None:
+        if self._session.is_outside(x) or is_value(x):
+            return
+        self._paths.setdefault(id(x), path)
+        if isinstance(x, Array):
+            self._paths.setdefault(id(x._cell), path)
+        elif isinstance(x, COLLECTIONS) or is_tree_object(x):
+            fields = self._session.fields(self._session.born(x))
+            self._watched.append((x, fields))
+            for key, part in fields.items():
+                self._watch(part, (*path, (Item if isinstance(x, COLLECTIONS) else Attribute, key)))
+
+    def _learn_inputs(self) -> None:
+        """A number that the function reads and changes would have it traced at every call."""
+        session = self._session
+        changed = {
+            place
+            for place, x in (session.outside.read if session.outside else {}).items()
+            if is_number(x) and (place in session.assigned or id(place.holder) in session.taken)
+            if not are_same(x, place.get())
+        }
+        if changed - session.lessons.inputs:
+            session.lessons.inputs |= changed
+            raise Retry
+
+    def _found(self, x: Any) -> _Found:
+        outside = self._session.outside
+        assert outside is not None
+        if id(x) in self._paths:
+            return _Found(0, self._paths[id(x)])
+        name = outside.name_of(x) or outside.originals[id(x._cell)][0]
+        if name not in self.wanted:
+            self.wanted.append(name)
+        return _Found(self.wanted.index(name))
+
+    def _in_arguments(self) -> list[Any]:
+        values = []
+        for x, old in self._watched:
+            new = self._session.fields(x)
+            # The function's own `args` and `kwargs` are not the caller's.
+            if len(self._paths[id(x)]) < 2 or not _differs(old, new):
+                continue
+            if isinstance(x, CONTAINERS) and list(keys_of(x)) != list(old):
+                self._targets.append((self._found(x), refill, None))
+                values.append(contents(x))
+                continue
+            for key in old | new:
+                if not are_same(old.get(key, UNBOUND), value := new.get(key, UNBOUND)):
+                    kind = Item if isinstance(x, CONTAINERS) else Attribute
+                    self._targets.append((self._found(x), kind, key))
+                    values.append(value)
+        return values
+
+    def _outside(self) -> list[Any]:
+        session, values, holders = self._session, [], []
+        assert session.outside is not None
+        for place in session.assigned:
+            if not are_same(session.outside.read.get(place, self), value := place.get()):
+                self._targets.append((self._found(place.holder), type(place), place.key))
+                holders.append(place.holder)
+                values.append(value)
+        for container, _ in session.taken.values():
+            self._targets.append((self._found(container), refill, None))
+            holders.append(container)
+            values.append(contents(container))
+        for container, items in session.appended.values():
+            if all(map(is_value, items)):
+                # Like any call that is not rewritten, this happens as the function is traced.
+                container.extend(items)
+            else:
+                self._targets.append((self._found(container), list.extend, None))
+                values.append(items)
+        session.outside.require_distinct(holders)
+        return values
+
+    def _packed(self, x: Any, is_stored: bool) -> Any:
+        session = self._session
+        assert session.outside is not None
+        if not is_stored or not isinstance(x, PerhapsBound):
+            x = usable(x)
+        is_callers = id(x) in self._paths and is_stored
+        if isinstance(x, Array):
+            original = session.outside.originals.get(id(x._cell))
+            is_callers |= is_stored and original is not None and original[2] is x
+        elif isinstance(x, COLLECTIONS) or is_plain_object(x):
+            is_callers |= session.is_outside(x)
+        if is_callers:
+            self.is_needed = True
+            return self._found(x)
+        if isinstance(x, Text):
+            return str(x)
+        if isinstance(x, set) or not (
+            isinstance(x, (*COLLECTIONS, PerhapsBound)) or is_plain_object(x)
+        ):
+            return x
+        old = session.fields(x)
+        new = {key: self._packed(part, is_stored) for key, part in old.items()}
+        if isinstance(x, COLLECTIONS) or (is_tree_object(x) and not _differs(old, new)):
+            return with_items(x, new) if _differs(old, new) else x
+        self.is_needed = True
+        return _Object(type(x), new)
+
+    def apply(self, packed: Any, found: Sequence[Any], arguments: Any, waits: bool) -> Any:
+        """Make the changes, and return the result. With `waits`, numbers become Python's own."""
+
+        def located(own: _Found) -> Any:
+            if own.path is None:
+                return found[own.number]
+            x = arguments
+            for kind, key in own.path:
+                x = kind(x, key).get()
+            return x
+
+        def unpacked(x: Any, is_stored: bool) -> Any:
+            if type(x) is Array:
+                return x.item() if is_stored and waits and x.weak and not x.ndim else x
+            if type(x) is _Found:
+                return located(x)
+            if type(x) is _Object:
+                return built(x.cls, unpacked(x.fields, is_stored))
+            if isinstance(x, set) or not isinstance(x, COLLECTIONS):
+                return x
+            items = x.items() if isinstance(x, dict) else enumerate(x)
+            parts = {key: unpacked(part, is_stored) for key, part in items}
+            return with_items(x, parts)
+
+        result, values = unpacked(packed[0], False), unpacked(packed[1], True)
+        holders = [located(own) for own, _, _ in self._targets]
+        for holder, (_, kind, key), value in zip(holders, self._targets, values, strict=True):
+            if not isinstance(kind, type):
+                kind(holder, value)
+            elif not isinstance(value, PerhapsBound):
+                kind(holder, key).set(value)
+            elif value.is_bound:
+                kind(holder, key).set(value.value)
+        return result

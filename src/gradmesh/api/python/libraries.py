@@ -1,0 +1,131 @@
+"""Calls of code that is not rewritten: libraries, and functions with no source.
+
+Such code is shown checked arguments. It counts as an effect unless it is known to be harmless.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api import dispatch, tree
+from gradmesh.api.array import Array
+from gradmesh.api.control.places import CONTAINERS
+from gradmesh.api.python import deferred, impure
+from gradmesh.api.python.functions import NUMERIC, is_library, package_of
+from gradmesh.api.python.outside import is_plain_object
+from gradmesh.api.python.session import Session
+from gradmesh.api.python.values import Exposure, consume, opened, pin_closure, received
+
+# These only store their arguments.
+_HOLDERS = frozenset(["copy", "dataclasses", "collections", "types", "typing"])
+# These change the container that they are given first.
+_CHANGERS = frozenset(["heapq", "_heapq", "bisect", "_bisect"])
+_HARMLESS = NUMERIC | _HOLDERS | _CHANGERS | {
+    "builtins", "math", "cmath", "operator", "_operator", "functools", "_functools", "itertools",
+    "enum", "statistics", "fractions", "decimal", "numbers", "string", "re", "textwrap", "json",
+}  # fmt: skip
+_HARMFUL_NAMES = frozenset([
+    "open", "exec", "eval", "save", "savez", "savez_compressed", "savetxt", "tofile", "dump",
+    "savemat", "seterr", "set_printoptions", "setitem", "delitem",
+])  # fmt: skip
+# These take containers apart and put them together, without looking at the items.
+_STRUCTURAL = (list, tuple, dict, zip, enumerate, reversed, iter, next, map, filter, slice)
+_HIGHER_ORDER = (map, filter, sorted, functools.reduce, tree.map)
+# Made by the compiled code, where NumPy's would be stored with the program.
+_CREATORS = (np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.ndarray)
+# Of known arguments, these have a fixed shape.
+_SEARCHES = (np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.where, np.repeat)
+
+
+def is_among(function: Any, group: tuple[Any, ...]) -> bool:
+    return any(function is own for own in group)
+
+
+def is_harmless(cls: type) -> bool:
+    return package_of(cls) in _HARMLESS
+
+
+def converted(session: Session, x: Any) -> Any:
+    """A function that a library may call, as rewritten code would call it."""
+    if not isinstance(x, FunctionType | MethodType | BuiltinMethodType | functools.partial):
+        return x
+    return lambda *args, **options: session.callee(x)(*args, **options)
+
+
+def _package(function: Any) -> str:
+    owner = getattr(function, "__self__", None)
+    is_bound = owner is not None and not isinstance(owner, ModuleType)
+    if isinstance(function, MethodType):
+        return _package(function.__func__)
+    if is_bound and isinstance(function, BuiltinMethodType | MethodWrapperType):
+        return package_of(owner if isinstance(owner, type) else type(owner))
+    is_named = isinstance(function, FunctionType | type | BuiltinMethodType)
+    return package_of(function if is_named else type(function))
+
+
+def _note_effect(session: Session, function: Any, package: str) -> None:
+    name = getattr(function, "__name__", type(function).__name__)
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, Iterator):
+        consume(session, owner)
+    elif (
+        package not in _HARMLESS
+        or name in _HARMFUL_NAMES
+        or impure.is_generator(owner)
+        or isinstance(owner, np.ndarray)
+    ):
+        session.effect(f"{name}()", owner)
+
+
+def _by_gradmesh(
+    session: Session, function: Any, own: Any, args: Any, options: Any, arrays: list[Array]
+) -> Any:
+    """Call one of NumPy's or SciPy's functions, for which `own` stands."""
+    if is_among(function, _SEARCHES) and all(session.known(x) is not None for x in arrays):
+        args, options = deferred.concretized((args, options))
+    elif arrays:
+        return dispatch.call(function, own, args, options)
+    elif is_among(function, _CREATORS):
+        # An array of strings or objects stays NumPy's.
+        with suppress(TypeError, dispatch.Unsupported):
+            return own(*args, **options)
+    return function(*args, **options)
+
+
+def call(session: Session, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    package, owner = _package(function), getattr(function, "__self__", None)
+    _note_effect(session, function, package)
+    if package in _CHANGERS and args and isinstance(args[0], CONTAINERS):
+        session.will_change(args[0])
+        return function(*args, **options)
+    is_ours = package == "gradmesh"
+    if is_ours and getattr(function, "__name__", "") == "callback" and args:
+        pin_closure(session, args[0])
+    if is_among(function, _HIGHER_ORDER) or package in ("numpy", "scipy", "itertools"):
+        args = tuple(converted(session, x) for x in args)
+        options = {name: converted(session, x) for name, x in options.items()}
+    if package == "itertools" or is_among(function, _STRUCTURAL):
+        depth = 2 if function is dict else 1
+        return received(session, function(*(opened(x, depth) for x in args), **options))
+
+    shown = Exposure(session, sees_objects=not is_ours)
+    for x in filter(is_plain_object, (owner, function)):
+        shown(x)
+    args, options = tuple(map(shown, args)), {name: shown(x) for name, x in options.items()}
+    if isinstance(owner, str) and function.__name__ == "format":
+        return deferred.text(lambda own, named: function(*own, **named), args, options)
+    if (own := dispatch.lookup(function)) is not None:
+        return received(session, _by_gradmesh(session, function, own, args, options, shown.arrays))
+    needs_numbers = is_library(package) and not is_ours and package not in _HOLDERS
+    if needs_numbers and shown.arrays and all(x.weak for x in shown.arrays):
+        args, options = _as_numbers(session, shown.arrays, (args, options))
+    return received(session, function(*args, **options))
+
+
+def _as_numbers(session: Session, numbers: list[Array], arguments: Any) -> Any:
+    can_be_known = all(session.can_demand(x._read()) for x in numbers)
+    return deferred.concretized(arguments) if can_be_known else arguments

@@ -1,0 +1,173 @@
+"""What a `for` can count through: ranges, rows, and `zip`, `enumerate` or `reversed` of those."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api.array import Array
+from gradmesh.api.operands import cast
+from gradmesh.api.python import integers
+from gradmesh.api.python.session import current_session
+from gradmesh.api.standard import elementwise
+from gradmesh.ir import INDEX
+from gradmesh.primitives.control.calls import require
+
+# A Python integer, which may be traced.
+type Integer = Any
+# Stands for the end of `itertools.count()`.
+_NEVER = 2**62
+
+
+def as_integer(x: Any) -> Integer:
+    if not isinstance(x, Array) or (session := current_session()) is None:
+        return operator.index(x)
+    if x.dtype.kind not in "iu" or x.ndim:
+        raise TypeError(f"range needs an integer scalar, got {x._value.type}")
+    known = session.known(x)
+    return Array(cast(x, INDEX), weak=True) if known is None else int(known)
+
+
+def _apply(name: str, x: Integer, y: Integer) -> Integer:
+    return (
+        integers.binary(name, x, y)
+        if isinstance(x, Array) or isinstance(y, Array)
+        else (getattr(operator, name)(x, y))
+    )
+
+
+def _extreme(function: Callable[..., Any], x: Integer, y: Integer) -> Integer:
+    traced = elementwise.minimum if function is min else elementwise.maximum
+    return traced(x, y) if isinstance(x, Array) or isinstance(y, Array) else function(x, y)
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """`item(i) for i in range(start, stop, step)`. With no `item`, it stands for a `range`."""
+
+    start: Integer
+    stop: Integer
+    step: Integer = 1
+    item: Callable[[Integer], Any] | None = None
+
+    @staticmethod
+    def of_range(*arguments: Any) -> Span | range:
+        bounds = list(map(as_integer, arguments))
+        if not any(isinstance(x, Array) for x in bounds) or len(bounds) > 3:
+            return range(*bounds)
+        start, stop, step = (*[0] * (len(bounds) == 1), *bounds, 1)[:3]
+        if isinstance(step, Array):
+            message = "range() arg 3 must not be zero"
+            step = Array(require((step != 0)._read(), step._read(), message), weak=True)
+        elif not step:
+            raise ValueError("range() arg 3 must not be zero")
+        return Span(start, stop, step)
+
+    @property
+    def is_known(self) -> bool:
+        return not any(isinstance(x, Array) for x in (self.start, self.stop, self.step))
+
+    @property
+    def count(self) -> Integer:
+        if self.is_known:
+            return len(self.positions())
+        if type(self.start) is int and type(self.step) is int and (self.start, self.step) == (0, 1):
+            return _extreme(max, self.stop, 0)
+        steps = _apply("floordiv", _apply("sub", self.start, self.stop), self.step)
+        return _extreme(max, _apply("sub", 0, steps), 0)
+
+    def positions(self) -> range:
+        """This needs the values of the bounds."""
+        return range(self.start, self.stop, self.step)
+
+    def at(self, position: Integer) -> Any:
+        return position if self.item is None else self.item(position)
+
+    def nth(self, number: Integer) -> Any:
+        if not (type(self.step) is int and self.step == 1):
+            number = _apply("mul", number, self.step)
+        is_from_zero = type(self.start) is int and not self.start
+        return self.at(number if is_from_zero else _apply("add", self.start, number))
+
+    def rest(self) -> Span:
+        return replace(self, start=_apply("add", self.start, self.step))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.at, self.positions())
+
+    def __len__(self) -> int:
+        return len(self.positions())
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.positions()[key]
+
+
+def span_of(x: Any) -> Span | None:
+    if isinstance(x, range):
+        return Span(x.start, x.stop, x.step)
+    if isinstance(x, Array) and x.ndim:
+        return Span(0, x.shape[0], 1, x.__getitem__)
+    return x if isinstance(x, Span) else None
+
+
+def _reversed(span: Span) -> Span:
+    last = _apply("sub", span.count, 1)
+    if type(span.step) is int and span.step == 1:
+        return Span(_apply("sub", span.stop, 1), _apply("sub", span.start, 1), -1, span.item)
+    return Span(last, -1, -1, span.nth)
+
+
+def _zipped(spans: Sequence[Span]) -> Span:
+    count = spans[0].count
+    for span in spans[1:]:
+        count = _extreme(min, count, span.count)
+    return Span(0, count, 1, lambda number: tuple(span.nth(number) for span in spans))
+
+
+def _product(spans: Sequence[Span]) -> Span | None:
+    if not all(span.is_known for span in spans):
+        return None
+    counts = [span.count for span in spans]
+
+    def item(number: Integer) -> tuple[Any, ...]:
+        found = []
+        for span, count in zip(spans[::-1], counts[::-1], strict=True):
+            found.append(span.nth(_apply("mod", number, count)))
+            number = _apply("floordiv", number, count)
+        return tuple(found[::-1])
+
+    return Span(0, math.prod(counts), 1, item)
+
+
+def combined(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Span | None:
+    """The span for a call such as `zip(a, b)`, if there is one."""
+    if function is itertools.count and not options and all(type(x) is int for x in args):
+        start, step = args[0] if args else 0, args[1] if args[1:] else 1
+        return Span(start, _NEVER if step > 0 else -_NEVER, step) if step else None
+    if function is np.ndindex and not options:
+        shape = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
+        return _product([Span(0, operator.index(length)) for length in shape])
+    if function is enumerate and args and (span := span_of(args[0])) is not None:
+        first = as_integer(args[1] if args[1:] else options.get("start", 0))
+        numbers = Span(first, _NEVER)
+        return Span(0, span.count, 1, lambda number: (numbers.nth(number), span.nth(number)))
+    spans = [span for x in args if (span := span_of(x)) is not None]
+    if not spans or len(spans) < len(args):
+        return None
+    if function is zip and options.get("strict"):
+        counts = [span.count for span in spans]
+        return _zipped(spans) if all(type(n) is int and n == counts[0] for n in counts) else None
+    if function is itertools.product:
+        # It would take its rows before the loop writes to them.
+        are_ranges = all(span.item is None for span in spans)
+        return _product(spans * options.get("repeat", 1)) if are_ranges else None
+    return (
+        _zipped(spans) if function is zip else _reversed(spans[0]) if function is reversed else None
+    )
+
+
+COMBINERS = (zip, enumerate, reversed, itertools.count, itertools.product, np.ndindex)

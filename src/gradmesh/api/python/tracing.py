@@ -1,0 +1,68 @@
+"""Running a function as plain Python under `compile`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api.array import Array
+from gradmesh.api.python.calls import callee
+from gradmesh.api.python.outside import Outside, is_number, is_plain_object
+from gradmesh.api.python.session import Lessons, Session, current_session
+from gradmesh.api.python.values import COLLECTIONS
+from gradmesh.api.scope import Scope, current_scope
+from gradmesh.errors import TraceError
+
+
+@contextmanager
+def observing(scope: Scope, session: Session) -> Iterator[Session]:
+    outer, scope.observer, session.root = scope.observer, session, scope
+    try:
+        yield session
+    except RecursionError as error:
+        raise TraceError(
+            "a function calls itself until a traced condition holds, which has no end while it "
+            "is traced; write the recursion as a while loop"
+        ).with_traceback(error.__traceback__) from None
+    finally:
+        scope.observer = outer
+        session.close()
+
+
+def new_session(lessons: Lessons, pins_arrays: bool) -> Session:
+    return Session(lessons, callee, Outside(lessons.inputs, pins_arrays))
+
+
+def inlined(run: Callable[[], Any]) -> Any:
+    """Run a compiled function's Python inside another trace, such as that of an eager `vmap`."""
+    scope = current_scope()
+    if scope is None or current_session() is not None:
+        return run()
+    with observing(scope, Session(Lessons(), callee)):
+        return run()
+
+
+def _may_become_static(leaf: Any) -> bool:
+    if isinstance(leaf, Array):
+        return leaf._is_immutable and (leaf.weak or leaf.dtype.kind in "iu")
+    return is_number(leaf)
+
+
+def argument(session: Session, position: int, leaf: Any, box: Array) -> Any:
+    """What the function gets for an array or number: its stand-in, unless it must be static."""
+    assert session.outside is not None
+    if position in session.lessons.static:
+        return session.outside.fixed_number(leaf, f"leaves[{position}]")
+    if _may_become_static(leaf):
+        session.numbers[box._value] = position, leaf
+    elif isinstance(leaf, np.ndarray) and session.outside.pins_arrays:
+        session.outside.stands_for(leaf, f"leaves[{position}]", box)
+    return box
+
+
+def static_argument(session: Session, x: Any, expression: str) -> Any:
+    """An object's attributes and a container's items are read anew at each call."""
+    assert session.outside is not None
+    is_followed = is_plain_object(x) or isinstance(x, COLLECTIONS)
+    return session.outside.adopt(x, expression, expression) if is_followed else x

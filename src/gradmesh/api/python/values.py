@@ -1,0 +1,171 @@
+"""Python's values as rewritten code may use them, and as other code may be shown them."""
+
+from collections.abc import Iterator
+from types import BuiltinMethodType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api.array import Array
+from gradmesh.api.control.outlines import PerhapsBound, Unusable, built
+from gradmesh.api.control.places import CONTAINERS, Variable, refill
+from gradmesh.api.dtypes import SUPPORTED
+from gradmesh.api.operands import cast, value_of
+from gradmesh.api.python.deferred import Text, raise_at_run_time
+from gradmesh.api.python.outside import is_plain_object, is_tree_object
+from gradmesh.api.python.session import Session, current_session
+from gradmesh.errors import TraceError
+from gradmesh.ir import INDEX
+from gradmesh.primitives.control.loop_switch import switch
+
+COLLECTIONS = (tuple, *CONTAINERS)
+
+
+def usable(x: Any) -> Any:
+    """What a variable, attribute or item holds, if a branch or loop has left it fit for use."""
+    if type(x) is Unusable:
+        x.objection(x.reason)
+    if type(x) is not PerhapsBound:
+        return x
+    error = UnboundLocalError("a variable is read that no branch or trip so far has assigned")
+
+    def fail() -> tuple[()]:
+        raise_at_run_time(error)
+        return ()
+
+    if x.is_bound is False:
+        raise error
+    if x.is_bound is not True:
+        switch(cast(x.is_bound, INDEX), [fail, tuple])
+    return x.value
+
+
+def born[T](x: T) -> T:
+    session = current_session()
+    return x if session is None else session.born(x)
+
+
+def with_items(x: Any, fields: dict[Any, Any]) -> Any:
+    """A container or object like `x`, with other parts."""
+    if type(x) in (list, dict) or not isinstance(x, CONTAINERS):
+        return built(type(x), fields)
+    copy = x.copy()
+    refill(copy, fields if isinstance(x, dict) else list(fields.values()))
+    return copy
+
+
+def consume(session: Session, iterator: Any) -> None:
+    if session.is_outside(iterator):
+        raise TraceError(
+            f"a {type(iterator).__name__} from outside would give its next item only once, when "
+            "the function is traced; pass the item in, or take it with gm.callback"
+        )
+    session.effect(f"taking an item from a {type(iterator).__name__}", iterator)
+
+
+def opened(x: Any, depth: int = 1) -> Any:
+    """A container whose items Python may take by itself, to a depth. It may be a copy."""
+    if not depth or isinstance(x, Array) or (session := current_session()) is None:
+        return x
+    if not isinstance(x, COLLECTIONS):
+        if isinstance(x, Iterator):
+            consume(session, x)
+        elif (iterate := session.method(x, "__iter__")) is not None:
+            return x if hasattr(x, "keys") else session.born(iterate())
+        return str(x) if type(x) is Text else x
+    session.check(x)
+    if isinstance(x, set):
+        session.require_keys(x)
+        return x
+    if depth == 1 and not session.is_outside(x):
+        return x
+    fields = session.fields(x)
+    own = {key: opened(usable(part), depth - 1) for key, part in fields.items()}
+    return x if all(own[key] is x[key] for key in own) else session.born(with_items(x, own))
+
+
+def each(x: Any, depth: int = 0) -> Any:
+    """Something to iterate over, whose items are then unpacked to a depth."""
+    session = current_session()
+    if session is None:
+        return x
+    if type(x) is list and not session.is_outside(x):
+        # Its items may change while the loop runs.
+        return session.born(opened(usable(item), depth) for item in x)
+    items = opened(x)
+    return session.born(opened(item, depth) for item in items) if depth else items
+
+
+class Exposure:
+    """Shows arguments to code that is not rewritten, so all that it could read is checked.
+
+    Args:
+        sees_objects: Whether the code may look into objects that are not trees.
+    """
+
+    def __init__(self, session: Session, sees_objects: bool) -> None:
+        self._session, self._sees_objects = session, sees_objects
+        self._seen: dict[int, Any] = {}
+        self.arrays: list[Array] = []
+
+    def __call__(self, x: Any) -> Any:
+        if isinstance(x, Array):
+            self.arrays.append(x)
+            return x
+        if x is None or type(x) in (int, float, str, bool):
+            return x
+        if id(x) not in self._seen:
+            self._seen[id(x)] = x, x
+            self._seen[id(x)] = x, self._shown(usable(x))
+        return self._seen[id(x)][1]
+
+    def _shown(self, x: Any) -> Any:
+        session = self._session
+        if isinstance(x, Array):
+            return self(x)
+        if isinstance(x, MethodType | BuiltinMethodType):
+            session.pin(x.__self__)
+        if isinstance(x, set | Iterator | Text):
+            return opened(x)
+        is_tree = isinstance(x, COLLECTIONS) or is_tree_object(x)
+        if not is_tree and not (self._sees_objects and is_plain_object(x)):
+            return x
+        fields = session.fields(x)
+        own = {key: self(part) for key, part in fields.items()}
+        if not is_tree:
+            session.freeze(fields.values())
+            return x
+        raw: Any = x if isinstance(x, COLLECTIONS) else {key: getattr(x, key) for key in own}
+        is_same = all(own[key] is raw[key] for key in own)
+        return x if is_same else session.born(with_items(x, own))
+
+
+def pin_closure(session: Session, function: Any) -> None:
+    """For a function that runs later, on the very objects that it refers to now."""
+    if isinstance(function, FunctionType):
+        for cell in function.__closure__ or ():
+            session.pin(Variable(cell, "").get())
+    session.pin(function)
+
+
+def received(session: Session, x: Any) -> Any:
+    """What other code has made, with arrays that traced values can index and be written into."""
+    if type(x) is np.ndarray:
+        if session.is_outside(x):
+            return session.rooted(x)
+        return Array(value_of(x))._boxed() if x.dtype in SUPPORTED else session.born(x)
+    if isinstance(x, Array | int | float | str | np.generic | None):
+        return x
+    if session.is_outside(x) or session.is_born(x):
+        return x
+    session.born(x)
+    if isinstance(x, tuple):
+        parts = [received(session, part) for part in x]
+        is_same = all(new is old for new, old in zip(parts, x, strict=True))
+        return x if is_same else tuple.__new__(type(x), parts)
+    if type(x) in (list, dict):
+        for key in list(x) if type(x) is dict else range(len(x)):
+            x[key] = received(session, x[key])
+    elif is_plain_object(x):
+        session.mark_born(session.fields(x).values())
+    return x
