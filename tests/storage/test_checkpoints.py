@@ -2,12 +2,16 @@
 
 import collections
 import dataclasses
+import errno
+import fcntl
 import json
 import math
 import multiprocessing
 import os
 import signal
+import stat
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -137,6 +141,47 @@ def test_a_failed_save_leaves_the_old_checkpoint_and_other_files(tmp_path):
     assert gm.load(tmp_path)["step"] == 1
     gm.save(tmp_path, {"step": 3})
     assert sorted(os.listdir(tmp_path)) == ["index.json", "notes.txt"]
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EIO])
+def test_a_folder_that_cannot_be_synced(tmp_path, monkeypatch, code):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    gm.save(tmp_path, {"step": 1, "x": VALUES})
+    monkeypatch.setattr(os, "fsync", fsync)
+    if code == errno.EINVAL:
+        gm.save(tmp_path, {"step": 2, "x": VALUES})
+    else:
+        with pytest.raises(OSError, match="Input/output"):
+            gm.save(tmp_path, {"step": 2, "x": VALUES})
+    assert gm.load(tmp_path)["step"] == (2 if code == errno.EINVAL else 1)
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_saves_take_turns_where_only_writable_files_lock(tmp_path, monkeypatch):
+    flock, holders = fcntl.flock, []
+
+    def as_on_nfs(file, operation):
+        if fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            raise OSError(errno.EBADF, "not open for writing")
+        flock(file, operation)
+
+    def commit(*arguments, commit=index.commit):
+        holders.append(None)
+        time.sleep(0.002)
+        assert len(holders) == 1
+        commit(*arguments)
+        holders.pop()
+
+    monkeypatch.setattr(fcntl, "flock", as_on_nfs)
+    monkeypatch.setattr(index, "commit", commit)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda step: gm.save(tmp_path, [step, VALUES + step]), range(24)))
+    step, x = gm.load(tmp_path)
+    assert_same(x, VALUES + step)
+    assert len(os.listdir(tmp_path)) == 2
 
 
 def kill_saves(folder):

@@ -2,5 +2,6 @@
 
 from gradmesh.storage.loading import load
 from gradmesh.storage.saving import save
+from gradmesh.storage.weights import save_safetensors
 
-__all__ = ["load", "save"]
+__all__ = ["load", "save", "save_safetensors"]

@@ -9,6 +9,7 @@ from typing import Any
 
 from gradmesh.errors import CheckpointError
 from gradmesh.storage.errors import Missing, damaged
+from gradmesh.storage.folders import sync_folder
 
 NAME = "index.json"
 FORMAT, VERSION = "gradmesh checkpoint", 1
@@ -24,14 +25,6 @@ def shard_name(token: str, process: int) -> str:
 
 def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def commit(folder: Path, token: str, content: dict[str, Any]) -> None:

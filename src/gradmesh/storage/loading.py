@@ -19,7 +19,7 @@ from gradmesh.errors import CheckpointError, LayoutError
 from gradmesh.ir import ArrayType, NDArray
 from gradmesh.layout import UNPLACED, Box, Layout, box_shape, box_slices, overlap, relative
 from gradmesh.runtime import memory
-from gradmesh.storage import index, outline, tensors
+from gradmesh.storage import index, outline, tensors, weights
 from gradmesh.storage.errors import Missing, Unlike, damaged
 from gradmesh.storage.tensors import Stored
 
@@ -111,16 +111,12 @@ def _tile(boxes: Sequence[Box], type: ArrayType) -> bool:
     return joins and covered == type.size and len(set(boxes)) == len(boxes)
 
 
-def _from_file(path: Path) -> dict[str, _Saved]:
-    return {
-        name: _Saved(
-            own.type,
-            [_Shard(path, own, tuple((0, n) for n in own.type.shape), None)],
-            "array",
-            None,
-        )
-        for name, own in tensors.contents(path).items()
-    }
+def _from_weights(path: Path) -> dict[str, _Saved]:
+    saved = {}
+    for name, (file, stored) in weights.contents(path).items():
+        whole = tuple((0, length) for length in stored.type.shape)
+        saved[name] = _Saved(stored.type, [_Shard(file, stored, whole, None)], "array", None)
+    return saved
 
 
 def _take_after(saved: Any, like: Any, path: str) -> Any:
@@ -145,6 +141,11 @@ def _assign(saved: Any, layouts: Any, path: str = "tree") -> None:
                 specs = layouts.specs[: None if leaf is saved else leaf.type.ndim]
                 leaf.layout = Layout(specs, layouts.mesh)
         return
+    if callable(layouts):
+        for name, leaf in outline.named_leaves(saved):
+            if isinstance(leaf, _Saved):
+                _assign(leaf, layouts(name, leaf.type.shape), f"{path}, for {name!r},")
+        return
     own, given = outline.entries_of(saved), outline.entries_of(layouts)
     if own is None or given is None or not dict(given[1]).keys() <= dict(own[1]).keys():
         raise Unlike(
@@ -157,7 +158,8 @@ def _assign(saved: Any, layouts: Any, path: str = "tree") -> None:
 
 
 def _load(path: Path, layouts: Any, like: Any) -> Any:
-    saved = _from_index(path) if path.is_dir() else _from_file(path)
+    file = weights.file_in(path) if path.is_dir() else path
+    saved = _from_index(path) if file is None else _from_weights(file)
     if like is not None:
         saved = outline.shaped_like(saved, like, _take_after)
     _assign(saved, layouts)
@@ -178,13 +180,16 @@ def _version(path: Path) -> int | None:
 
 
 def load(path: str | os.PathLike[str], layouts: Any = None, like: Any = None) -> Any:
-    """The tree that `save` wrote to a folder, or the dict of arrays in a `.safetensors` file.
+    """The tree that `save` wrote to a folder, or the dict of arrays in safetensors files.
 
     Arrays get the layouts that they were saved with, if this job can make that mesh, and else none.
 
     Args:
-        path: The folder or file.
-        layouts: Other layouts, on any mesh: one for all arrays, or a tree of them.
+        path: A checkpoint, a `.safetensors` file, a `.safetensors.index.json` that lists several,
+            or a folder with either, as Hugging Face's models have.
+        layouts: Other layouts, on any mesh: one for all arrays, a tree of them, or a function
+            `layouts(name, shape)` that gives each array's, or `None` for the default. A name is
+            the array's keys joined by dots.
         like: A tree whose classes and layouts the result takes. Its shapes and dtypes must match.
             Without it, dataclasses come back as dicts, and registered classes as lists.
     """

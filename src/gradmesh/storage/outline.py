@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,15 @@ def entries_of(node: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
     return "dict" if dataclasses.is_dataclass(node) else "list", list(
         zip(structure.entries(), children, strict=True)
     )
+
+
+def named_leaves(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with its keys joined by dots, as in `layers.0.weight`."""
+    if (found := entries_of(node)) is None:
+        yield name, node
+        return
+    for key, child in found[1]:
+        yield from named_leaves(child, f"{name}.{key}" if name else str(key))
 
 
 def encode(node: Any, place: Callable[[Any, str], int], path: str = "tree") -> Any:

@@ -1,6 +1,5 @@
 """`save`. New shards are written beside the old, and one rename then switches between them."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -20,13 +19,13 @@ from gradmesh.ir import Constant, NDArray
 from gradmesh.layout import UNPLACED, Box
 from gradmesh.layout.job import process_count, process_index
 from gradmesh.runtime.messenger import gather
-from gradmesh.storage import index, outline, tensors
+from gradmesh.storage import folders, index, outline, tensors
 
 # Writing may take far longer than any collective, and a process that fails says so.
 PATIENCE_SECONDS = 24 * 3600.0
 
 
-def _together(step: str, action: Callable[[], Any]) -> list[Any]:
+def together(step: str, action: Callable[[], Any]) -> list[Any]:
     """Each process's result of an action. If one fails, all raise."""
     result, failure = None, None
     try:
@@ -40,6 +39,13 @@ def _together(step: str, action: Callable[[], Any]) -> list[Any]:
         if other:
             raise CheckpointError(f"save failed in process {process} with {other}")
     return [result for result, _ in outcomes]
+
+
+def host_value(x: Any, path: str) -> Constant:
+    try:
+        return Constant.of(host_array(x))
+    except TypeError as error:
+        raise TypeError(f"save cannot store {path}: {error}; use .tolist()") from None
 
 
 def _own_shards(x: Constant, number: int) -> Iterator[tuple[Box, NDArray]]:
@@ -68,10 +74,7 @@ class _Save:
             value = x._concrete("save", "save outside compiled code")
             kind = "number" if x.weak else "array"
         else:
-            try:
-                value = Constant.of(host_array(x))
-            except TypeError as error:
-                raise TypeError(f"save cannot store {path}: {error}; use .tolist()") from None
+            value = host_value(x, path)
             kind = "numpy scalar" if isinstance(x, np.generic) else "numpy"
         layout = None if value.layout == UNPLACED else str(value.layout)
         entry = {"name": path, "kind": kind, "dtype": value.dtype.name, "shape": value.shape}
@@ -102,11 +105,8 @@ class _Save:
             raise FileExistsError(
                 f"save would replace {folder / index.NAME}, which is not a checkpoint's"
             )
-        # Two saves at once would remove each other's shards. Some file systems have no locks.
-        descriptor = os.open(folder, os.O_RDONLY)
-        self._cleanup.callback(os.close, descriptor)
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        # Two saves at once would remove each other's shards.
+        self._cleanup.enter_context(folders.locked(folder))
 
     def write(self, token: str) -> list[Any]:
         shards = {
@@ -137,8 +137,16 @@ class _Save:
                 "save needs a file system that all processes share, but process 0 cannot see "
                 f"{missing}"
             )
-        index.commit(self._folder, token, {"tree": self._outline, "arrays": self._arrays})
-        index.sync_folder(self._folder.parent)
+        try:
+            index.commit(self._folder, token, {"tree": self._outline, "arrays": self._arrays})
+        except OSError:
+            # Shards that no index names only take up room.
+            with suppress(OSError):
+                path = self._folder / index.NAME
+                if not path.exists() or token.encode() not in path.read_bytes():
+                    self.remove(lambda name: token in name)
+            raise
+        folders.sync_folder(self._folder.parent)
         self.remove(lambda name: token not in name)
 
     def remove(self, chosen: Callable[[str], bool]) -> None:
@@ -162,16 +170,16 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """
     with ExitStack() as cleanup:
         job = _Save(Path(path).absolute(), tree, cleanup)
-        tokens, digests = zip(*_together("preparing", job.prepare), strict=True)
+        tokens, digests = zip(*together("preparing", job.prepare), strict=True)
         if len(set(digests)) > 1:
             raise ValueError(
                 "save needs the same tree in every process, but its structure, JSON values or host "
                 f"arrays differ in process {[own == digests[0] for own in digests].index(False)}"
             )
         try:
-            written = _together("writing", lambda: job.write(tokens[0]))
+            written = together("writing", lambda: job.write(tokens[0]))
         except BaseException:
             with suppress(OSError):
                 job.remove(lambda name: tokens[0] in name)
             raise
-        _together("committing", lambda: job.commit(tokens[0], written))
+        together("committing", lambda: job.commit(tokens[0], written))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 lazy from safetensors import SafetensorError, safe_open
@@ -59,20 +59,27 @@ def batches(start: int, stop: int) -> Iterator[range]:
     )
 
 
+def header(types: Mapping[str, ArrayType], metadata: Mapping[str, str]) -> tuple[bytes, list[str]]:
+    """The start of a file, and the order in which its tensors must follow."""
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+    # Wider elements come first, which keeps each tensor aligned.
+    names, end = sorted(types, key=lambda name: -types[name].dtype.itemsize), 0
+    for name in names:
+        shape, dtype, _ = stored_type(types[name])
+        span = [end, end := end + types[name].nbytes]
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": span}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text, names
+
+
 def write(path: Path, tensors: Mapping[str, NDArray]) -> dict[str, list[int]]:
     """Write a new file and sync it. Returns each tensor's checksums."""
-    header, end = {}, 0
-    # Wider elements come first, which keeps each tensor aligned.
-    for name in sorted(tensors, key=lambda name: -tensors[name].itemsize):
-        shape, dtype, _ = stored_type(ArrayType(tensors[name].shape, tensors[name].dtype))
-        span = [end, end := end + tensors[name].nbytes]
-        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    start, names = header({name: ArrayType(x.shape, x.dtype) for name, x in tensors.items()}, {})
     checksums: dict[str, list[int]] = {}
     with open(path, "xb") as file, ThreadPoolExecutor(1) as helper:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for name in header:
+        file.write(start)
+        for name in names:
             data = raw(np.ascontiguousarray(tensors[name]))
             blocks = [
                 data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES)
