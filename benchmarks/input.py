@@ -4,6 +4,8 @@ python benchmarks/input.py --torch TORCH_ENV/bin/python --tensorflow TF_ENV/bin/
 """
 
 import argparse
+import collections
+import json
 import os
 import sys
 import tempfile
@@ -14,7 +16,7 @@ import numpy as np
 from turns import median_time, report, show, take_turns, torchrun
 
 ROWS, WIDTH, BATCH = 1 << 15, 64, 256
-PARTS = ["batches", "memory", "checkpoints"]
+PARTS = ["batches", "streams", "memory", "checkpoints"]
 
 
 def examples():
@@ -58,19 +60,71 @@ def tensorflow_batches():
     time_epochs("TensorFlow, 2 devices", batches, lambda batch: sum(map(len, batch[0].values)))
 
 
+def write_tables(table, stem):
+    from pyarrow import csv, parquet
+
+    parquet.write_table(table, f"{stem}.parquet", row_group_size=50_000)
+    csv.write_csv(table, f"{stem}.csv")
+    with open(f"{stem}.jsonl", "w") as file:
+        for batch in table.to_batches(50_000):
+            file.writelines(json.dumps(row) + "\n" for row in batch.to_pylist())
+    return [f"{stem}.{kind}" for kind in ("parquet", "csv", "jsonl")]
+
+
 def write_files(folder, copies):
     """One file of each kind, with 16 MB of numbers for each copy."""
     import pyarrow as pa
-    from pyarrow import csv, parquet
 
     values = np.random.default_rng(0).integers(1 << 20, size=(125_000 * copies, 16))
     table = pa.table({f"c{number}": column for number, column in enumerate(values.T)})
-    paths = [folder / f"{copies}.{kind}" for kind in ("npy", "npz", "parquet", "csv")]
-    np.save(paths[0], values)
-    np.savez(paths[1], x=values)
-    parquet.write_table(table, paths[2], row_group_size=50_000)
-    csv.write_csv(table, paths[3])
-    return paths
+    stem = folder / str(copies)
+    np.save(f"{stem}.npy", values)
+    np.savez(f"{stem}.npz", x=values)
+    return [f"{stem}.npy", f"{stem}.npz", *write_tables(table, stem)]
+
+
+def write_streams(folder, rows=300_000):
+    """A table of twelve columns of numbers, and one of labelled sentences."""
+    import pyarrow as pa
+
+    rng = np.random.default_rng(0)
+    numbers = {f"n{k}": rng.integers(1 << 20, size=rows) for k in range(6)}
+    numbers |= {f"x{k}": rng.normal(size=rows).round(5) for k in range(6)}
+    words = np.array([f"w{k}" + "," * (k % 9 == 0) for k in range(5000)], object)
+    sentences = list(map(" ".join, rng.choice(words, (rows, 20))))
+    text = {"id": np.arange(rows), "label": rng.integers(5, size=rows), "text": sentences}
+    tables = {"numbers": numbers, "text": text}
+    return [x for name in tables for x in write_tables(pa.table(tables[name]), folder / name)]
+
+
+def streams(*paths):
+    """pyarrow's streaming readers leave the rows in Arrow's form, and make no first pass."""
+    import pyarrow.csv
+    import pyarrow.json
+    import pyarrow.parquet
+
+    from gradmesh.data import Dataset
+
+    readers = {
+        ".csv": pyarrow.csv.open_csv,
+        ".jsonl": pyarrow.json.open_json,
+        ".parquet": lambda path: pyarrow.parquet.ParquetFile(path).iter_batches(),
+    }
+
+    def time_file(path):
+        opened = Dataset.from_files(path)
+        contenders = {
+            "pyarrow": lambda: readers[Path(path).suffix](path),
+            "gradmesh": lambda: opened.batch(4096),
+            "gradmesh, with opening": lambda: Dataset.from_files(path).batch(4096),
+        }
+        for column, batches in [*contenders.items()] * 2:
+            start = time.perf_counter()
+            collections.deque(batches(), 0)
+            report(column, {Path(path).name: (time.perf_counter() - start) / opened.cardinality})
+
+    for path in paths:
+        time_file(path)
 
 
 def gradmesh_memory(path, order):
@@ -111,6 +165,11 @@ def checkpoints(library, folder):
     assert all(float(loaded[f"w{n}"][-1, -1]) == n for n in range(16))
 
 
+def show_rates(best):
+    rates = {name: {row: 1 / x for row, x in times.items()} for name, times in best.items()}
+    show("Rows a second", rates)
+
+
 def compare(options, folder):
     def own(*words, start=(sys.executable,)):
         return [*start, __file__, "--as", *words]
@@ -123,9 +182,9 @@ def compare(options, folder):
             own("torch_batches", start=torchrun(options.torch)),
             own("tensorflow_batches", start=[options.tensorflow]),
         ]
-        best = take_turns([command for command in commands if command[0]], options.rounds)
-        rates = {name: {row: 1 / x for row, x in times.items()} for name, times in best.items()}
-        show("Rows a second", rates)
+        show_rates(take_turns([command for command in commands if command[0]], options.rounds))
+    if "streams" in options.parts:
+        show_rates(take_turns([own("streams", *write_streams(folder))], options.rounds))
     if "memory" in options.parts:
         paths = [path for copies in options.copies for path in write_files(folder, copies)]
         orders = ["in order", "shuffled"]
@@ -141,7 +200,7 @@ def main():
     parser.add_argument("--torch", help="a Python with PyTorch")
     parser.add_argument("--tensorflow", help="a Python with TensorFlow")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--copies", nargs="+", type=int, default=[4, 40], help="file sizes / 16 MB")
+    parser.add_argument("--copies", nargs="+", type=int, default=[2, 20], help="file sizes / 16 MB")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--as", dest="contender", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -44,12 +44,20 @@ def test_each_epoch_has_its_own_order():
     assert all(sorted(order) == list(range(50)) for order in orders)
 
 
+def ragged(x, rng):
+    return np.full(rng.integers(1, 7), x)
+
+
 PIPELINES = [
     lambda n, b: Dataset.range(n).shuffle(1).batch(b),
     lambda n, b: Dataset.range(n).shuffle(1).repeat(2).map(lambda x: x + 1, threads=2).batch(b),
     lambda n, b: Dataset.from_source(list(range(n))).batch(b).shuffle(2).repeat().take(9),
     lambda n, b: Dataset.range(n).filter(lambda x: x % 3).shuffle(3).batch(b, True),
     lambda n, b: Dataset.from_generator(lambda: range(n)).shuffle(4, buffer_size=5).batch(b),
+    lambda n, b: Dataset.range(n).map(ragged, seed=5).shuffle(5).batch(b, pad=-1),
+    lambda n, b: Dataset.range(n).shuffle(6).map(ragged, seed=6).bucket([2, 4], b).repeat(2),
+    lambda n, b: Dataset.range(n).map(lambda x, rng: rng.random(), seed=7).batch(b),
+    lambda n, b: Dataset.range(n).shuffle(8).batch(b, collate=lambda rows: np.cumsum(rows)),
 ]
 
 
@@ -85,7 +93,9 @@ def check_in_job(state):
     rng = np.random.default_rng(0)
     for number in range(40):
         sizes = rng.integers(0, 30), rng.integers(1, 9)
-        check_resuming(number % 5, *map(int, sizes), rng.integers(1, 4, 3), rng.integers(1, 6, 2))
+        check_resuming(
+            number % len(PIPELINES), *map(int, sizes), rng.integers(1, 4, 3), rng.integers(1, 6, 2)
+        )
     seen = []
     dataset = Dataset.range(21).map(lambda x: seen.append(x) or x).batch(7)
     assert np.concatenate(ids(distribute(dataset, rows(gm.process_count())))).tolist() == list(

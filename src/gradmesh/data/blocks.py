@@ -1,6 +1,6 @@
 """Runs of consecutive elements. Held by column, they move without Python work for each row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,15 +75,19 @@ def objects(values: Sequence[Any]) -> NDArray:
 def stacked(block: Block) -> Any:
     """One batch: the elements' tree, with a new first axis on each leaf."""
     if not isinstance(block, Columns):
-        return _stack(block, "row")
+        return stack_rows(block, "row", stack_leaves)
     leaves = block.leaves
     if any(leaf.dtype.hasobject for leaf in leaves) and len(block):
         fields = zip(leaves, tree.paths(block.structure, "row"), strict=True)
         leaves = [
-            _stack_leaves(list(leaf), field) if leaf.dtype == object else leaf
+            leaf if leaf.dtype != object or _is_text(leaf) else stack_leaves(list(leaf), field)
             for leaf, field in fields
         ]
     return block.structure.unflatten(leaves)
+
+
+def _is_text(leaf: NDArray) -> bool:
+    return set(map(type, leaf.tolist())) == {str}
 
 
 def _is_array_list(value: Any) -> bool:
@@ -104,7 +108,7 @@ def as_arrays(element: Any, field: str) -> Any:
     if type(element) in (list, tuple) and not _is_array_list(element):
         return type(element)(as_arrays(x, f"{field}[{i}]") for i, x in enumerate(element))
     if isinstance(element, list) and element:
-        return _stack_leaves(element, field)
+        return stack_leaves(element, field)
     if isinstance(element, list | np.ndarray):
         return _private(element)
     return tree.map(_private, element)
@@ -133,29 +137,32 @@ def _detached_leaf(leaf: Any) -> Any:
     return np.asarray(leaf).copy() if is_array else leaf
 
 
-def _stack(rows: Sequence[Any], field: str) -> Any:
+def stack_rows(rows: Sequence[Any], field: str, leaf: Callable[[Sequence[Any], str], Any]) -> Any:
+    """The tree of the rows, with `leaf(values, field)` for each of its fields."""
     first = rows[0]
     if isinstance(first, (np.ndarray, np.generic, *_NUMBERS, *_TEXT)) or _is_array_list(first):
-        return _stack_leaves(rows, field)
+        return leaf(rows, field)
     if isinstance(first, Mapping):
         for row in rows:
             if not isinstance(row, Mapping) or row.keys() != first.keys():
                 raise _unlike(field, first, row)
-        return {key: _stack([row[key] for row in rows], f"{field}[{key!r}]") for key in first}
+        return {
+            key: stack_rows([row[key] for row in rows], f"{field}[{key!r}]", leaf) for key in first
+        }
     if type(first) in (list, tuple):
         for row in rows:
             if not isinstance(row, list | tuple) or len(row) != len(first):
                 raise _unlike(field, first, row)
         parts = enumerate(zip(*rows, strict=True))
-        return type(first)(_stack(part, f"{field}[{i}]") for i, part in parts)
+        return type(first)(stack_rows(part, f"{field}[{i}]", leaf) for i, part in parts)
     structure = tree.flatten(first)[1]
     if structure.is_leaf() or (first is None and any(row is not None for row in rows)):
-        return _stack_leaves(rows, field)
+        return leaf(rows, field)
     for row in rows:
         if type(row) is not type(first):
             raise _unlike(field, first, row)
     columns = zip(*map(structure.flatten_up_to, rows), strict=True)
-    return structure.unflatten(map(_stack_leaves, columns, tree.paths(structure, field)))
+    return structure.unflatten(map(leaf, columns, tree.paths(structure, field)))
 
 
 def _unlike(field: str, first: Any, other: Any) -> ValueError:
@@ -174,17 +181,17 @@ def _unlike(field: str, first: Any, other: Any) -> ValueError:
 def unequal_shapes(field: str, first: Any, other: Any) -> ValueError:
     return ValueError(
         f"batch needs rows of one shape, but {field} has the shapes {first} and {other}; "
-        "pad or crop it with map() before batch()"
+        "pass batch(n, pad=0), or crop it with map()"
     )
 
 
-def _stack_leaves(values: Sequence[Any], field: str) -> NDArray:
+def stack_leaves(values: Sequence[Any], field: str) -> NDArray:
     kinds = set(map(type, values))
     if all(kind is type(None) or issubclass(kind, _TEXT) for kind in kinds):
         return objects(values)
     if kinds == {list} and all(map(_is_array_list, values)):
         # An empty list says nothing about the dtype, but its length must still agree.
-        values = [_stack_leaves(row, field) if row else np.empty(0) for row in values]
+        values = [stack_leaves(row, field) if row else np.empty(0) for row in values]
     elif not all(issubclass(kind, (np.ndarray, np.generic, *_NUMBERS)) for kind in kinds):
         if type(None) in kinds or any(issubclass(kind, _TEXT) for kind in kinds):
             raise ValueError(

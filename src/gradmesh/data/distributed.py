@@ -9,9 +9,10 @@ from typing import Any
 from gradmesh.api import tree
 from gradmesh.data.blocks import stacked
 from gradmesh.data.dataset import Dataset, count_of
+from gradmesh.data.draws import Draws
 from gradmesh.data.iterator import DataIterator, prefetched
 from gradmesh.data.placing import Placer, host_array, is_numeric
-from gradmesh.data.stage import Epoch, Size
+from gradmesh.data.stage import Epoch, Size, Stage
 
 # Below this, handing a batch between threads costs more than copying it from memory.
 WORTH_PREFETCHING_BYTES = 1 << 20
@@ -26,7 +27,7 @@ class Distributed:
                 f"distribute needs a Dataset, got a {type(dataset).__name__}; wrap it with "
                 "Dataset.from_arrays, from_source or from_generator"
             )
-        self._dataset, self._stage = dataset, dataset._stage
+        self._dataset, self._stage = dataset, dataset._chain.stage
         if not self._stage.is_batched:
             raise ValueError(
                 f"distribute needs a dataset of batches, got single elements of {dataset}; call "
@@ -54,34 +55,37 @@ class Distributed:
         return self._placer.spec(self._dataset.element_spec)
 
     def __iter__(self) -> DataIterator:
-        return DataIterator(self._open, self._stage.outline(), self._dataset._epochs)
+        return DataIterator(self._dataset._chain, self._open, self._placer.mesh)
 
-    def _open(self, epoch: Epoch, start: int) -> Iterator[Any]:
-        stage, placer = self._stage, self._placer
-        reads_own = not placer.mesh.is_local and stage.is_indexed and stage.size
-        if reads_own and stage.rows_of(epoch, 0):
-            batches = self._own_rows(epoch, start)
+    def _open(self, stage: Stage, epoch: Epoch, start: int) -> Iterator[Any]:
+        placer = self._placer
+        is_divisible = not placer.mesh.is_local and stage.is_indexed and stage.size
+        reads_own = bool(is_divisible and stage.rows_of(epoch, 0))
+        if reads_own:
+            batches = self._own_rows(stage, epoch, start)
         else:
             batches = map(placer.place, stage.elements(epoch, start))
-        is_cheap = stage.cost < WORTH_PREFETCHING_BYTES
-        return batches if is_cheap or not self._prefetch else prefetched(batches, self._prefetch)
+        if stage.cost < WORTH_PREFETCHING_BYTES or not self._prefetch:
+            return batches
+        return prefetched(batches, self._prefetch, starts_here=reads_own)
 
-    def _own_rows(self, epoch: Epoch, start: int) -> Iterator[Any]:
-        size, needs_all = self._stage.size, False
+    def _own_rows(self, stage: Stage, epoch: Epoch, start: int) -> Iterator[Any]:
+        size, needs_all, draws = stage.size, False, Draws(stage.code)
         for position in count(start) if size == math.inf else range(start, int(size or 0)):
-            rows = self._stage.rows_of(epoch, position)
+            rows = stage.rows_of(epoch, position)
             assert rows is not None
             length = len(rows.positions)
             if not needs_all:
                 first, stop = self._placer.own_rows(length)
                 # With no rows of its own, a process needs one to learn the shapes.
                 first, stop = (first, stop) if first < stop else (length - 1, length)
-                batch = stacked(rows.stage.read(rows.epoch, rows.positions[first:stop]))
+                with draws.apart(position, first):
+                    batch = stacked(rows.stage.read(rows.epoch, rows.positions[first:stop]))
                 needs_all = _stays_on_host(batch, self._placer)
             if needs_all:
-                yield self._placer.place(stacked(rows.stage.read(rows.epoch, rows.positions)))
-            else:
-                yield self._placer.place(batch, length, first)
+                with draws.apart(position, 0):
+                    first, batch = 0, stacked(rows.stage.read(rows.epoch, rows.positions))
+            yield self._placer.place(batch, None if needs_all else length, first)
 
 
 def _stays_on_host(batch: Any, placer: Placer) -> bool:
@@ -96,7 +100,8 @@ def distribute(dataset: Dataset, layout: Any, *, prefetch: int = 2) -> Distribut
     """Each batch of a dataset as sharded arrays, the same on any mesh. The last may be shorter.
 
     Text leaves stay whole NumPy arrays on the host. In a job, each process reads only its own rows
-    if the source can be indexed and `batch` comes after `map`.
+    if the source can be indexed and `batch` comes after `map`. All of them call `iter()` together,
+    and take process 0's epoch and order.
 
     Args:
         dataset: A dataset of global batches.

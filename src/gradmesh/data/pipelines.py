@@ -14,10 +14,11 @@ from gradmesh.api.array import Array
 from gradmesh.backends.transfer import assemble
 from gradmesh.data.blocks import unequal_shapes
 from gradmesh.data.dataset import Dataset, count_of, require_function
+from gradmesh.data.draws import Draws
 from gradmesh.data.iterator import DataIterator, prefetched
 from gradmesh.data.placing import Placer, host_array, is_numeric
 from gradmesh.data.spec import Spec
-from gradmesh.data.stage import Epoch, Size
+from gradmesh.data.stage import Epoch, Size, Stage
 from gradmesh.errors import LayoutError
 from gradmesh.ir import ArrayType, NDArray
 from gradmesh.layout.job import process_index
@@ -115,12 +116,21 @@ class FromFunction:
         # Each pipeline has its own length, and a state must be the same in all processes.
         pipelines, replicas = self.context.num_input_pipelines, self.context.num_replicas_in_sync
         outline = f"{WHAT}({pipelines} pipelines, {replicas} replicas)"
-        return DataIterator(self._open, outline, self._source._epochs)
+        return DataIterator(self._source._chain, self._open, self._placer.mesh, outline)
 
-    def _open(self, epoch: Epoch, start: int) -> Iterator[Any]:
-        elements = self._source._stage.elements(epoch, start * self._count)
-        steps = iter(lambda: list(itertools.islice(elements, self._count)), [])
-        ready = prefetched(steps, self._prefetch) if self._prefetch else steps
+    def _open(self, stage: Stage, epoch: Epoch, start: int) -> Iterator[Any]:
+        pipeline = self.context.input_pipeline_id
+        elements = stage.elements(epoch._replace(pipeline=pipeline), start * self._count)
+        # Generators and filters may share out the rows by draws that the pipelines have in common.
+        code = stage.code if stage.is_indexed and self.context.num_input_pipelines > 1 else ()
+        draws, positions = Draws(code), itertools.count(start)
+
+        def step() -> list[Any]:
+            with draws.apart(next(positions), pipeline):
+                return list(itertools.islice(elements, self._count))
+
+        steps = iter(step, [])
+        ready = prefetched(steps, self._prefetch, bool(code)) if self._prefetch else steps
         # Processes talk on the caller's thread, so that their calls stay in one order.
         while (batch := self._joined(next(ready, []))) is not None:
             yield batch[0]

@@ -21,10 +21,17 @@ _BUFFER_BYTES = 64 << 20
 def shuffled(stage: Stage, seed: int | None, buffer_size: int | None) -> Stage:
     if buffer_size is not None:
         return Buffered(stage, seed, buffer_size)
-    # A shuffle commutes with these, and the nearer it is to the source, the more it can reach.
-    if isinstance(stage, Map | Filter) or (isinstance(stage, Repeat) and stage.count is None):
-        return stage.over(shuffled(stage.parent, seed, None))
     indexed = stage.indexed() if isinstance(stage.size, int) else None
+    # A shuffle commutes with these, and the nearer it is to the source, the more it can reach.
+    # A seeded map is passed only where it must be, since its elements' indices then change.
+    is_passed = isinstance(stage, Map) and (stage.seed is None or indexed is None)
+    if (
+        is_passed
+        or isinstance(stage, Filter)
+        or (isinstance(stage, Repeat) and stage.count is None)
+    ):
+        assert isinstance(stage, Transformation)
+        return stage.over(shuffled(stage.parent, seed, None))
     return Buffered(stage, seed, None) if indexed is None else Permuted(indexed, seed)
 
 

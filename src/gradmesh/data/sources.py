@@ -1,8 +1,6 @@
 """Sources of elements that are not files."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -10,6 +8,7 @@ import numpy as np
 from gradmesh.api import tree
 from gradmesh.api.dtypes import unmasked
 from gradmesh.data.blocks import Block, Columns, Positions, as_arrays, as_indices, detached
+from gradmesh.data.order import key_of
 from gradmesh.data.stage import Epoch, Stage, spec_of_rows
 
 
@@ -65,6 +64,7 @@ class Indexable(Stage):
 
     def __init__(self, source: Any) -> None:
         self.size = len(source)
+        self.code = (source,)
         self._source = source
 
     def read(self, epoch: Epoch, positions: Positions) -> Block:
@@ -76,20 +76,38 @@ class Indexable(Stage):
 
 
 class Generated(Stage):
-    def __init__(self, function: Callable[[], Iterable[Any]], is_batched: bool) -> None:
+    def __init__(self, function: Callable[[Epoch], Iterable[Any]], is_batched: bool) -> None:
         self.is_batched = is_batched
         self._function = function
-        self._used: weakref.WeakSet[Iterator[Any]] = weakref.WeakSet()
+        self._latest: Iterator[Any] | None = None
+        self._has_yielded = False
 
     def blocks(self, epoch: Epoch, start: int) -> Iterator[Block]:
-        elements = iter(self._function())
-        if isinstance(elements, GeneratorType):
-            if elements in self._used:
-                raise ValueError(
-                    "from_generator needs a function that starts a new generator at each call, "
-                    "but it returned a used one; pass the generator function itself"
-                )
-            self._used.add(elements)
-        for position, element in enumerate(elements):
-            if position >= start:
+        elements = iter(self._function(epoch))
+        # Python's own iterators cannot start again. A class of the user's may, in its `__iter__`.
+        if type(elements).__module__ in ("builtins", "itertools"):
+            if elements is self._latest:
+                raise _used_up("returned an iterator that was read before")
+            self._latest = elements
+        count = 0
+        for count, element in enumerate(elements, 1):
+            self._has_yielded = True
+            if count > start:
                 yield [detached(element)]
+        if self._has_yielded and not count:
+            raise _used_up("yields nothing now, as if it were used up")
+
+
+def _used_up(cause: str) -> ValueError:
+    return ValueError(
+        f"a dataset needs a source that starts anew for each epoch, but this one {cause}; give "
+        "from_generator a function that makes a new iterator at each call"
+    )
+
+
+def at_epoch(stream: Any, epoch: Epoch) -> Any:
+    """A stream that takes its order from `set_epoch`, as Hugging Face's do."""
+    # Streams add the number to a seed of 32 bits, and those of an endless `repeat` are larger.
+    limit = 1 << 30
+    stream.set_epoch(epoch.number if epoch.number < limit else key_of(epoch.number) % limit)
+    return stream

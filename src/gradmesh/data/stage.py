@@ -20,6 +20,8 @@ class Epoch(NamedTuple):
 
     number: int
     salt: int
+    # Under `distribute_from_function`, which pipeline reads it.
+    pipeline: int = 0
 
 
 class Rows(NamedTuple):
@@ -43,6 +45,8 @@ class Stage:
     is_plain = False
     # The bytes of an element that is only copied from memory; otherwise infinite.
     cost: float = math.inf
+    # The user's functions and sources that `read` calls.
+    code: tuple[Any, ...] = ()
 
     def read(self, epoch: Epoch, positions: Positions) -> Block:
         """The elements at these positions, in memory that nothing else refers to."""
@@ -89,6 +93,7 @@ class Transformation(Stage):
         self.is_batched = parent.is_batched
         self.is_plain = parent.is_plain
         self.cost = parent.cost
+        self.code = parent.code
 
     def over(self, parent: Stage) -> Self:
         """The same transformation, of the parent's elements in another form or order."""

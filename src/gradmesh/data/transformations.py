@@ -1,40 +1,47 @@
-"""Stages that map, filter, batch, repeat or cut short another stage."""
+"""Stages that map, filter, repeat or cut short another stage."""
 
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from gradmesh.api import tree
-from gradmesh.data.blocks import Block, Positions, as_indices, detached, joined, picked, stacked
+from gradmesh.data.blocks import Block, Positions, as_indices, detached, joined, picked
+from gradmesh.data.order import key_of
 from gradmesh.data.spec import Spec
 from gradmesh.data.stage import Epoch, Rows, Stage, Transformation, skipping
 
 
 class Map(Transformation):
-    def __init__(self, parent: Stage, function: Callable[[Any], Any], threads: int) -> None:
+    def __init__(
+        self, parent: Stage, function: Callable[..., Any], threads: int, seed: int | None
+    ) -> None:
         super().__init__(parent)
-        self.is_plain, self.cost = False, math.inf
+        self.is_plain, self.cost, self.code = False, math.inf, (*parent.code, function)
+        self.seed = seed
         self._function = function
         self._threads = threads
         # Its threads start on demand, and end when the stage is collected.
         self._pool = ThreadPoolExecutor(threads, "gradmesh-map")
 
-    def _apply(self, element: Any) -> Any:
-        return detached(self._function(element))
+    def _apply(self, epoch: Epoch, index: int, element: Any) -> Any:
+        if self.seed is None:
+            return detached(self._function(element))
+        key = key_of(self.seed, epoch.number, epoch.pipeline, index)
+        return detached(self._function(element, np.random.default_rng(key)))
 
-    def _results(self, elements: Iterator[Any]) -> Iterator[Any]:
+    def _results(self, epoch: Epoch, elements: Iterable[tuple[int, Any]]) -> Iterator[Any]:
         if self._threads == 1:
-            for element in elements:
-                yield self._apply(element)
+            for index, element in elements:
+                yield self._apply(epoch, index, element)
             return
         pending: deque[Future[Any]] = deque()
         try:
-            for future in self._submitted(elements):
+            for future in self._submitted(epoch, elements):
                 pending.append(future)
                 if len(pending) >= 2 * self._threads:
                     yield pending.popleft().result()
@@ -44,10 +51,12 @@ class Map(Transformation):
             for future in pending:
                 future.cancel()
 
-    def _submitted(self, elements: Iterator[Any]) -> Iterator[Future[Any]]:
+    def _submitted(
+        self, epoch: Epoch, elements: Iterable[tuple[int, Any]]
+    ) -> Iterator[Future[Any]]:
         try:
-            for element in elements:
-                yield self._pool.submit(self._apply, element)
+            for index, element in elements:
+                yield self._pool.submit(self._apply, epoch, index, element)
         except Exception as error:
             # The source's error waits its turn behind the elements that came before it.
             failed: Future[Any] = Future()
@@ -55,10 +64,14 @@ class Map(Transformation):
             yield failed
 
     def read(self, epoch: Epoch, positions: Positions) -> Block:
-        return list(self._results(iter(self.parent.read(epoch, positions))))
+        elements = zip(
+            as_indices(positions).tolist(), self.parent.read(epoch, positions), strict=True
+        )
+        return list(self._results(epoch, elements))
 
     def blocks(self, epoch: Epoch, start: int) -> Iterator[Block]:
-        return ([result] for result in self._results(self.parent.elements(epoch, start)))
+        elements = enumerate(self.parent.elements(epoch, start), start)
+        return ([result] for result in self._results(epoch, elements))
 
     def spec(self) -> Any:
         spec = Stage.spec(self)
@@ -88,55 +101,6 @@ class Filter(Transformation):
         return f"{self.parent.outline()}.filter()"
 
 
-class Batch(Transformation):
-    def __init__(self, parent: Stage, length: int, drop_remainder: bool) -> None:
-        super().__init__(parent)
-        if isinstance(parent.size, int):
-            self.size = parent.size // length if drop_remainder else -(-parent.size // length)
-        self.is_batched, self.cost = True, parent.cost * length
-        self._length = length
-        self._drop_remainder = drop_remainder
-
-    def _span(self, position: int) -> range:
-        start = position * self._length
-        return range(start, int(min(start + self._length, self.parent.size or 0)))
-
-    def rows_of(self, epoch: Epoch, position: int) -> Rows | None:
-        return Rows(self.parent, epoch, self._span(position)) if self.is_indexed else None
-
-    def read(self, epoch: Epoch, positions: Positions) -> Block:
-        return [stacked(self.parent.read(epoch, self._span(int(p)))) for p in positions]
-
-    def blocks(self, epoch: Epoch, start: int) -> Iterator[Block]:
-        if not self.is_indexed:
-            return self._gathered(self.parent.blocks(epoch, start * self._length))
-        positions = (
-            range(start, self.size) if isinstance(self.size, int) else itertools.count(start)
-        )
-        return ([stacked(self.parent.read(epoch, self._span(p)))] for p in positions)
-
-    def _gathered(self, blocks: Iterator[Block]) -> Iterator[Block]:
-        parts: list[Block] = []
-        missing = self._length
-        for block in blocks:
-            used, count = 0, len(block)
-            while count - used >= missing:
-                yield [stacked(joined([*parts, block[used : used + missing]]))]
-                parts, used, missing = [], used + missing, self._length
-            if used < count:
-                parts.append(block[used:])
-                missing -= count - used
-        if parts and not self._drop_remainder:
-            yield [stacked(joined(parts))]
-
-    def spec(self) -> Any:
-        length = self._length if self._drop_remainder else None
-        return tree.map(lambda x: Spec((length, *x.shape), x.dtype), self.parent.spec())
-
-    def outline(self) -> str:
-        return f"{self.parent.outline()}.batch({self._length})"
-
-
 class Repeat(Transformation):
     def __init__(self, parent: Stage, count: int | None) -> None:
         super().__init__(parent)
@@ -150,7 +114,7 @@ class Repeat(Transformation):
 
     def _inner(self, epoch: Epoch, turn: int) -> Epoch:
         """Each turn is an epoch of the parent that no other epoch of this stage uses."""
-        return Epoch(epoch.number * (self.count or 1 << 64) + turn, epoch.salt)
+        return epoch._replace(number=epoch.number * (self.count or 1 << 64) + turn)
 
     def _locate(self, position: int) -> tuple[int, int]:
         """The turn, and the position within it."""

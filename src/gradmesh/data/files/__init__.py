@@ -1,5 +1,6 @@
-"""Rows from `.npy`, `.npz`, Parquet and CSV files."""
+"""Rows from `.npy`, `.npz`, Parquet, Arrow, JSON Lines and CSV files."""
 
-from gradmesh.data.files.stages import Files, open_files
+from gradmesh.data.files.finding import open_files
+from gradmesh.data.files.stages import Files
 
 __all__ = ["Files", "open_files"]

@@ -1,5 +1,6 @@
 """NumPy's `.npy` and `.npz` files."""
 
+import io
 import math
 import os
 import shutil
@@ -7,8 +8,8 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,9 @@ from gradmesh.data.stage import BLOCK_BYTES
 from gradmesh.ir import DType, NDArray, Shape
 
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError)
+_HEADER_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, tokenize.TokenError)
+# Room for tens of thousands of fields.
+_LONGEST_HEADER = 1 << 21
 
 
 class _Header(NamedTuple):
@@ -41,8 +45,13 @@ class _Header(NamedTuple):
             raise unreadable(self.source, "it has become shorter since it was opened")
         return np.ndarray((rows, *self.row_shape), self.dtype, data)
 
-    def read_columnwise(self, stream: IO[bytes], start: int, stop: int) -> NDArray:
-        """Rows of an array saved in Fortran order, where each column is a record of its own."""
+    def read(self, stream: IO[bytes], start: int, stop: int) -> NDArray:
+        """The stream's next rows."""
+        if self.is_row_major:
+            return self.decode(
+                bytearray(stream.read((stop - start) * self.row_bytes)), stop - start
+            )
+        # In Fortran's order, each column is a record of its own.
         columns = np.arange(math.prod(self.row_shape))[:, None] * self.rows
         cells = (columns + np.arange(start, stop)).ravel()
         data = read_records(stream.fileno(), self.offset, self.dtype.itemsize, cells)
@@ -50,10 +59,16 @@ class _Header(NamedTuple):
 
 
 def _read_header(stream: IO[bytes], source: str, size: int) -> _Header:
-    with blamed_on(source, ".npy", ValueError, SyntaxError, TypeError, tokenize.TokenError):
-        is_old = npy.read_magic(stream) == (1, 0)
-        read = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read(stream)
+    with blamed_on(source, ".npy", *_HEADER_ERRORS):
+        width = 2 if (version := npy.read_magic(stream)) == (1, 0) else 4
+        length = int.from_bytes(stream.read(width), "little")
+        if length > _LONGEST_HEADER:
+            raise ValueError(f"its header has more than {_LONGEST_HEADER:,} bytes")
+        # NumPy has no public reader for version 3, which differs from 2 only in being UTF-8.
+        text = stream.read(length).decode("utf-8" if version == (3, 0) else "latin-1")
+        data = text.encode("latin-1", "backslashreplace")
+        recoded = io.BytesIO(len(data).to_bytes(4, "little") + data)
+        shape, is_fortran, dtype = npy.read_array_header_2_0(recoded, len(data))
     if dtype.hasobject:
         raise unreadable(source, "it holds pickled objects; save arrays of numbers or strings")
     if not shape:
@@ -86,50 +101,25 @@ def _as_tree(rows: NDArray, dtype: DType) -> Any:
     return {name: _as_tree(rows[name], dtype[name].base) for name in dtype.names}
 
 
-def _spans(start: int, rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
-    step = max(1, BLOCK_BYTES // max(row_bytes, 1))
-    return ((low, min(low + step, rows)) for low in range(start, rows, step))
-
-
-class NpyFile:
-    def __init__(self, header: _Header, dtype: DType) -> None:
-        self.path, self.rows = header.source, header.rows
-        self.is_indexed = header.is_row_major
-        self._header = header
-        self._dtype = dtype
-
-    def read(self, rows: NDArray) -> Columns:
-        header = self._header
-        with open(self.path, "rb", buffering=0) as stream:
-            data = read_records(stream.fileno(), header.offset, header.row_bytes, rows)
-        return Columns.of(_as_tree(header.decode(data, len(rows)), self._dtype))
-
-    def blocks(self, start: int) -> Iterator[Columns]:
-        for low, high in _spans(start, self.rows, self._header.row_bytes):
-            if self.is_indexed:
-                yield self.read(np.arange(low, high))
-                continue
-            with open(self.path, "rb", buffering=0) as stream:
-                rows = self._header.read_columnwise(stream, low, high)
-            yield Columns.of(_as_tree(rows, self._dtype))
-
-    def empty(self) -> Columns:
-        return self.read(np.arange(0))
-
-
-def open_npy(paths: Sequence[str], columns: Sequence[str] | None) -> list[NpyFile]:
-    if columns is not None:
-        raise TypeError(f"from_files takes columns= for tables and .npz files, not {paths[0]}")
-    headers = []
-    for path in paths:
+@contextmanager
+def _member(path: str, name: str | None) -> Iterator[tuple[IO[bytes], int]]:
+    """An `.npy` file, or an array of an `.npz` file, and its size."""
+    if name is None:
         with open(path, "rb") as stream:
-            headers.append(_read_header(stream, path, os.path.getsize(path)))
-    dtype = _common_dtype(headers)
-    return [NpyFile(header, dtype) for header in headers]
+            yield stream, os.path.getsize(path)
+        return
+    with blamed_on(path, ".npz", *_ZIP_ERRORS), zipfile.ZipFile(path) as archive:
+        info = archive.getinfo(f"{name}.npy")
+        with archive.open(info) as member:
+            yield member, info.file_size
 
 
-class NpzFile:
-    def __init__(self, path: str, headers: dict[str, _Header], dtypes: dict[str, DType]) -> None:
+class ArrayFile:
+    """Arrays by name. The one of an `.npy` file has the name None."""
+
+    def __init__(
+        self, path: str, headers: Mapping[Any, _Header], dtypes: Mapping[Any, DType]
+    ) -> None:
         lengths = {name: header.rows for name, header in headers.items()}
         if len(set(lengths.values())) > 1:
             raise unreadable(
@@ -138,62 +128,58 @@ class NpzFile:
                 "those that belong together",
             )
         self.path, self.rows = path, max(lengths.values())
+        self.is_indexed = None in headers and headers[None].is_row_major
         self._headers = headers
         self._dtypes = dtypes
 
+    def _columns(self, arrays: Mapping[Any, NDArray]) -> Columns:
+        trees = {name: _as_tree(rows, self._dtypes[name]) for name, rows in arrays.items()}
+        return Columns.of(trees.get(None, trees))
+
+    def read(self, rows: NDArray) -> Columns:
+        header = self._headers[None]
+        with open(self.path, "rb", buffering=0) as stream:
+            data = read_records(stream.fileno(), header.offset, header.row_bytes, rows)
+        return self._columns({None: header.decode(data, len(rows))})
+
     def blocks(self, start: int) -> Iterator[Columns]:
-        row_bytes = sum(header.row_bytes for header in self._headers.values())
-        with blamed_on(self.path, ".npz", *_ZIP_ERRORS), ExitStack() as stack:
-            archive = stack.enter_context(zipfile.ZipFile(self.path))
+        step = max(1, BLOCK_BYTES // max(1, sum(x.row_bytes for x in self._headers.values())))
+        with ExitStack() as stack:
             streams = {}
             for name, header in self._headers.items():
-                stream = streams[name] = stack.enter_context(archive.open(f"{name}.npy"))
+                stream = streams[name] = stack.enter_context(_member(self.path, name))[0]
                 if header.is_row_major:
                     stream.seek(header.offset + start * header.row_bytes)
-                else:
+                elif name is not None:
                     # Its rows are scattered, and a compressed member can only be read in order.
                     streams[name] = stack.enter_context(tempfile.TemporaryFile())
                     shutil.copyfileobj(stream, streams[name])
                     streams[name].flush()
-            for span in _spans(start, self.rows, row_bytes):
-                yield Columns.of({name: self._read(name, streams[name], *span) for name in streams})
-
-    def _read(self, name: str, stream: IO[bytes], low: int, high: int) -> Any:
-        header = self._headers[name]
-        if header.is_row_major:
-            rows = header.decode(
-                bytearray(stream.read((high - low) * header.row_bytes)), high - low
-            )
-        else:
-            rows = header.read_columnwise(stream, low, high)
-        return _as_tree(rows, self._dtypes[name])
+            for low in range(start, self.rows, step):
+                span = low, min(low + step, self.rows)
+                yield self._columns({x: self._headers[x].read(streams[x], *span) for x in streams})
 
     def empty(self) -> Columns:
-        return Columns.of(
-            {
-                name: _as_tree(header.decode(bytearray(), 0), self._dtypes[name])
-                for name, header in self._headers.items()
-            }
-        )
+        return self._columns({name: x.decode(bytearray(), 0) for name, x in self._headers.items()})
 
 
-def _members(path: str) -> list[str]:
+def _names_in(path: str) -> list[str]:
     with blamed_on(path, ".npz", *_ZIP_ERRORS), zipfile.ZipFile(path) as archive:
         return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
 
-def _member_headers(path: str, names: Sequence[str]) -> dict[str, _Header]:
-    headers = {}
-    with blamed_on(path, ".npz", *_ZIP_ERRORS), zipfile.ZipFile(path) as archive:
-        for name in names:
-            member = archive.getinfo(f"{name}.npy")
-            with archive.open(member) as stream:
-                headers[name] = _read_header(stream, f"{name!r} in {path}", member.file_size)
-    return headers
+def _header_of(path: str, name: str | None) -> _Header:
+    with _member(path, name) as (stream, size):
+        return _read_header(stream, path if name is None else f"{name!r} in {path}", size)
 
 
-def open_npz(paths: Sequence[str], columns: Sequence[str] | None) -> list[NpzFile]:
-    names = chosen_columns(paths, [_members(path) for path in paths], columns)
-    headers = [_member_headers(path, names) for path in paths]
+def open_arrays(
+    paths: Sequence[str], wanted: Sequence[str] | None, is_archive: bool
+) -> list[ArrayFile]:
+    if wanted is not None and not is_archive:
+        raise TypeError(f"from_files takes columns= for tables and .npz files, not {paths[0]}")
+    names: Sequence[str | None]
+    names = chosen_columns(paths, list(map(_names_in, paths)), wanted) if is_archive else [None]
+    headers = [{name: _header_of(path, name) for name in names} for path in paths]
     dtypes = {name: _common_dtype([found[name] for found in headers]) for name in names}
-    return [NpzFile(path, found, dtypes) for path, found in zip(paths, headers, strict=True)]
+    return [ArrayFile(path, found, dtypes) for path, found in zip(paths, headers, strict=True)]

@@ -59,8 +59,13 @@ def chosen_columns(
                     path, f"it has two columns named {name!r}; rename one, or pass columns=[...]"
                 )
     if not (wanted or names[0]):
-        raise unreadable(paths[0], "it has no columns")
+        raise unreadable(paths[0], "it is empty, with no columns")
     return list(wanted or names[0])
+
+
+def index_name(taken: Sequence[str]) -> str:
+    """A name for row labels that have none, as pandas' `reset_index` would choose."""
+    return next(x for x in ["index", *map("level_{}".format, range(len(taken)))] if x not in taken)
 
 
 def read_spans(descriptor: int, starts: Iterable[int], lengths: Iterable[int]) -> Iterator[bytes]:

@@ -1,22 +1,23 @@
-"""The top of a CSV file: its separator, any title, and the names of its columns."""
+"""The top of a CSV file: its separator, any title or comments, and the names of its columns."""
 
 import contextlib
 import csv
 import dataclasses
-import io
 import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import pyarrow as pa
+from gradmesh.data.files.base import unreadable
+from gradmesh.data.files.text import CHUNK_LENGTH, LONGEST_ROW, open_text, read_line, wrong_encoding
 
-from gradmesh.data.files.base import blamed_on, unreadable
-
-_SEPARATORS = ",;\t|"
+COMMENT = r"#+( +|$)"
 _SAMPLE_LINES = 50
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_YEARS = re.compile(r"(1[89]|2[01])\d\d")
+_is_number = re.compile(r"(?i)[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?").fullmatch
+MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", r"\N"]
+MISSING += ["nan", "NaN", "NAN", "Nan", "-nan"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Options:
     encoding: str = "utf-8"
     skip_rows: int | None = None
     names: Sequence[str] | None = None
-    decimal: str = "."
+    quoted: bool | None = None
+    skip_empty_rows: bool = False
+    decimal: str | None = None
     thousands: str | None = None
     missing: Sequence[str] = ()
     dtypes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -35,18 +38,16 @@ class Options:
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:
         known = [field.name for field in dataclasses.fields(Options)]
-        if unknown := [name for name in given if name not in known]:
-            raise TypeError(f"from_files takes {', '.join(known)} for CSV, got {unknown[0]}")
-        for name in ("delimiter", "decimal", "thousands"):
-            if given.get(name) is not None and not (
-                type(given[name]) is str and len(given[name]) == 1
-            ):
-                raise ValueError(f"from_files needs one character as {name}, got {given[name]!r}")
-        for name in ("names", "missing"):
-            if isinstance(given.get(name), str):
-                raise TypeError(f"from_files needs a list as {name}, got {given[name]!r}")
+        for name, value in given.items():
+            if name not in known:
+                raise TypeError(f"from_files takes {', '.join(known)} for CSV, got {name}")
+            is_mark = value is None or (type(value) is str and len(value) == 1)
+            if name in ("delimiter", "decimal", "thousands") and not is_mark:
+                raise ValueError(f"from_files needs one character as {name}, got {value!r}")
+            if name in ("names", "missing") and isinstance(value, str):
+                raise TypeError(f"from_files needs a list as {name}, got {value!r}")
         options = Options(**given)
-        if options.decimal == options.thousands:
+        if options.decimal and options.decimal == options.thousands:
             raise ValueError("from_files needs different characters as decimal and thousands")
         return options
 
@@ -57,137 +58,183 @@ class Header(NamedTuple):
     names: list[str]
     delimiter: str
     lines: int
+    has_quotes: bool
+    # Spaces around the separators are no part of the cells.
+    is_padded: bool
+    # No cell of the first column can begin with "# ", so a line that does is a comment.
+    starts_with_numbers: bool
 
 
 class _Row(NamedTuple):
     cells: list[str]
-    first_line: int
-    end_line: int
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
+    line: int
+    end: int
 
 
-def wrong_encoding(path: str, encoding: str) -> ValueError:
-    return unreadable(
-        path,
-        f"its encoding is not {encoding}; pass the right one, such as encoding='cp1252' for "
-        "Excel's CSV or encoding='utf-16' for its Unicode text",
-    )
+class _Sample:
+    """The first rows that hold something, as one delimiter cuts them."""
+
+    def __init__(self, lines: Sequence[str], delimiter: str, quoted: bool | None) -> None:
+        self.delimiter = delimiter
+        texts = (re.sub(f"^{COMMENT}", "", line) for line in lines)
+        texts = (" ".join(x.split()) + "\n" if delimiter == " " else x for x in texts)
+        quote = None if quoted is False else '"'
+        reader = csv.reader(texts, delimiter=delimiter, quotechar=quote, skipinitialspace=True)
+        self.all: list[_Row] = []
+        # A cell beyond the module's limit ends the sample.
+        with contextlib.suppress(csv.Error):
+            for cells in reader:
+                line = self.all[-1].end if self.all else 0
+                self.all.append(_Row([cell.strip() for cell in cells], line, reader.line_num))
+        self.all = [row for row in self.all if any(row.cells)]
+        widths = [len(row.cells) for row in self.all if not lines[row.line].startswith("#")]
+        # The later rows decide a tie.
+        self.width = Counter(reversed(widths or [1])).most_common(1)[0][0]
+        self.rows = [
+            row
+            for row in self.all
+            if not re.match(COMMENT if len(row.cells) == self.width else "#|```", lines[row.line])
+        ]
+
+    def below(self, row: _Row) -> list[list[str]]:
+        """The values of each column under a row."""
+        rows = [x.cells for x in self.rows if x.line > row.line and len(x.cells) == self.width]
+        return [[x for x in column if x not in MISSING] for column in zip(*rows, strict=True)]
+
+    def heads_numbers(self, row: _Row) -> bool:
+        """Whether a word of the row stands above numbers, which only a header's does."""
+        return any(
+            any(map(str.isalpha, name)) and not _is_number(name) and name not in MISSING
+            for name, column in zip(row.cells, self.below(row), strict=False)
+            if column and all(map(_is_number, column))
+        )
+
+    def is_data(self, row: _Row) -> bool:
+        """Numbers are names only if they are years, or count from 0 as pandas' do."""
+        columns = list(itertools.zip_longest(row.cells, self.below(row), fillvalue=""))
+        numbers = [name for name in row.cells if _is_number(name)]
+        values = [x for name, column in columns if _is_number(str(name)) for x in column]
+        if not numbers or self.heads_numbers(row):
+            return False
+        if numbers == list(map(str, range(len(numbers)))):
+            is_alone = len(numbers) == 1 and bool(row.cells[0]) and "." not in "".join(values)
+            return is_alone or any(name in own for name, own in columns if str(name).isalpha())
+        return not all(map(_YEARS.fullmatch, numbers)) or any(map(_YEARS.fullmatch, values[:1]))
+
+    def names_all(self, row: _Row) -> bool:
+        """Whether the row names every column that has values. pandas leaves the first unnamed."""
+        columns = itertools.zip_longest(row.cells, self.below(row))
+        return all(name or not column for name, column in itertools.islice(columns, 1, None))
+
+    def fit(self) -> tuple[float, ...]:
+        """How well the delimiter makes a table of the rows: the greater, the better."""
+        table = list(itertools.dropwhile(lambda row: len(row.cells) != self.width, self.rows))
+        if self.width == 1 or not table:
+            return ()
+        if len(self.rows[0].cells) == 1 and not any(map(self.heads_numbers, table)):
+            return ()
+        cells = [cell for row in table for cell in row.cells]
+        share = sum(len(row.cells) == self.width for row in table) / len(table)
+        return share, table[0] is self.rows[0], sum(map(bool, map(_is_number, cells))) / len(cells)
 
 
 def _first_lines(path: str, options: Options) -> list[str]:
-    """The lines after `skip_rows`, up to a number of those that hold something."""
-    lines: list[str] = []
-    wanted = _SAMPLE_LINES
-    with (
-        blamed_on(path, "CSV", OSError),
-        io.TextIOWrapper(pa.input_stream(path), options.encoding, newline="") as text,
-    ):
-        try:
-            for line in itertools.islice(text, options.skip_rows, None):
-                lines.append(line.removeprefix("\ufeff"))
-                wanted -= bool(line.strip(f'{_SEPARATORS}" \r\n'))
-                if not wanted:
-                    break
-        except UnicodeError:
-            raise wrong_encoding(path, options.encoding) from None
-    if any("\0" in line for line in lines):
+    lines, count, length = list[str](), 0, 0
+    with open_text(path, options.encoding) as text:
+        every = iter(lambda: read_line(text, path), "")
+        for line in itertools.islice(every, options.skip_rows, None):
+            lines.append(line)
+            count, length = (
+                count + bool(re.match(r'(?!#[# ])[,;|"\s]*+[^,;|"\s]', line)),
+                length + len(line),
+            )
+            if count >= (_SAMPLE_LINES if length < CHUNK_LENGTH else 3) or length > LONGEST_ROW:
+                break
+    if lines and "\0" in lines[0]:
         raise wrong_encoding(path, options.encoding)
     return lines
 
 
-def _rows(lines: Sequence[str], delimiter: str) -> list[_Row]:
-    """The rows that are not empty. Very long cells are cut, since only their presence matters."""
-    pattern = re.compile(f'([^"\r\n{re.escape(delimiter)}]{{1000}})[^"\r\n{re.escape(delimiter)}]+')
-    reader = csv.reader((pattern.sub(r"\1", line) for line in lines), delimiter=delimiter)
-    rows, start = [], 0
-    with contextlib.suppress(csv.Error):
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                rows.append(_Row([cell.strip() for cell in cells], start, reader.line_num))
-            start = reader.line_num
-    return rows
+def _best_sample(path: str, lines: list[str], options: Options) -> _Sample:
+    given = options.delimiter
+    if lines and (stated := re.fullmatch(r'"?sep=(.)"?\1*\s*', lines[0])):
+        given, lines[0] = given or stated[1], "\n"
+    usual = "\t,;|" if re.search(r"(?i)\.tsv(\.\w+)?$", path) else ",\t;|"
+    best = max((_Sample(lines, x, options.quoted) for x in given or usual), key=_Sample.fit)
+    if given or best.width > 1:
+        return best
+    # Prose has spaces too, so they separate only where each row has a number or they align.
+    spaced = _Sample(lines, " ", options.quoted)
+    has_numbers = all(any(map(_is_number, row.cells)) for row in spaced.rows[2:] or spaced.rows[1:])
+    is_table = len(spaced.all) > 1 and has_numbers and spaced.fit()[:1] == (1,)
+    is_aligned = spaced.rows and re.search(r"\S  +\S", lines[spaced.rows[0].line])
+    return spaced if is_table or is_aligned else best
 
 
-def _usual_width(rows: Sequence[_Row]) -> int:
-    """The most common number of cells, with the later rows deciding a tie."""
-    return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0] if rows else 0
-
-
-def _check_separator(path: str, lines: Sequence[str], delimiter: str) -> None:
-    """Another separator is the real one if it alone cuts the header as it cuts the rows."""
-
-    def fit(candidate: str) -> tuple[int, int]:
-        rows = _rows(lines, candidate)
-        width = _usual_width(rows)
-        fitting = [row for row in rows if len(row.cells) == width]
-        has_header = bool(rows) and (len(rows[0].cells) == width or len(fitting) >= len(rows) - 3)
-        return (len(fitting), width) if width > 1 and has_header else (0, 0)
-
-    rows = _rows(lines, delimiter)
-    if len(rows[0].cells) == _usual_width(rows) > 1:
-        return
-    best = max(_SEPARATORS, key=fit)
-    is_one_column = all(len(row.cells) == 1 for row in rows) and best not in rows[0].cells[0]
-    if is_one_column and not any(map(str.isalpha, "".join(row.cells[0] for row in rows[1:2]))):
-        is_one_column = False
-    if fit(best) > fit(delimiter) and not is_one_column:
-        raise unreadable(
-            path, f"its separator seems to be {best!r}, not {delimiter!r}; pass delimiter={best!r}"
+def _header_row(path: str, lines: Sequence[str], sample: _Sample) -> _Row:
+    rows = sample.rows or sample.all
+    while len(rows) > 1 and rows[0].cells[0].startswith("#") and sample.heads_numbers(rows[1]):
+        rows = rows[1:]
+    first = row = rows[0]
+    comments = [x for x in sample.all if x.line < first.line]
+    if comments and not sample.heads_numbers(first):
+        # np.savetxt writes the header as a comment, with any separator.
+        last, has_numbers = comments[-1], any(map(_is_number, first.cells))
+        words = re.split(r"[,;\s]+", " ".join(last.cells).strip())
+        fitting = [x for x in (last.cells, words) if len(x) == sample.width]
+        if fitting and has_numbers:
+            return last._replace(cells=fitting[0])
+        if len(last.cells if sample.width > 1 else words) == sample.width:
+            raise _either(path, last, first)
+    if not sample.names_all(first):
+        whole = (x for x in rows if len(x.cells) == sample.width and sample.names_all(x))
+        row = next(whole, first)
+        row = first if sample.is_data(row) else row
+    titles = [x for x in rows if x.line < row.line]
+    if titles and titles[-1].end == row.line:
+        # With no gap above the header, the lines before it may be a narrower table.
+        is_plain = not any(_is_number(cell) for title in titles for cell in title.cells)
+        is_prose = (
+            all(not any(x.cells[1:]) for x in titles) and not lines[first.line].isidentifier()
         )
-    words = [row.cells[0].split() for row in rows if len(row.cells) == 1]
-    has_words = len(words) == len(rows) > 1 and len(words[0]) > 1
-    if has_words and all(
-        len(row) == len(words[0]) and any(map(_NUMBER.fullmatch, row)) for row in words[1:]
-    ):
+        is_sure = sample.heads_numbers(row) or any(map(_is_number, row.cells))
+        if not (is_plain and is_sure) and not is_prose:
+            raise _either(path, first, row)
+    if sample.is_data(row):
         raise unreadable(
             path,
-            "its separator seems to be a space; pass delimiter=' ', or delimiter=',' if it "
-            "has one column",
+            f"line {row.line + 1}, {row.cells[:8]}, looks like data and not like a header; pass "
+            f"names=[...] for the columns, or skip_rows={row.line} if it is the header",
         )
+    return row
 
 
-def _is_header(row: _Row, below: Sequence[_Row]) -> bool:
-    """Whether the row names every column that has values. pandas leaves the first unnamed."""
-    width = _usual_width(below)
-    used = {
-        n for other in below if len(other.cells) == width for n, x in enumerate(other.cells) if x
-    }
-    named = {n for n, cell in enumerate(row.cells) if cell}
-    return used - {0} <= named and (0 in named or 0 not in used or len(used) > 1)
+def _either(path: str, *rows: _Row) -> ValueError:
+    choices = (f"line {x.line + 1}, {x.cells[:4]} (pass skip_rows={x.line})" for x in rows)
+    return unreadable(path, f"its header may be {' or '.join(choices)}")
 
 
 def read_header(path: str, options: Options) -> Header | None:
     """None for a file with no text at all."""
-    lines, skipped = _first_lines(path, options), options.skip_rows or 0
-    delimiter = options.delimiter or ("\t" if re.search(r"(?i)\.tsv(\.\w+)?$", path) else ",")
-    rows = _rows(lines, delimiter)
-    if not rows:
+    lines = _first_lines(path, options)
+    sample = _best_sample(path, lines, options)
+    if not sample.all:
         return None
-    if options.delimiter is None:
-        _check_separator(path, lines, delimiter)
-    first = rows[0]
     if options.names is not None:
-        return Header(list(options.names), delimiter, skipped + first.first_line)
-    if options.skip_rows is None and not _is_header(first, rows[1:]):
-        for number, row in enumerate(rows[1:10], 1):
-            if row.filled > first.filled and _is_header(row, rows[number + 1 :]):
-                if any(map(_NUMBER.fullmatch, row.cells)):
-                    break
-                raise unreadable(
-                    path,
-                    f"it starts with a title, {lines[first.first_line].strip()[:60]!r}, and its "
-                    f"header seems to be line {row.first_line + 1}; pass "
-                    f"skip_rows={row.first_line}",
-                )
-    names = [cell for cell in first.cells if cell]
-    is_counting = names == [str(number) for number in range(len(names))] and len(names) > 1
-    if options.skip_rows is None and any(map(_NUMBER.fullmatch, names)) and not is_counting:
-        raise unreadable(
-            path,
-            f"its first row, {names[:8]}, looks like data and not like a header; pass names=[...] "
-            "for the columns, or skip_rows=0 if it is the header",
-        )
-    return Header(first.cells, delimiter, skipped + first.end_line)
+        row = (sample.rows or sample.all)[0]
+        row = _Row(list(options.names), row.line - 1, row.line)
+    elif options.skip_rows is not None:
+        row = sample.all[0]
+    else:
+        row = _header_row(path, [line.strip("\r\n") for line in lines], sample)
+    mark, top = sample.delimiter, lines[row.line if options.names is None else row.end]
+    if mark == " ":
+        # Where a space is given as the separator, two of them may also hold an empty cell.
+        widths = {len(line.rstrip("\r\n").split(" ")) for line in lines[row.end :] if line.strip()}
+        is_padded = options.delimiter is None or widths != {len(row.cells)}
+    else:
+        is_padded = 0 < top.count(mark) == top.count(f"{mark} ")
+    column = next(iter(sample.below(row)), [])
+    is_numeric = bool(column) and all(map(_is_number, column))
+    start = (options.skip_rows or 0) + row.end
+    return Header(row.cells, mark, start, '"' in top, is_padded, is_numeric)

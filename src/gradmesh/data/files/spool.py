@@ -70,11 +70,13 @@ class Spool:
 def _encoded(cell: Any) -> Any:
     if isinstance(cell, dict):
         return {key: _encoded(value) for key, value in cell.items()}
+    if isinstance(cell, tuple):
+        return tuple(map(_encoded, cell))
     if not isinstance(cell, np.ndarray | np.generic):
         return cell
     if cell.dtype.hasobject:
         return [_encoded(part) for part in cell.tolist()]
-    return cell.dtype.str, cell.shape, cell.tobytes()
+    return ..., cell.dtype.str, cell.shape, cell.tobytes()
 
 
 def _decoded(cell: Any) -> Any:
@@ -82,7 +84,7 @@ def _decoded(cell: Any) -> Any:
         return {key: _decoded(value) for key, value in cell.items()}
     if isinstance(cell, list):
         return objects([_decoded(part) for part in cell])
-    if isinstance(cell, tuple):
-        dtype, shape, data = cell
+    if isinstance(cell, tuple) and cell[0] is ...:
+        _, dtype, shape, data = cell
         return np.ndarray(shape, dtype, bytearray(data))[()]
-    return cell
+    return tuple(map(_decoded, cell)) if isinstance(cell, tuple) else cell
