@@ -5,6 +5,8 @@ import math
 from types import SimpleNamespace
 
 import numpy as np
+import scipy.linalg
+import scipy.sparse.linalg
 import scipy.special
 
 
@@ -42,11 +44,28 @@ CALLS = {
     **each("fft.rfft fft.rfftn fft.ihfft fft.fftshift fft.ifftshift", "xp.@(x)"),
     **each("fft.fftfreq fft.rfftfreq arange", "xp.@(x.size)"),
     **each(
-        "linalg.cholesky linalg.det linalg.diagonal linalg.eig linalg.eigh linalg.eigvals "
+        "linalg.cholesky linalg.det linalg.diagonal linalg.eigh linalg.eigvals "
         "linalg.eigvalsh linalg.inv linalg.matrix_norm linalg.matrix_rank linalg.pinv linalg.qr "
         "linalg.slogdet linalg.svd linalg.svdvals linalg.trace linalg.vector_norm linalg.norm",
         "xp.@(m)",
     ),
+    **each("fft.fft2 fft.ifft2 fft.irfft2", "xp.@(z)"),
+    "fft.rfft2": "xp.fft.rfft2(x)",
+    **each(
+        "linalg.bicgstab linalg.cg linalg.gmres",
+        "xp.@(lambda u, d=w + 4: d * u, v, rtol=500 * float(xp.finfo(v.dtype).eps))[0]",
+    ),
+    "linalg.cho_factor": "xp.tril(xp.linalg.cho_factor(m, lower=True)[0])",
+    "linalg.cho_solve": "xp.linalg.cho_solve((m, True), m * m)",
+    "linalg.cond": "xp.linalg.cond(m)",
+    # Rounding decides the signs of these vectors.
+    "linalg.eig": "[abs(part) for part in xp.linalg.eig(m)]",
+    "linalg.expm": "xp.linalg.expm(-m)",
+    "linalg.lstsq": "xp.linalg.lstsq(v.reshape(-1, 8), w[::8])[0]",
+    "linalg.multi_dot": "xp.linalg.multi_dot([x, y.T, y[:, :8]])",
+    "linalg.solve_triangular": "xp.linalg.solve_triangular(m, m * m)",
+    "linalg.tensorinv": "xp.linalg.tensorinv(m[0, :4, :4].reshape(2, 2, 4))",
+    "linalg.tensorsolve": "xp.linalg.tensorsolve(m[0, :4, :4].reshape(2, 2, 4), m[1, :2, :2])",
     "acosh": "xp.acosh(x + 1)",
     "add_at": "xp.add_at(x, r, y)",
     "argsort": "xp.argsort(x, stable=True)",
@@ -211,8 +230,21 @@ def numpy_update(x, update, starts):
     return x
 
 
+def public(module):
+    return {name: getattr(module, name) for name in dir(module) if not name.startswith("_")}
+
+
+def scipy_iteration(name, matvec, b, **options):
+    operator = scipy.sparse.linalg.LinearOperator((b.size, b.size), matvec, dtype=b.dtype)
+    return getattr(scipy.sparse.linalg, name)(operator, b, **options)
+
+
+LINALG = SimpleNamespace(
+    **public(scipy.linalg) | public(np.linalg),
+    **{name: functools.partial(scipy_iteration, name) for name in ("bicgstab", "cg", "gmres")},
+)
 NUMPY = SimpleNamespace(
-    **{name: getattr(np, name) for name in dir(np) if not name.startswith("_")},
+    **public(np) | {"linalg": LINALG},
     erf=scipy.special.erf,
     sigmoid=scipy.special.expit,
     logsumexp=scipy.special.logsumexp,

@@ -14,17 +14,7 @@ import gradmesh as gm
 
 TESTS = Path(__file__).parent
 # The primitives that have no native rule, or one only for some operands.
-LEFT_TO_NUMPY = {
-    "Partition",
-    "Sort",
-    "Search",
-    "Fourier",
-    "Cholesky",
-    "Determinant",
-    "Adjugate",
-    "Eigen",
-}
-LEFT_TO_NUMPY |= {"Svd", "Qr", "PseudoInverse"}
+LEFT_TO_NUMPY = set()
 
 
 def modes(function):

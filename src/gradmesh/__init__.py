@@ -61,6 +61,8 @@ from gradmesh.api.numpy.shapes import *
 from gradmesh.api.numpy.sorting import *
 from gradmesh.api.numpy.unchanged import *
 from gradmesh.api.numpy.universal import *
+from gradmesh.api.scientific import fft as fft, linalg as linalg
+from gradmesh.api.scientific.implicit import linear_solve as linear_solve
 from gradmesh.api.sharding.defaults import (
     default_layout as default_layout,
     default_mesh as default_mesh,
@@ -68,7 +70,6 @@ from gradmesh.api.sharding.defaults import (
 from gradmesh.api.sharding.pack import pack as pack, unpack as unpack
 from gradmesh.api.sharding.relayout import relayout as relayout
 from gradmesh.api.sharding.sparse import SparseArray as SparseArray
-from gradmesh.api.standard import fft as fft, linalg as linalg
 from gradmesh.api.standard.datatypes import *
 from gradmesh.api.standard.datatypes import (
     __array_api_version__ as __array_api_version__,

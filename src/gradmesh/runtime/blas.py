@@ -1,6 +1,7 @@
 """Keeping BLAS and device threads from oversubscribing the cores."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +15,13 @@ _holders = 0
 _limiter: Any = None
 
 
-@cache
 def _controller() -> Any:
+    # SciPy brings a BLAS of its own.
+    return _controller_after("scipy.linalg" in sys.modules)
+
+
+@cache
+def _controller_after(has_scipy: bool) -> Any:
     # Making one costs milliseconds.
     return ThreadpoolController().select(user_api="blas")
 

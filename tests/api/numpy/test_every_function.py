@@ -53,7 +53,9 @@ def test_the_table_has_every_function():
     assert len(functions) >= 300
     for module in (gm.linalg, gm.fft):
         chapter = module.__name__.rpartition(".")[2]
-        assert not {f"{chapter}.{x}" for x in module.__all__ if not hasattr(gm, x)} - set(CALLS)
+        names = [x for x in module.__all__ if x.islower()]
+        covered = {x for x in names if f"{chapter}.{x}" in CALLS or hasattr(gm, x)}
+        assert covered == set(names)
 
 
 def test_signatures_are_numpys():

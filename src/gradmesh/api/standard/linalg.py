@@ -1,13 +1,19 @@
-"""Linear algebra on the last two axes. Arrays stay split over the others."""
+"""Linear algebra on the last two axes. Arrays stay split over the others.
 
+Where a function has `on_failure`, a matrix that cannot be factorised raises `LinAlgError`, which
+names it; or with `"nan"`, its results are NaN.
+"""
+
+import functools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.dtypes import Unsupported
 from gradmesh.api.operands import (
     as_array,
     as_axes,
@@ -17,17 +23,18 @@ from gradmesh.api.operands import (
     value_of,
     viewable,
 )
-from gradmesh.api.standard import elementary, elementwise, statistics
+from gradmesh.api.standard import elementary, elementwise, indexing, searching, statistics
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.creation import eye
 from gradmesh.api.standard.manipulation import broadcast_arrays, broadcast_to, moveaxis, stack
 from gradmesh.api.standard.products import matmul, matrix_transpose, tensordot, vecdot
-from gradmesh.ir import FLOAT64, DType, Primitive, bind, is_inexact
+from gradmesh.ir import FLOAT64, DType, Primitive, Value, Values, bind, is_inexact
 from gradmesh.ir.types import HALVES
 from gradmesh.layout import NO_MESH
 from gradmesh.primitives.arrays.gather_scatter import Gather
 from gradmesh.primitives.arrays.movement import Iota
-from gradmesh.primitives.linalg import decompositions
+from gradmesh.primitives.linalg import decompositions, solving
+from gradmesh.primitives.linalg.matrix import Matrix
 from gradmesh.primitives.precision import real_dtype, working
 
 __all__ = [
@@ -35,6 +42,8 @@ __all__ = [
     "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "norm", "outer", "pinv", "qr",
     "slogdet", "solve", "svd", "svdvals", "tensordot", "trace", "vecdot", "vector_norm",
 ]  # fmt: skip
+
+OnFailure = Literal["raise", "nan"]
 
 
 class EigResult(NamedTuple):
@@ -63,106 +72,153 @@ def _inexact(*arrays: ArrayLike) -> DType:
     return dtype if is_inexact(dtype) else FLOAT64
 
 
-def _matrices(what: str, x: ArrayLike, square: bool = True) -> Array:
+def matrices(what: str, x: ArrayLike, square: bool = True) -> Array:
     shape = np.shape(x)
     if len(shape) < 2 or (square and shape[-1] != shape[-2]):
         raise np.linalg.LinAlgError(f"{what} needs {'square ' * square}matrices, got shape {shape}")
     return viewable(x)
 
 
-def _call(op: Primitive, *arrays: Array, extra: Sequence[Array] = ()) -> list[Array]:
+def gives_nan(on_failure: str) -> bool:
+    if on_failure not in ("raise", "nan"):
+        raise ValueError(f"on_failure needs 'raise' or 'nan', got {on_failure!r}")
+    return on_failure == "nan"
+
+
+def computed(function: Callable[..., Values], *arrays: Array) -> list[Array]:
+    """The results of a function of values, which gets them in their working dtype."""
     dtype = _inexact(*arrays)
-    results = map(
-        Array, bind(op, *(cast(x, working(dtype)) for x in arrays), *map(value_of, extra))
-    )
+    results = map(Array, function(*(cast(x, working(dtype)) for x in arrays)))
     return [x.astype(dtype) if dtype in HALVES and x.dtype.kind == "f" else x for x in results]
 
 
-def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Array:
+def _call(op: Primitive, *arrays: Array) -> list[Array]:
+    return computed(functools.partial(bind, op), *arrays)
+
+
+def cholesky(a: ArrayLike, /, *, upper: bool = False, on_failure: OnFailure = "raise") -> Array:
     """The lower, or upper, factor of positive definite matrices, from that triangle of them."""
-    x = _matrices("cholesky", x)
-    return (
-        _call(decompositions.Cholesky(), x.mT)[0].mT
-        if upper
-        else _call(decompositions.Cholesky(), x)[0]
-    )
+    a, op = matrices("cholesky", a), decompositions.Cholesky(gives_nan=gives_nan(on_failure))
+    return _call(op, a.mT)[0].mT if upper else _call(op, a)[0]
 
 
-def det(x: ArrayLike, /) -> Array:
+def det(a: ArrayLike) -> Array:
     """The determinant."""
-    return _call(decompositions.Determinant(), _matrices("det", x))[0]
+    return _call(decompositions.Determinant(), matrices("det", a))[0]
 
 
-def slogdet(x: ArrayLike, /) -> SlogdetResult:
+def slogdet(a: ArrayLike) -> SlogdetResult:
     """The determinant's sign, and the logarithm of its size."""
-    return SlogdetResult(
-        *_call(decompositions.Determinant(logarithm=True), _matrices("slogdet", x))
-    )
+    op = decompositions.Determinant(logarithm=True)
+    return SlogdetResult(*_call(op, matrices("slogdet", a)))
 
 
-def eig(x: ArrayLike, /) -> EigResult:
+def _eigen(what: str, a: ArrayLike, vectors: bool, triangle: Any, on_failure: str) -> list[Array]:
+    """With a triangle, of a Hermitian matrix."""
+    if triangle is not None and triangle.upper() not in ("L", "U"):
+        raise ValueError(f"{what} needs a UPLO of 'L' or 'U', got {triangle!r}")
+    side: Any = (triangle or "L").upper()
+    op = decompositions.Eigen(bool(triangle), vectors, side, gives_nan=gives_nan(on_failure))
+    return _call(op, matrices(what, a))
+
+
+def eig(a: ArrayLike, *, on_failure: OnFailure = "raise") -> EigResult:
     """The eigenvalues and eigenvectors, as complex numbers."""
-    return EigResult(
-        *_call(decompositions.Eigen(hermitian=False, vectors=True), _matrices("eig", x))
-    )
+    return EigResult(*_eigen("eig", a, True, None, on_failure))
 
 
-def eigvals(x: ArrayLike, /) -> Array:
+def eigvals(a: ArrayLike, *, on_failure: OnFailure = "raise") -> Array:
     """The eigenvalues, as complex numbers."""
-    return _call(decompositions.Eigen(hermitian=False, vectors=False), _matrices("eigvals", x))[0]
+    return _eigen("eigvals", a, False, None, on_failure)[0]
 
 
-def eigh(x: ArrayLike, /) -> EigResult:
-    """The ascending eigenvalues and the eigenvectors of Hermitian matrices' lower triangles."""
-    return EigResult(
-        *_call(decompositions.Eigen(hermitian=True, vectors=True), _matrices("eigh", x))
-    )
+def eigh(a: ArrayLike, UPLO: str = "L", *, on_failure: OnFailure = "raise") -> EigResult:
+    """The ascending eigenvalues and the eigenvectors of Hermitian matrices, from one triangle."""
+    return EigResult(*_eigen("eigh", a, True, UPLO, on_failure))
 
 
-def eigvalsh(x: ArrayLike, /) -> Array:
+def eigvalsh(a: ArrayLike, UPLO: str = "L", *, on_failure: OnFailure = "raise") -> Array:
     """The eigenvalues that `eigh` gives."""
-    return _call(decompositions.Eigen(hermitian=True, vectors=False), _matrices("eigvalsh", x))[0]
+    return _eigen("eigvalsh", a, False, UPLO, on_failure)[0]
 
 
-def solve(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """The `x` with `x1 @ x == x2`. `x2` is one vector, or matrices."""
-    a, b = _matrices("solve", x1), as_array(x2)
+def solve_by(
+    what: str, method: Callable[[Value, Value], Value], a: ArrayLike, b: ArrayLike
+) -> Array:
+    """Broadcast a solve. Right-hand sides that share a matrix become its columns."""
+    a, b = matrices(what, a), as_array(b)
+    if b.ndim < 1 or b.shape[-min(2, b.ndim)] != a.shape[-1]:
+        raise ValueError(f"{what} needs {a.shape[-1]} rows on the right, got shape {b.shape}")
     if b.ndim == 1:
-        return solve(a, b[:, None])[..., 0]
-    if b.ndim < 2 or b.shape[-2] != a.shape[-1]:
-        raise ValueError(f"solve needs {a.shape[-1]} rows on the right, got shape {b.shape}")
+        return solve_by(what, method, a, b[:, None])[..., 0]
+    shared = max(0, b.ndim - a.ndim)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return _call(decompositions.Solve(), *(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))[
-        0
-    ]
+    a, b = broadcast_to(a, batch[shared:] + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:])
+
+    def solved(matrix: Value, sides: Value) -> list[Value]:
+        if not shared:
+            return [method(matrix, sides)]
+        columns = method(matrix, solving.as_columns(sides, shared))
+        return [solving.from_columns(columns, sides.shape, shared)]
+
+    return computed(solved, a, b)[0]
+
+
+def solve(a: ArrayLike, b: ArrayLike, *, on_failure: OnFailure = "raise") -> Array:
+    """The `x` with `a @ x == b`. `b` is one vector, or matrices."""
+    return solve_by(
+        "solve", functools.partial(solving.solve, gives_nan=gives_nan(on_failure)), a, b
+    )
 
 
 def _identity(x: Array) -> Array:
     return eye(x.shape[-1], dtype=x.dtype, device=NO_MESH)
 
 
-def inv(x: ArrayLike, /) -> Array:
+def inv(a: ArrayLike, *, on_failure: OnFailure = "raise") -> Array:
     """The inverse."""
-    x = _matrices("inv", x)
-    return solve(x, _identity(x))
+    a = matrices("inv", a)
+    return solve(a, _identity(a), on_failure=on_failure)
 
 
-def qr(x: ArrayLike, /, mode: str = "reduced") -> QRResult:
-    """An orthonormal `Q` and an upper triangular `R`, `"reduced"` or `"complete"`."""
-    if mode not in ("reduced", "complete"):
-        raise ValueError(f"qr needs the mode 'reduced' or 'complete', got {mode!r}")
-    return QRResult(*_call(decompositions.Qr(mode == "complete"), _matrices("qr", x, square=False)))
+def qr(a: ArrayLike, mode: str = "reduced") -> Any:
+    """An orthonormal `Q` and an upper triangular `R`, `"reduced"` or `"complete"`; or `"r"`."""
+    if mode == "raw":
+        raise Unsupported("qr has no mode 'raw'")
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f"qr needs the mode 'reduced', 'complete' or 'r', got {mode!r}")
+    q, r = _call(decompositions.Qr(mode == "complete"), matrices("qr", a, square=False))
+    return r if mode == "r" else QRResult(q, r)
 
 
-def svd(x: ArrayLike, /, full_matrices: bool = True) -> SVDResult:
-    """The singular value decomposition."""
-    op = decompositions.Svd("complete" if full_matrices else "reduced")
-    return SVDResult(*_call(op, _matrices("svd", x, square=False)))
+def svd(
+    a: ArrayLike,
+    full_matrices: bool = True,
+    compute_uv: bool = True,
+    hermitian: bool = False,
+    *,
+    on_failure: OnFailure = "raise",
+) -> Any:
+    """The singular value decomposition `(U, S, Vh)`, or without `compute_uv` only `S`."""
+    if hermitian:
+        values, *vectors = _eigen("svd", a, compute_uv, "L", on_failure)
+        order = searching.argsort(abs(values))[..., ::-1]
+        values = indexing.take_along_axis(values, order, -1)
+        if not compute_uv:
+            return abs(values)
+        u = indexing.take_along_axis(vectors[0], order[..., None, :], -1)
+        signed = elementwise.where(values[..., None, :] < 0, -u, u)
+        return SVDResult(u, abs(values), elementwise.conj(signed.mT))
+    mode = "values" if not compute_uv else "complete" if full_matrices else "reduced"
+    op = decompositions.Svd(mode, gives_nan=gives_nan(on_failure))
+    results = _call(op, matrices("svd", a, square=False))
+    return SVDResult(*results) if compute_uv else results[0]
 
 
-def svdvals(x: ArrayLike, /) -> Array:
+def svdvals(x: ArrayLike, /, *, on_failure: OnFailure = "raise") -> Array:
     """The singular values, from the largest."""
-    return _call(decompositions.Svd("values"), _matrices("svdvals", x, square=False))[0]
+    values: Array = svd(x, compute_uv=False, on_failure=on_failure)
+    return values
 
 
 def _tolerance(x: Array, rtol: ArrayLike) -> Array:
@@ -171,22 +227,43 @@ def _tolerance(x: Array, rtol: ArrayLike) -> Array:
     return broadcast_to(Array(cast(rtol, dtype)), x.shape[:-2])
 
 
-def pinv(x: ArrayLike, /, *, rtol: ArrayLike = None) -> Array:
-    """The pseudo-inverse, without singular values up to `rtol` times the largest."""
-    x = _matrices("pinv", x, square=False)
-    return _call(decompositions.PseudoInverse(), x, extra=[_tolerance(x, rtol)])[0]
+def pinv(
+    a: ArrayLike,
+    rcond: ArrayLike = None,
+    hermitian: bool = False,
+    *,
+    rtol: ArrayLike = None,
+    on_failure: OnFailure = "raise",
+) -> Array:
+    """The pseudo-inverse, without singular values up to `rtol`, or `rcond`, times the largest."""
+    if rcond is not None and rtol is not None:
+        raise ValueError("pinv takes rcond or rtol, but not both")
+    a = matrices("pinv", a, square=False)
+    op = decompositions.PseudoInverse(gives_nan=gives_nan(on_failure))
+    limit = value_of(_tolerance(a, rtol if rcond is None else rcond))
+    return computed(lambda x: [op((Matrix(x).hermitian().value if hermitian else x), limit)], a)[0]
 
 
-def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike = None) -> Array:
-    """The number of singular values above `rtol` times the largest."""
-    x = _matrices("matrix_rank", x, square=False)
-    values = svdvals(x)
-    return statistics.count_nonzero(values > values[..., :1] * _tolerance(x, rtol)[..., None], -1)
+def matrix_rank(
+    A: ArrayLike, tol: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = None
+) -> Array:
+    """The number of singular values above `tol`, or above `rtol` times the largest."""
+    if tol is not None and rtol is not None:
+        raise ValueError("matrix_rank takes tol or rtol, but not both")
+    x = as_array(A)
+    if x.ndim < 2:
+        return statistics.any(x).astype(np.int64)
+    values = svd(x, compute_uv=False, hermitian=hermitian)
+    if tol is None:
+        return statistics.count_nonzero(
+            values > values[..., :1] * _tolerance(x, rtol)[..., None], -1
+        )
+    return statistics.count_nonzero(values > as_array(tol)[..., None], -1)
 
 
-def matrix_power(x: ArrayLike, n: int, /) -> Array:
+def matrix_power(a: ArrayLike, n: int) -> Array:
     """The product of `n` factors, of the inverse if `n` is negative."""
-    x, n = _matrices("matrix_power", x), operator.index(n)
+    x, n = matrices("matrix_power", a), operator.index(n)
     if n == 0:
         return elementwise.where(True, _identity(x), x)
     result = x = inv(x) if n < 0 else x
@@ -197,7 +274,7 @@ def matrix_power(x: ArrayLike, n: int, /) -> Array:
 
 def diagonal(x: ArrayLike, /, offset: int = 0) -> Array:
     """A read-only view of a diagonal, above the main one if `offset` is positive."""
-    x = _matrices("diagonal", x, square=False)
+    x = matrices("diagonal", x, square=False)
     row, column = max(0, -offset), max(0, offset)
     count = max(0, min(x.shape[-2] - row, x.shape[-1] - column))
     return read_only(
@@ -261,7 +338,7 @@ def vector_norm(
 
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
     """The norm `"fro"`, `"nuc"`, 1, 2 or infinity, or with a negative `ord` the matching least."""
-    x = _matrices("matrix_norm", x, square=False)
+    x = matrices("matrix_norm", x, square=False)
     if ord == "fro":
         result = vector_norm(x, (-2, -1))
     elif ord == "nuc":
@@ -276,8 +353,16 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
     return result[..., None, None] if keepdims else result
 
 
-def norm(x: ArrayLike, ord: Any = None, axis: int | None = None, keepdims: bool = False) -> Array:
-    """NumPy's `norm`: `vector_norm`, or `matrix_norm` for a matrix with an `ord` and no axis."""
-    if ord is not None and axis is None and np.ndim(x) == 2:
-        return matrix_norm(x, keepdims=keepdims, ord=ord)
-    return vector_norm(x, axis, keepdims=keepdims, ord=2 if ord is None else ord)
+def norm(
+    x: ArrayLike, ord: Any = None, axis: int | Sequence[int] | None = None, keepdims: bool = False
+) -> Array:
+    """NumPy's `norm`: `vector_norm` over one axis, and `matrix_norm` over two."""
+    x = as_array(x)
+    axes = as_axes(axis, x.ndim)
+    if (ord is None and axis is None) or (len(axes) == 1 and not isinstance(ord, str)):
+        return vector_norm(x, axis, keepdims=keepdims, ord=2 if ord is None else ord)
+    if len(axes) != 2:
+        raise ValueError(f"norm of order {ord!r} cannot be taken over {len(axes)} axes")
+    result = matrix_norm(moveaxis(x, axes, (-2, -1)), ord="fro" if ord in (None, "f") else ord)
+    kept = tuple(1 if own in axes else length for own, length in enumerate(x.shape))
+    return result.reshape(kept) if keepdims else result

@@ -66,8 +66,12 @@ class _Banded:
             combine = getattr(np, self._factors.reduction)
             return [functools.reduce(combine, [term for (term,) in terms])]
         results = [_allocate(type, arrays) for type in self._results]
-        with single_threaded_blas() if self._op.eager_work > 1 else nullcontext():
-            self._together(lambda thread: self._fill(results, arrays, label, bands[thread]))
+        try:
+            with single_threaded_blas() if self._op.eager_work > 1 else nullcontext():
+                self._together(lambda thread: self._fill(results, arrays, label, bands[thread]))
+        except np.linalg.LinAlgError:
+            # A band cannot tell where in the batch its matrix lies.
+            return self._op.evaluate(*arrays)
         return results
 
     def _together(self, job: Callable[[int], Any]) -> list[Any]:

@@ -125,7 +125,7 @@ def _search(op: Search, ordered: Array, x: Array) -> Array:
 
 @lower.register
 def _fourier(op: Fourier, x: Array) -> Array:
-    result: Array = getattr(jnp.fft, op.kind)(x, op.length, norm=op.norm)
+    result: Array = getattr(jnp.fft, op.kind)(x, op.length, op.axis, op.norm)
     return result
 
 

@@ -1,11 +1,12 @@
-"""Solving and decomposing batches of matrices, by LAPACK.
+"""Decomposing batches of matrices.
 
 The derivatives follow Giles, "Collected matrix derivative results for forward and reverse mode
 algorithmic differentiation" (2008), and for the pseudo-inverse Golub and Pereyra (1973).
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -16,47 +17,18 @@ from gradmesh.primitives.arrays.movement import filled
 from gradmesh.primitives.arrays.reduction import reduce
 from gradmesh.primitives.arrays.window import pad
 from gradmesh.primitives.base import sample
-from gradmesh.primitives.linalg.library import Library
+from gradmesh.primitives.linalg import solving
+from gradmesh.primitives.linalg.library import Fallible, Library, positive_sample, sized
 from gradmesh.primitives.linalg.matrix import Matrix
-from gradmesh.primitives.precision import complex_dtype, real_dtype
+from gradmesh.primitives.precision import complex_dtype
 
 
-def _sized(x: ArrayType, *lengths: int, real: bool = False) -> ArrayType:
-    return ArrayType((*x.shape[:-2], *lengths), real_dtype(x.dtype) if real else x.dtype)
+def solve(a: Matrix, b: Matrix, gives_nan: bool = False) -> Matrix:
+    return Matrix(solving.solve(a.value, b.value, gives_nan))
 
 
-def solve(a: Matrix, b: Matrix) -> Matrix:
-    return Matrix(Solve()(a.value, b.value))
-
-
-def _positive(rng: np.random.Generator, *batch: int) -> NDArray:
-    root = sample(rng, *batch, 4, 4)
-    return np.asarray(root @ root.mT + 3 * np.eye(4))
-
-
-@dataclass(frozen=True)
-class Solve(Library):
-    """`(a, b)` to the `x` with `a @ x == b`."""
-
-    def infer(self, a: ArrayType, b: ArrayType) -> Sequence[ArrayType]:
-        return [b]
-
-    def evaluate(self, a: NDArray, b: NDArray) -> Sequence[NDArray]:
-        return [np.linalg.solve(a, b)]
-
-    def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:
-        da, db = tangents
-        if da:
-            moved = (Matrix(da) @ Matrix(results[0])).value
-            db = scalar.subtract(db, moved) if db else scalar.negative(moved)
-        return [db and self(operands[0], db)]
-
-    def transpose(self, cotangent: Value, operands: Values, position: int) -> Value:
-        return solve(Matrix(operands[0]).T, Matrix(cotangent)).value
-
-    @classmethod
-    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
-        yield cls(), [_positive(rng, 5) + sample(rng, 4, 4), sample(rng, 5, 4, 2)]
+def _substituted(lower: Matrix, b: Matrix) -> Matrix:
+    return Matrix(solving.TriangularSolve(lower=True)(lower.value, b.value))
 
 
 class _OfMatrix(Library):
@@ -75,23 +47,23 @@ class _OfMatrix(Library):
 
 
 @dataclass(frozen=True)
-class Cholesky(_OfMatrix):
+class Cholesky(_OfMatrix, Fallible):
     """The lower factor. It reads only the lower triangle."""
 
     def infer(self, a: ArrayType) -> Sequence[ArrayType]:
         return [a]
 
-    def evaluate(self, a: NDArray) -> Sequence[NDArray]:
+    def compute(self, a: NDArray) -> Sequence[NDArray]:
         return [np.linalg.cholesky(a)]
 
     def derivative(self, a: Matrix, da: Matrix, *results: Value) -> Sequence[Matrix]:
         factor = Matrix(results[0])
-        inner = solve(factor, solve(factor, da.hermitian()).H)
+        inner = _substituted(factor, _substituted(factor, da.hermitian()).H)
         return [factor @ (inner.below(0) + inner.on_diagonal() * 0.5)]
 
     @classmethod
     def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
-        yield cls(), [_positive(rng, 2, 3)]
+        yield cls(), [positive_sample(rng, 2, 3)]
 
 
 @dataclass(frozen=True)
@@ -101,7 +73,7 @@ class Determinant(_OfMatrix):
     logarithm: bool = False
 
     def infer(self, a: ArrayType) -> Sequence[ArrayType]:
-        return [_sized(a), *[_sized(a, real=True)] * self.logarithm]
+        return [sized(a), *[sized(a, real=True)] * self.logarithm]
 
     def evaluate(self, a: NDArray) -> Sequence[NDArray]:
         return np.linalg.slogdet(a) if self.logarithm else [np.linalg.det(a)]
@@ -148,26 +120,29 @@ class Adjugate(_OfMatrix):
 
 
 @dataclass(frozen=True)
-class Eigen(_OfMatrix):
-    """The eigenvalues and maybe `vectors`. Of a `hermitian` matrix it reads the lower triangle."""
+class Eigen(_OfMatrix, Fallible):
+    """The eigenvalues and maybe `vectors`. Of a `hermitian` matrix it reads one `triangle`."""
 
     hermitian: bool
     vectors: bool
+    triangle: Literal["L", "U"] = "L"
 
     def infer(self, a: ArrayType) -> Sequence[ArrayType]:
         a = a if self.hermitian else ArrayType(a.shape, complex_dtype(a.dtype))
-        return [_sized(a, a.shape[-1], real=self.hermitian), *[a] * self.vectors]
+        return [sized(a, a.shape[-1], real=self.hermitian), *[a] * self.vectors]
 
-    def evaluate(self, a: NDArray) -> Sequence[NDArray]:
+    def compute(self, a: NDArray) -> Sequence[NDArray]:
         if self.hermitian:
-            return np.linalg.eigh(a) if self.vectors else [np.linalg.eigvalsh(a)]
+            side = self.triangle
+            return np.linalg.eigh(a, side) if self.vectors else [np.linalg.eigvalsh(a, side)]
         found = np.linalg.eig(a) if self.vectors else [np.linalg.eigvals(a)]
         return [x.astype(complex_dtype(a.dtype)) for x in found]
 
     def derivative(self, a: Matrix, da: Matrix, *results: Value) -> Sequence[Value | Matrix]:
-        values, vectors = results if self.vectors else bind(Eigen(self.hermitian, True), a.value)
+        values, vectors = results if self.vectors else bind(replace(self, vectors=True), a.value)
         v, da = Matrix(vectors), Matrix(convert(da.value, vectors.dtype))
-        inner = v.H @ da.hermitian() @ v if self.hermitian else solve(v, da @ v)
+        da = da.H if self.triangle == "U" else da
+        inner = v.H @ da.hermitian() @ v if self.hermitian else solve(v, da @ v, self.gives_nan)
         change = convert(inner.diagonal(), values.dtype)
         if not self.vectors:
             return [change]
@@ -176,8 +151,8 @@ class Eigen(_OfMatrix):
 
     @classmethod
     def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
-        yield cls(hermitian=True, vectors=True), [_positive(rng, 5)]
-        yield cls(hermitian=True, vectors=False), [sample(rng, 2, 3, 3)]
+        yield cls(hermitian=True, vectors=True), [positive_sample(rng, 5)]
+        yield cls(hermitian=True, vectors=False, triangle="U"), [sample(rng, 2, 3, 3)]
         yield cls(hermitian=False, vectors=True), [sample(rng, 4, 3, 3)]
 
 
@@ -195,26 +170,27 @@ def _normalized(v: Matrix, dv: Matrix) -> Matrix:
 
 
 @dataclass(frozen=True)
-class Svd(_OfMatrix):
+class Svd(_OfMatrix, Fallible):
     """`(u, s, vh)` in the `mode` "reduced" or "complete", or only the "values" `s`."""
 
     mode: str
 
     def infer(self, a: ArrayType) -> Sequence[ArrayType]:
         m, n = a.shape[-2:]
-        values = _sized(a, min(m, n), real=True)
+        values = sized(a, min(m, n), real=True)
         left, right = (m, n) if self.mode == "complete" else (min(m, n),) * 2
         return (
-            [values] if self.mode == "values" else [_sized(a, m, left), values, _sized(a, right, n)]
+            [values] if self.mode == "values" else [sized(a, m, left), values, sized(a, right, n)]
         )
 
-    def evaluate(self, a: NDArray) -> Sequence[NDArray]:
+    def compute(self, a: NDArray) -> Sequence[NDArray]:
         if self.mode == "values":
             return [np.linalg.svdvals(a)]
         return np.linalg.svd(a, full_matrices=self.mode == "complete")
 
     def derivative(self, a: Matrix, da: Matrix, *results: Value) -> Sequence[Value | Matrix]:
-        left, values, right = bind(Svd("reduced"), a.value) if self.mode == "values" else results
+        reduced = replace(self, mode="reduced")
+        left, values, right = bind(reduced, a.value) if self.mode == "values" else results
         (m, n), count = a.value.shape[-2:], values.shape[-1]
         u, v = Matrix(left).columns(0, count), Matrix(right).H.columns(0, count)
         inner, s = u.H @ da @ v, Matrix.row(values, a)
@@ -245,7 +221,7 @@ class Qr(_OfMatrix):
     def infer(self, a: ArrayType) -> Sequence[ArrayType]:
         m, n = a.shape[-2:]
         count = m if self.complete else min(m, n)
-        return [_sized(a, m, count), _sized(a, count, n)]
+        return [sized(a, m, count), sized(a, count, n)]
 
     def evaluate(self, a: NDArray) -> Sequence[NDArray]:
         return np.linalg.qr(a, "complete" if self.complete else "reduced")
@@ -253,7 +229,7 @@ class Qr(_OfMatrix):
     def derivative(self, a: Matrix, da: Matrix, *results: Value) -> Sequence[Value | Matrix]:
         count = min(a.value.shape[-2:])
         q, r = Matrix(results[0]).columns(0, count), Matrix(results[1]).T.columns(0, count).T
-        scaled = solve(r.columns(0, count).T, da.columns(0, count).T).T
+        scaled = _substituted(r.columns(0, count).T, da.columns(0, count).T).T
         inner = q.H @ scaled
         turn = inner.below(0) - inner.below(0).H + (inner - inner.real).on_diagonal()
         dr = (q.H @ da - turn @ r).T.below(1).T.value
@@ -268,13 +244,13 @@ class Qr(_OfMatrix):
 
 
 @dataclass(frozen=True)
-class PseudoInverse(_OfMatrix):
+class PseudoInverse(_OfMatrix, Fallible):
     """`(a, relative tolerance of each matrix)` to the Moore-Penrose inverse."""
 
     def infer(self, a: ArrayType, tolerance: ArrayType) -> Sequence[ArrayType]:
-        return [_sized(a, a.shape[-1], a.shape[-2])]
+        return [sized(a, a.shape[-1], a.shape[-2])]
 
-    def evaluate(self, a: NDArray, tolerance: NDArray) -> Sequence[NDArray]:
+    def compute(self, a: NDArray, tolerance: NDArray) -> Sequence[NDArray]:
         return [np.linalg.pinv(a, tolerance)]
 
     def derivative(self, a: Matrix, da: Matrix, *results: Value) -> Sequence[Matrix]:
@@ -285,3 +261,40 @@ class PseudoInverse(_OfMatrix):
     @classmethod
     def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
         yield cls(), [sample(rng, 4, 5, 3), np.full(4, 1e-12)]
+
+
+@dataclass(frozen=True)
+class LeastSquares(Fallible):
+    """`(a, b, relative tolerance)` to the shortest best solution, and `a`'s singular values."""
+
+    def infer(self, a: ArrayType, b: ArrayType, tolerance: ArrayType) -> Sequence[ArrayType]:
+        return [sized(a, a.shape[-1], b.shape[-1]), sized(a, min(a.shape[-2:]), real=True)]
+
+    def compute(self, a: NDArray, b: NDArray, tolerance: NDArray) -> Sequence[NDArray]:
+        types = self.infer(*(ArrayType(x.shape, x.dtype) for x in (a, b, tolerance)))
+        x, values = (np.empty(type.shape, type.dtype) for type in types)
+        if not np.isfinite(a).all():
+            # LAPACK would print a complaint, and for an infinity might never return.
+            raise np.linalg.LinAlgError("SVD did not converge in Linear Least Squares")
+        for at in np.ndindex(a.shape[:-2]):
+            x[at], _, _, values[at] = np.linalg.lstsq(a[at], b[at], float(tolerance[at]))
+        return [x, values]
+
+    def differentiable(self, count: int) -> Sequence[int]:
+        return (0, 1)
+
+    def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:
+        a, b, x = map(Matrix, (*operands[:2], results[0]))
+        p = Matrix(PseudoInverse(gives_nan=self.gives_nan)(a.value, operands[2]))
+        if not tangents[0]:
+            return [tangents[1] and (p @ Matrix(tangents[1])).value, None]
+        da, db = map(Matrix, filled(tangents[:2], operands[:2]))
+        free = da.H @ (p.H @ x)
+        dx = p @ (db - da @ x + p.H @ (da.H @ (b - a @ x)) - a @ free) + free
+        (change,) = Svd("values", gives_nan=self.gives_nan).jvp([a.value], [], [da.value])
+        return [dx.value, change]
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
+        yield cls(), [sample(rng, 4, 5, 3), sample(rng, 4, 5, 2), np.full(4, 1e-12)]
+        yield cls(), [sample(rng, 3, 6), sample(rng, 3, 1), np.array(1e-12)]

@@ -36,6 +36,35 @@ def test_special_values():
             np.testing.assert_allclose(part(found), part(wanted), rtol=1e-14)
 
 
+ELEMENTARY = "sqrt log log2 log10 sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh sign"
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+@np.errstate(all="ignore")
+def test_elementary_functions(dtype, run_by_numpy):
+    rng, edges = np.random.default_rng(0), [0.0, -0.0, 1, -2, 1e-25, 1e30, np.inf, -np.inf, np.nan]
+    ordinary = rng.normal(size=(500, 2)) * 10 ** rng.uniform(-3, 1.5, (500, 2))
+    circle = np.exp(1j * rng.uniform(0, 7, 50))
+    plain = np.concatenate([ordinary.view(complex)[:, 0], circle]).astype(dtype)
+    x = np.concatenate([plain, [complex(a, b) for a in edges for b in edges]]).astype(dtype)
+    y = np.resize([2, -3, 0, 0.5, 1 + 1j, 7], len(plain)).astype(dtype)
+
+    def parts(xp, x):
+        found = [getattr(xp, name)(x) for name in ELEMENTARY.split()]
+        return [part for z in found for part in (z.real, z.imag)] + [xp.isinf(x), xp.isfinite(x)]
+
+    def wholes(xp, x, y):
+        return [x**2, x**5, x**y, (0 * x) ** y, xp.expm1(x), xp.log1p(x + 0.5), xp.round(x)]
+
+    info = np.finfo(dtype)
+    for found, wanted in zip(gm.compile(lambda x: parts(gm, x))(x), parts(np, x), strict=True):
+        np.testing.assert_allclose(np.asarray(found), wanted, 8 * info.eps, info.eps**2 * 4)
+    found = gm.compile(lambda *z: wholes(gm, *z))(plain, y)
+    for own, wanted in zip(found, wholes(np, plain, y), strict=True):
+        np.testing.assert_allclose(np.asarray(own), wanted, 16 * info.eps, info.eps)
+    assert not run_by_numpy
+
+
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_small_systems_pivot_and_refuse_singular_matrices(count):
     a, b = np.random.default_rng(0).normal(size=(2, 19, count, count))

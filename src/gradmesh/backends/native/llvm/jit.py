@@ -8,6 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from gradmesh.backends.native.llvm import libraries
 from gradmesh.backends.native.target import Target, current_target
 
 _lock = threading.RLock()
@@ -55,7 +56,7 @@ def load(image: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> An
     """Link an object file. The result maps names to addresses, and frees the code when dropped."""
     with _lock:
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-        for name, address in imports.items():
+        for name, address in {**libraries.addresses(image), **imports}.items():
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)

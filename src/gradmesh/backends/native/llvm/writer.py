@@ -1,5 +1,6 @@
 """Writing LLVM's text form, which is several times faster than building its objects."""
 
+import hashlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.backends.native.target import current_target
-from gradmesh.ir import BOOL, FLOAT32, FLOAT64, INDEX, DType
+from gradmesh.ir import BOOL, FLOAT32, FLOAT64, INDEX, DType, NDArray
 from gradmesh.ir.types import HALVES
 
 POINTER: DType = np.dtype("V8")
@@ -274,6 +275,10 @@ class Function:
             vector = self.emit(text, scalar.dtype, lanes)
         return vector
 
+    def table(self, values: NDArray) -> Register:
+        """The address of a constant array."""
+        return Register(self, f"@{self.module.hold(values.tobytes())}", POINTER)
+
     def stack(self, type: str) -> Register:
         with self.appending(self._entry):
             return self.emit(f"alloca {type}", POINTER)
@@ -382,6 +387,12 @@ class Module:
 
     def declare(self, name: str, result: str, parameters: Sequence[str]) -> None:
         self._items.setdefault(name, f"declare {result} @{name}({', '.join(parameters)})")
+
+    def hold(self, content: bytes) -> str:
+        name = f"table{hashlib.sha256(content).hexdigest()[:24]}"
+        text = "\\" + content.hex("\\")
+        self._items[name] = f'@{name} = internal constant [{len(content)} x i8] c"{text}", align 64'
+        return name
 
     def define(self, exported: str, result: str, text: str) -> str:
         name = self._names.setdefault((exported, text), exported or f"f{len(self._names)}")

@@ -7,7 +7,7 @@ from gradmesh.backends.native.ir.tensors import Tensor
 from gradmesh.backends.native.lower import rules
 from gradmesh.backends.native.lower.frame import Frame, loops_over
 from gradmesh.ir import BOOL, FLOAT64, ArrayType, Var
-from gradmesh.primitives.linalg.decompositions import Solve
+from gradmesh.primitives.linalg.solving import Solve
 
 # Beyond this many unknowns or right-hand sides, a call to LAPACK is worth its cost.
 MOST_UNKNOWNS = 6

@@ -1,0 +1,1 @@
+"""What simulations and samplers need: `gm.linalg`, `gm.fft` and `gm.special`."""

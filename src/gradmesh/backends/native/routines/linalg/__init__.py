@@ -1,0 +1,1 @@
+"""Factorisations and solves: generated for small matrices, and otherwise by LAPACK."""
