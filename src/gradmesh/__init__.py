@@ -61,8 +61,28 @@ from gradmesh.api.numpy.shapes import *
 from gradmesh.api.numpy.sorting import *
 from gradmesh.api.numpy.unchanged import *
 from gradmesh.api.numpy.universal import *
-from gradmesh.api.scientific import fft as fft, linalg as linalg
+from gradmesh.api.scientific import fft as fft, linalg as linalg, special as special
 from gradmesh.api.scientific.implicit import linear_solve as linear_solve
+from gradmesh.api.scientific.special import (
+    digamma as digamma,
+    erfc as erfc,
+    erfcinv as erfcinv,
+    erfcx as erfcx,
+    erfinv as erfinv,
+    gammaln as gammaln,
+    i0 as i0,
+    i0e as i0e,
+    i1 as i1,
+    i1e as i1e,
+    j0 as j0,
+    j1 as j1,
+    k0 as k0,
+    k1 as k1,
+    lgamma as lgamma,
+    polygamma as polygamma,
+    y0 as y0,
+    y1 as y1,
+)
 from gradmesh.api.sharding.defaults import (
     default_layout as default_layout,
     default_mesh as default_mesh,
@@ -105,7 +125,7 @@ lazy from gradmesh.storage import load as load, save as save, save_safetensors a
 __version__ = "0.1.0"
 
 # So that `import gradmesh.linalg` works, as it does for NumPy.
-for _module in (fft, linalg, random, testing, tree):
+for _module in (fft, linalg, random, special, testing, tree):
     _sys.modules[f"{__name__}.{_module.__name__.rpartition('.')[2]}"] = _module
 
 _processes.prepare()

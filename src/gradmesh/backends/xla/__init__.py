@@ -4,7 +4,7 @@ device programs -> a team that emits them in lockstep -> rules -> XLA -> arrays 
 """
 
 try:
-    from gradmesh.backends.xla import neural  # noqa: F401
+    from gradmesh.backends.xla import neural, special  # noqa: F401
     from gradmesh.backends.xla.executable import XlaExecutable
 except ModuleNotFoundError as error:
     if error.name != "jax":

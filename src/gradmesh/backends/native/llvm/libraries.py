@@ -47,7 +47,12 @@ def needs_one_thread(image: bytes, threads: int) -> bool:
 @cache
 def _address(library: str, name: str) -> int:
     if library in _CYTHON_MODULES:
-        return _opened(importlib.import_module(_CYTHON_MODULES[library]).__pyx_capi__[name])
+        exported = importlib.import_module(_CYTHON_MODULES[library]).__pyx_capi__
+        # A special function may have a version for each of several types.
+        versions = [
+            x for key, x in exported.items() if re.fullmatch(rf"(__pyx_fuse[_\d]+)?{name}", key)
+        ]
+        return _opened(next(x for x in versions if len(versions) == 1 or _is_real(x)))
     api = _opened(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API)
     functions = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(_entry(api, _GET_FUNCTIONS))
     return _entry(functions(np.dtype(name)), _SORT_SLOTS[library])
@@ -57,8 +62,16 @@ def _entry(table: int, position: int) -> int:
     return (ctypes.c_size_t * (position + 1)).from_address(table)[position]
 
 
+def _name(capsule: Any) -> bytes:
+    signature = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    name: bytes = signature(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    return name
+
+
+def _is_real(capsule: Any) -> bool:
+    return bool(re.fullmatch(rb"double \((double, )+int \w+\)", _name(capsule)))
+
+
 def _opened(capsule: Any) -> int:
-    python = ctypes.pythonapi
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", python))
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return int(signature(("PyCapsule_GetPointer", python))(capsule, name(capsule)))
+    return int(signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, _name(capsule)))

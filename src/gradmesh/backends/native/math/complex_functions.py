@@ -12,7 +12,14 @@ import numpy as np
 
 from gradmesh.backends.native.llvm.writer import Register, Variable
 from gradmesh.backends.native.math import exponentials
-from gradmesh.backends.native.math.floats import copysign, exact_product, exact_sum, fma, sqrt
+from gradmesh.backends.native.math.floats import (
+    by_lane,
+    copysign,
+    exact_product,
+    exact_sum,
+    fma,
+    sqrt,
+)
 from gradmesh.backends.native.math.trigonometry import atan2, cos, hypot, sin
 from gradmesh.ir import FLOAT64
 
@@ -25,17 +32,15 @@ def _in_library(name: str, a: Register, b: Register) -> Parts:
     """x86-64 and AArch64 pass and return a double complex as they do two doubles."""
     code, dtype = a.code, a.dtype
     code.module.declare(name, "{double, double}", ["double", "double"])
-    places = [code.stack(x.type) for x in (a, b)]
-    for place, x in zip(places, (a, b), strict=True):
-        place.store(x)
-    with code.count(0, a.lanes) as lane:
-        own = [place.at(lane, dtype) for place in places]
-        x, y = (place.load(dtype).cast("fpext", FLOAT64) for place in own)
+
+    def call(*own: Register) -> list[Register]:
+        x, y = (part.cast("fpext", FLOAT64) for part in own)
         both = code.emit(f"call {{double, double}} @{name}({x}, {y})", FLOAT64)
-        for number, place in enumerate(own):
-            part = code.emit(f"extractvalue {{double, double}} {both.text}, {number}", FLOAT64)
-            place.store(part.cast("fptrunc", dtype))
-    return places[0].load(dtype, a.lanes), places[1].load(dtype, a.lanes)
+        texts = (f"extractvalue {{double, double}} {both.text}, {number}" for number in (0, 1))
+        return [code.emit(text, FLOAT64).cast("fptrunc", dtype) for text in texts]
+
+    real, imaginary = by_lane(call, a, b)
+    return real, imaginary
 
 
 def _replaced(usual: Parts, where: Register, other: Callable[[], Parts]) -> Parts:

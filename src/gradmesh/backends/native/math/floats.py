@@ -153,17 +153,26 @@ def _horner(x: Register, coefficients: Sequence[float]) -> Register:
     return total
 
 
+def by_lane(function: Callable[..., Sequence[Register]], *operands: Register) -> list[Register]:
+    """Run scalar code on each lane in turn. Its results have the types of the first operands."""
+    code, lanes = operands[0].code, operands[0].lanes
+    places = [code.stack(x.type) for x in operands]
+    for place, x in zip(places, operands, strict=True):
+        place.store(x)
+    with code.count(0, lanes) as lane:
+        own = [place.at(lane, x.dtype) for place, x in zip(places, operands, strict=True)]
+        results = function(*(place.load(x.dtype) for place, x in zip(own, operands, strict=True)))
+        for place, result in zip(own, results, strict=False):
+            place.store(result)
+    return [place.load(x.dtype, lanes) for place, x in zip(places, results, strict=False)]
+
+
 def unless_rare(result: Register, rare: Register, name: str, *operands: Register) -> Register:
     """The result, but in the rare lanes that of the C library's function of this name."""
     code, dtype = result.code, result.dtype
     symbol, chosen = name + "f" * (dtype == FLOAT32), Variable(code, dtype, result.lanes)
     chosen.set(result)
     with code.when(rare.any(), rarely=True):
-        places = [code.stack(x.type) for x in operands]
-        for place, x in zip(places, operands, strict=True):
-            place.store(x)
-        with code.count(0, result.lanes) as lane:
-            own = [place.at(lane, dtype).load(dtype) for place in places]
-            places[0].at(lane, dtype).store(code.call(symbol, own, dtype))
-        chosen.set(rare.select(places[0].load(dtype, result.lanes), result))
+        (found,) = by_lane(lambda *own: [code.call(symbol, own, dtype)], *operands)
+        chosen.set(rare.select(found, result))
     return chosen.get()

@@ -14,6 +14,7 @@ from gradmesh.backends.native.math import (
     exponentials,
     floats,
     powers,
+    special,
     trigonometry,
 )
 from gradmesh.backends.native.target import current_target
@@ -121,6 +122,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pow": powers.power,
     "pow by scalar": powers.power_by_scalar,
     "threefry": _threefry,
+    **special.FUNCTIONS,
 }
 
 

@@ -1,8 +1,4 @@
-"""Counter-based random numbers: a value depends on the key and its global index alone.
-
-A key is a uint64 scalar array, so it passes through `compile`, loops, `vmap` and checkpoints as
-any array does. Use each key for one draw, and get more with `split` or `fold_in`.
-"""
+"""Keys, and the draws that are plain functions of random bits."""
 
 import math
 import operator
@@ -29,11 +25,6 @@ from gradmesh.primitives.arrays.threefry import UINT64, threefry
 from gradmesh.primitives.control.calls import require
 from gradmesh.primitives.precision import working
 
-__all__ = [
-    "bernoulli", "bits", "categorical", "fold_in", "integers", "key", "normal", "permutation",
-    "split", "uniform",
-]  # fmt: skip
-
 ShapeLike = int | Sequence[int]
 _LOW_WORD = 0xFFFFFFFF
 # Each use of a key flips other bits of it, so that `split(k)[i]`, `fold_in(k, i)` and element `i`
@@ -48,19 +39,19 @@ def key(seed: ArrayLike) -> Array:
 
 def split(key: ArrayLike, num: ShapeLike = 2) -> Array:
     """An array of `num` new keys, as in `first, second = split(key)`."""
-    parent = scalar.bitwise_xor(_key("split", key), _SPLIT)
-    return Array(threefry(parent, _counters(_shape("split", num))))
+    parent = scalar.bitwise_xor(as_key("split", key), _SPLIT)
+    return Array(threefry(parent, _counters(as_shape("split", num))))
 
 
 def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
     """A new key for an integer, such as a step number or a rank, which may be traced."""
-    parent = scalar.bitwise_xor(_key("fold_in", key), _FOLD)
+    parent = scalar.bitwise_xor(as_key("fold_in", key), _FOLD)
     return Array(threefry(parent, _word("random.fold_in", data)))
 
 
 def bits(key: ArrayLike, shape: ShapeLike = ()) -> Array:
     """Uniform uint64 values."""
-    return _draw("bits", key, shape, lambda words: words)
+    return draw("bits", key, shape, lambda words: words)
 
 
 def uniform(
@@ -72,7 +63,7 @@ def uniform(
     dtype: Any = None,
 ) -> Array:
     """Values spread evenly from `low` up to, but not including, `high`."""
-    result = _float_dtype("uniform", dtype)
+    result = float_dtype("uniform", dtype)
     wide = working(result)
     is_unit = type(low) is float and type(high) is float and (low, high) == (0, 1)
     start, stop = (convert(cast(bound, result), wide) for bound in (low, high))
@@ -81,7 +72,7 @@ def uniform(
         unit = _unit(words, result)
         if is_unit:
             return convert(unit, result)
-        _check_broadcast("uniform", words.shape, start, stop)
+        check_broadcast("uniform", words.shape, start, stop)
         # Weighing the bounds cannot overflow as their difference can.
         values = scalar.add(
             scalar.multiply(start, scalar.subtract(1, unit)), scalar.multiply(stop, unit)
@@ -93,12 +84,12 @@ def uniform(
         is_edge = scalar.bitwise_and(is_edge, scalar.isfinite(values))
         return convert(scalar.where(is_edge, start, values), result)
 
-    return _draw("uniform", key, shape, finish)
+    return draw("uniform", key, shape, finish)
 
 
 def normal(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     """Standard normal values, by the Box-Muller transform."""
-    result = _float_dtype("normal", dtype)
+    result = float_dtype("normal", dtype)
     wide = working(result)
 
     def finish(words: Value) -> Value:
@@ -108,7 +99,7 @@ def normal(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
         angle = scalar.multiply(turn, math.pi / 2**31)
         return convert(scalar.multiply(radius, scalar.cos(angle)), result)
 
-    return _draw("normal", key, shape, finish)
+    return draw("normal", key, shape, finish)
 
 
 def integers(
@@ -128,11 +119,11 @@ def integers(
     is_narrow = counts is not None and not span.ndim and 0 < int(counts.whole()) <= _LOW_WORD
 
     def finish(words: Value) -> Value:
-        _check_broadcast("integers", words.shape, start, span)
+        check_broadcast("integers", words.shape, start, span)
         offsets = _high_product(words, span)
         if not is_narrow:
             # 64 more bits keep the bias of a wide range below one part in 2**64.
-            extra = _high_product(threefry(_key("integers", key), words), span)
+            extra = _high_product(threefry(as_key("integers", key), words), span)
             carries = scalar.less(scalar.add(scalar.multiply(words, span), extra), extra)
             carries = scalar.bitwise_and(carries, scalar.less(_LOW_WORD, span))
             offsets = scalar.add(offsets, convert(carries, UINT64))
@@ -140,7 +131,7 @@ def integers(
             offsets = scalar.where(scalar.equal(span, 0), words, offsets)
         return convert(scalar.add(offsets, start), result)
 
-    return _draw("integers", key, shape, finish)
+    return draw("integers", key, shape, finish)
 
 
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None) -> Array:
@@ -150,10 +141,10 @@ def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None
     chance = cast(p, FLOAT64)
 
     def finish(words: Value) -> Value:
-        _check_broadcast("bernoulli", words.shape, chance)
+        check_broadcast("bernoulli", words.shape, chance)
         return scalar.less(_unit(words, FLOAT64), chance)
 
-    return _draw("bernoulli", key, chance.shape if shape is None else shape, finish)
+    return draw("bernoulli", key, chance.shape if shape is None else shape, finish)
 
 
 def categorical(
@@ -167,7 +158,7 @@ def categorical(
     scores = StopGradient()(cast(logits, dtype))
     axis = as_axis(axis, scores.ndim)
     batch = scores.shape[:axis] + scores.shape[axis + 1 :]
-    lengths = batch if shape is None else _shape("categorical", shape)
+    lengths = batch if shape is None else as_shape("categorical", shape)
     if not _fits(batch, lengths):
         raise ValueError(
             f"random.categorical needs a shape that ends like {batch}, that of the logits without "
@@ -175,7 +166,7 @@ def categorical(
         )
     position = len(lengths) - len(batch) + axis
     counters = _counters((*lengths[:position], scores.shape[axis], *lengths[position:]))
-    unit = _open_unit(threefry(_key("categorical", key), counters), dtype)
+    unit = _open_unit(threefry(as_key("categorical", key), counters), dtype)
     # Winners come from values near 0, where floats are finest. A value of 1 must stay finite.
     waits = scalar.minimum(scalar.negative(scalar.log1p(scalar.negative(unit))), 64)
     return searching.argmax(Array(scalar.subtract(scores, scalar.log(waits))), axis=position)
@@ -185,7 +176,7 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0) -> Array:
     """An array shuffled along `axis`; for an integer `x`, a shuffled `arange(x)`."""
 
     def order(length: int) -> Value:
-        words = threefry(_key("permutation", key), _counters(_shape("permutation", length)))
+        words = threefry(as_key("permutation", key), _counters(as_shape("permutation", length)))
         return Sort(0, positions=True)(words)
 
     values = value_of(x)
@@ -195,8 +186,8 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0) -> Array:
     return Array(LayoutLike()(Gather(axis)(values, order(values.shape[axis])), values))
 
 
-def _draw(what: str, key: ArrayLike, shape: ShapeLike, finish: Callable[[Value], Value]) -> Array:
-    own, lengths = _key(what, key), _shape(what, shape)
+def draw(what: str, key: ArrayLike, shape: ShapeLike, finish: Callable[[Value], Value]) -> Array:
+    own, lengths = as_key(what, key), as_shape(what, shape)
     return Array(
         made_by_default(lambda: finish(threefry(own, placed_by_default(_counters(lengths)))))
     )
@@ -260,12 +251,12 @@ def _range(low: ArrayLike, high: ArrayLike, dtype: DType) -> tuple[Value, Value]
     return convert(start, UINT64), require(valid, span, needs)
 
 
-def _key(what: str, key: ArrayLike) -> Value:
+def as_key(what: str, key: ArrayLike) -> Value:
     value = value_of(key)
     if value.dtype != UINT64:
         raise TypeError(
             f"random.{what} needs a key as its first argument, got {value.type}; make one with "
-            "gm.random.key(seed)"
+            "gm.random.key(seed), or use a generator from np.random.default_rng()"
         )
     if value.ndim:
         raise ValueError(
@@ -284,11 +275,11 @@ def _word(what: str, number: ArrayLike) -> Value:
     return convert(value, UINT64)
 
 
-def _shape(what: str, shape: ShapeLike) -> Shape:
+def as_shape(what: str, shape: ShapeLike) -> Shape:
     return as_lengths(f"random.{what}", shape)
 
 
-def _float_dtype(what: str, dtype: Any) -> DType:
+def float_dtype(what: str, dtype: Any) -> DType:
     result = FLOAT64 if dtype is None else as_dtype(dtype)
     if kind(result) != "f":
         raise TypeError(f"random.{what} needs a real floating-point dtype, got {result}")
@@ -300,7 +291,7 @@ def _fits(small: Shape, shape: Shape) -> bool:
     return len(small) <= len(shape) and all(own in (1, length) for own, length in pairs)
 
 
-def _check_broadcast(what: str, shape: Shape, *parameters: Value) -> None:
+def check_broadcast(what: str, shape: Shape, *parameters: Value) -> None:
     for parameter in parameters:
         if not _fits(parameter.shape, shape):
             raise ValueError(

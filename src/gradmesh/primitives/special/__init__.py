@@ -1,0 +1,1 @@
+"""Special functions and random draws, with formulas that every backend shares."""
