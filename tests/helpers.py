@@ -14,7 +14,7 @@ import gradmesh as gm
 
 TESTS = Path(__file__).parent
 # The primitives that have no native rule, or one only for some operands.
-LEFT_TO_NUMPY = set()
+LEFT_TO_NUMPY = {"Partition"}
 
 
 def modes(function):

@@ -238,11 +238,7 @@ class Methods:
     def __invert__(self: Any) -> Array:
         return elementwise.bitwise_invert(self)
 
-    def __matmul__(self: Any, other: ArrayLike) -> Array:
-        return products.matmul(self, other)
-
-    def __rmatmul__(self: Any, other: ArrayLike) -> Array:
-        return products.matmul(other, self)
+    __matmul__, __rmatmul__ = _binary(products.matmul), _binary(products.matmul, reflected=True)
 
     def __imatmul__(self: Any, other: ArrayLike) -> Array:
         return indexing.overwrite(self, self @ other)

@@ -11,15 +11,33 @@ import optree
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
+from gradmesh.api.sharding.sparse import SparseArray
 from gradmesh.storage.errors import Unlike
 
 ARRAYS = (Array, np.ndarray, np.generic)
+
+
+class _UnreadSparse:
+    """A sparse matrix's stored arrays, which become the matrix once they have been read."""
+
+    def __init__(self, like: SparseArray, arrays: list[Any]) -> None:
+        self.like, self.arrays = like, arrays
+
+    @staticmethod
+    def rebuilt(like: SparseArray, arrays: Any) -> Any:
+        is_read = all(isinstance(x, ARRAYS) for x in arrays)
+        return like._restored(*arrays) if is_read else _UnreadSparse(like, list(arrays))
+
+
+tree.register(_UnreadSparse, lambda x: (x.arrays, x.like), _UnreadSparse.rebuilt)
 
 
 def entries_of(node: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
     """A container's kind and its (key, child) pairs."""
     if isinstance(node, dict):
         return "dict", list(node.items())
+    if isinstance(node, SparseArray):
+        return "list", list(enumerate(node._stored()))
     if optree.is_namedtuple(node):
         return "named", list(node._asdict().items())
     if isinstance(node, list | tuple):
@@ -97,6 +115,8 @@ def shaped_like(
     children = {key: shaped_like(have[key], own, leaf, f"{path}[{key!r}]") for key, own in wanted}
     if type(like) is dict:
         return children
+    if isinstance(like, SparseArray):
+        return _UnreadSparse(like, list(children.values()))
     level = tree.flatten(like)[1].one_level()
     assert level is not None
     keys = list(children) if isinstance(like, tuple) else level.entries()

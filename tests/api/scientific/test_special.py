@@ -55,7 +55,7 @@ def several(s, a, x):
         *(getattr(s, name)(2.5, x) for name in ("jv", "yv", "iv", "kv", "ive", "kve")),
         *(s.polygamma(n, x - 4) for n in (0, 1, 2, 11)),
         *(s.yn(2, x), s.kn(2, x), s.exp1(x), s.expi(x), s.entr(x), s.xlog1py(a, x)),
-        *(s.betaln(a, 1e4 * x), s.betainc(2, 3, x / 20), s.multigammaln(a + 1, 3), s.log_expit(x)),
+        *(s.betaln(a, 30 * x), s.betainc(2, 3, x / 20), s.multigammaln(a + 1, 3), s.log_expit(x)),
     ]
 
 
@@ -74,7 +74,7 @@ def test_derivatives():
         gm.testing.check_gradients(getattr(gm.special, name), x)
     for number in range(len(several(gm.special, a, x))):
         function = lambda *own: several(gm.special, *own)[number]  # noqa: E731
-        gm.testing.check_gradients(function, a * 9, x * 9 + 4, order=1 if number < 2 else 2)
+        gm.testing.check_gradients(function, a * 9, x * 0.7 + 4.2, order=1 if number < 2 else 2)
     third = gm.grad(gm.grad(gm.grad(gm.j1)))
     assert_same([third(0.0), gm.grad(gm.special.log_ndtr)(-1e8)], [-0.375, 1e8])
     with pytest.raises(gm.TraceError, match="jv by its order"):

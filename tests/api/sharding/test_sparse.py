@@ -45,10 +45,115 @@ def test_pack_and_unpack(cuts):
     assert_same(gm.relayout(packed, BY_ROW[-1]).to_scipy().toarray(), a.toarray())
 
 
+def operations(a, b, x):
+    """`a` is 7 by 5, `b` is 5 by 5, and `x` is dense and like `a`."""
+    return [
+        a.T @ x,
+        x[:, 0] @ a,
+        x @ b.T,
+        x.sum() * a / 4 - a,
+        a * x[:, :1] + a * x[0] + x * a,
+        b + b.T,
+        b * b.T,
+        a.T @ a @ b,
+        x - abs(a) ** 2,
+        *(a.sum(axis) for axis in (None, 0, 1)),
+        *(a.T.diagonal(k) for k in (0, 3, -9)),
+    ]
+
+
+def dense(results):
+    return [x.toarray() if hasattr(x, "toarray") else x for x in results]
+
+
+@pytest.mark.parametrize("layout", [None, ROWS, BY_ROW[-1]], ids=str)
+def test_arithmetic_as_in_scipy(layout, run_by_numpy):
+    a, b, x = matrix(7), matrix(5), draw(np.random.default_rng(0), 7, 5)
+    given = [gm.relayout(own, layout) if layout else gm.SparseArray(own) for own in (a, b)]
+    for run in modes(lambda *own: dense(operations(*own)))[layout is BY_ROW[-1] :]:
+        assert_same(run(*given, gm.asarray(x)), dense(operations(a, b, x)))
+    assert not run_by_numpy
+
+
+@pytest.mark.parametrize("dtype", [np.float32, complex, np.int32])
+def test_dtypes_and_wide_operands(dtype):
+    a, x = (matrix(7) * 9).astype(dtype), draw(np.random.default_rng(0), 5, 71, dtype=dtype)
+    for run in modes(lambda a, x: (a @ x, a.T @ (a @ x))):
+        assert_same(run(gm.SparseArray(a), x), (a @ x, a.T @ (a @ x)), 1e-4)
+
+
+def test_assembly_from_traced_values():
+    rng = np.random.default_rng(0)
+    rows, columns = rng.integers(6, size=(2, 40))
+    values, x = draw(rng, 40), draw(rng, 6)
+
+    def loss(make, values, x):
+        a = make(values)
+        return gm.sum(gm.sin(x @ a) * (a @ x))
+
+    def sparse(values):
+        return gm.SparseArray((values, (rows, columns)), (6, 6), ROWS)
+
+    def whole(values):
+        return gm.add_at(gm.zeros((6, 6)), (rows, columns), values)
+
+    wanted = gm.value_and_grad(lambda *own: loss(whole, *own), (0, 1))(values, x)
+    for run in modes(gm.value_and_grad(lambda *own: loss(sparse, *own), (0, 1))):
+        assert_same(run(values, x), wanted)
+    assert_same(
+        *(gm.vmap(lambda v: make(v) @ x)(np.stack([values] * 2)) for make in (sparse, whole))
+    )
+    with pytest.raises(IndexError, match="index 5"):
+        gm.SparseArray((values, (rows, columns)), (5, 6))
+
+
+def test_a_step_along_a_gradient():
+    a, x = matrix(7), draw(np.random.default_rng(0), 5)
+    sparse, wanted = gm.relayout(a, ROWS), a.toarray() - 0.1 * x * (a.toarray() != 0)
+
+    def step(a):
+        gradient = gm.grad(lambda a: gm.sum(a @ x))(a)
+        return a - 0.1 * gradient, gm.tree.map(lambda own, g: own - 0.1 * g, a, gradient)
+
+    for run in modes(step):
+        assert_same(dense(run(sparse)), [wanted] * 2)
+    # Whatever arithmetic leaves in the padding is never read.
+    ones = gm.tree.map(lambda own: own / own, sparse)
+    assert_same([ones.sum(), ones.T @ np.ones(7)], [float(a.nnz), (a != 0).sum(0) * 1.0])
+    with pytest.raises(ValueError):
+        gm.tree.map(gm.add, sparse, gm.relayout(matrix(7, 0.5), ROWS))
+    with pytest.raises(ValueError, match="read-only"):
+        sparse.data[0] = 1
+    assert_same(sparse.with_data(2 * sparse.data).toarray(), 2 * a.toarray())
+
+
+def test_a_checkpoint_holds_the_pattern(tmp_path):
+    a, like = matrix(7), gm.relayout(matrix(7)[:, ::-1], ROWS)
+    gm.save(tmp_path / "saved", {"a": gm.relayout(a, ROWS)})
+    assert_same(gm.load(tmp_path / "saved", like={"a": like})["a"].toarray(), a.toarray())
+
+
+def test_a_solve_with_an_assembled_matrix():
+    chain = np.arange(8)
+    rows, columns = (
+        np.r_[chain, chain + 1, chain, chain + 1, 0],
+        np.r_[chain, chain + 1, chain + 1, chain, 0],
+    )
+
+    def stretch(springs):
+        values = gm.concat([springs, springs, -springs, -springs, gm.ones(1)])
+        stiffness = gm.SparseArray((values, (rows, columns)), layout=ROWS)
+        return gm.linalg.cg(stiffness, np.eye(9)[-1], rtol=1e-13)[0][-1]
+
+    springs = np.linspace(1, 2, 8)
+    for run in modes(gm.grad(stretch)):
+        assert_same(run(springs), -1 / springs**2, 1e-9)
+
+
 def test_misuse():
     a, dense = matrix(5), np.ones((5, 5))
     sparse = gm.relayout(a, ROWS)
-    for mix in (gm.add, np.add, gm.matmul, lambda a, x: gm.asarray(x) @ a, lambda a, x: a * x):
+    for mix in (gm.add, np.add, gm.matmul, lambda a, x: a[0]):
         with pytest.raises(TypeError):
             mix(sparse, dense)
     with pytest.raises(gm.LayoutError, match="rows only"):

@@ -10,7 +10,6 @@ from gradmesh.api.array import Array
 from gradmesh.api.control.state import State
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import Scope, invoke, is_eager
-from gradmesh.api.sharding.sparse import pattern_leaves
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Equation, Program, Tangent, Tangents, Values, building, is_inexact
 from gradmesh.ir.builder import RunningBuilder
@@ -94,15 +93,7 @@ def directions(what: str, given: Any, like: State) -> list[Tangent]:
 def _derivatives(found: Tangents, primals: State) -> Any:
     """A tree of derivatives, with zeros for unused ones, each in its primal's layout."""
     values = list(map(LayoutLike(optional=True), filled(found, primals.values), primals.values))
-    for position in _patterns(primals):
-        values[position] = primals.values[position]
     return primals.holding(values).tree()
-
-
-def _patterns(primals: State) -> Sequence[int]:
-    """The leaves that are the indices of sparse matrices, which their derivatives share."""
-    has_integers = not all(is_inexact(x.dtype) for x in primals.values)
-    return pattern_leaves(primals.structure) if has_integers else ()
 
 
 def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -191,9 +182,8 @@ def value_and_grad(
 
 
 def _check_gradient(traced: Traced) -> None:
-    patterns = _patterns(traced.primals)
     for position, primal in enumerate(traced.primals.values):
-        if not is_inexact(primal.dtype) and position not in patterns:
+        if not is_inexact(primal.dtype):
             name = tree.paths(traced.primals.structure, "arguments")[position]
             raise TypeError(f"grad needs floating-point inputs, but {name} is {primal.dtype}")
     types = [value.type for value in traced.outputs.values]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradmesh.api.control.state import State
-from gradmesh.api.scope import Scope, concrete, is_eager
+from gradmesh.api.scope import Scope, concrete, invoke, is_eager
 from gradmesh.errors import TraceError
 from gradmesh.ir import (
     Builder,
@@ -48,7 +48,7 @@ class _System:
         self._like, self._count = like, len(like.values)
         with Scope("the operator of a linear solve").entered():
             self._program, self.parameters = trace(
-                lambda *x: self._as_values(matvec(like.holding(x).tree()), "operator"),
+                lambda *x: self._as_values(invoke(matvec, like.holding(x).tree()), "operator"),
                 [x.type for x in like.values],
             )
         self._own = len(self.parameters)
@@ -212,7 +212,7 @@ def linear_solve(
     """
 
     def plain(method: Method) -> Method:
-        return (lambda *args: method(*args)[0]) if has_aux else method
+        return lambda *args: invoke(method, *args)[0] if has_aux else invoke(method, *args)
 
     def transposed(operator: Operator, sides: Any) -> Any:
         calls = []
@@ -229,6 +229,8 @@ def linear_solve(
             )
         return x
 
-    first = solve if has_aux else lambda *args: (solve(*args), None)
+    def first(*args: Any) -> Any:
+        return invoke(solve, *args) if has_aux else (invoke(solve, *args), None)
+
     x, extra = solve_implicitly(matvec, b, first, [plain(solve), transposed][: 2 - symmetric])
     return (x, extra) if has_aux else x

@@ -15,6 +15,7 @@ from gradmesh.api.dtypes import floating
 from gradmesh.api.operands import as_array, common_dtype, value_of
 from gradmesh.api.scientific.implicit import Operator, solve_implicitly
 from gradmesh.api.scientific.solvers import solve_triangular
+from gradmesh.api.scope import invoke
 from gradmesh.api.sharding import sparse
 from gradmesh.api.standard import (
     creation,
@@ -26,7 +27,7 @@ from gradmesh.api.standard import (
 )
 from gradmesh.api.standard.elementwise import conj, where
 from gradmesh.api.standard.products import tensordot
-from gradmesh.layout import NO_MESH, UNPLACED
+from gradmesh.layout import NO_MESH
 from gradmesh.primitives.control.calls import require
 
 # From the operator, the preconditioner, a residual, and a test of a residual's norm and the number
@@ -46,9 +47,9 @@ def _ratio(x: Array, y: Array) -> Array:
 
 def _operator(a: Any) -> Operator:
     if callable(a):
-        return a  # type: ignore[no-any-return]
+        return partial(invoke, a)
     if not isinstance(a, sparse.SparseArray):
-        a = sparse.placed(a, UNPLACED) if sparse.is_sparse(a) else as_array(a)
+        a = sparse.SparseArray(a) if sparse.is_sparse(a) else as_array(a)
     return lambda x: a @ x
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import host_array
 from gradmesh.api.operands import value_of
-from gradmesh.api.sharding import sparse
+from gradmesh.api.sharding import sparse, sparse_placing
 from gradmesh.api.sharding.relayout import require_layout
 from gradmesh.backends.packing import from_components
 from gradmesh.errors import LayoutError, TraceError
@@ -35,7 +35,7 @@ def pack(components: Iterable[ArrayLike], layout: Layout) -> Any:
             f"{kinds.index(True)} is sparse and component {kinds.index(False)} is dense"
         )
     if kinds[0]:
-        return sparse.packed(given, layout)
+        return sparse_placing.packed(given, layout)
     return Array(from_components(list(map(_host, given)), layout))
 
 

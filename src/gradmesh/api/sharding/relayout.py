@@ -6,7 +6,7 @@ from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import value_of
 from gradmesh.api.scope import concrete, demanded, is_eager, known, untraced
-from gradmesh.api.sharding import sparse
+from gradmesh.api.sharding import sparse, sparse_placing
 from gradmesh.errors import TraceError
 from gradmesh.ir import NDArray, Var
 from gradmesh.layout import NO_MESH, Layout
@@ -21,7 +21,7 @@ def relayout(x: ArrayLike, layout: Layout) -> Any:
     """
     require_layout("relayout", layout)
     if sparse.is_sparse(x):
-        return sparse.placed(x, layout)
+        return sparse_placing.placed(x, layout, relayout)
     if isinstance(x, dict | list | tuple) and any(getattr(y, "ndim", 0) for y in tree.leaves(x)):
         raise TypeError(
             f"relayout needs one array, got a {type(x).__name__} of them; use gm.tree.map, or "

@@ -1,126 +1,35 @@
 """Sparse matrices whose rows are split over a mesh."""
 
+import math
+import operator
 import sys
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
-lazy from scipy.sparse import csr_array, vstack
+lazy from scipy.sparse import csr_array
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
-from gradmesh.api.operands import promoted, value_of
+from gradmesh.api.operands import as_array, as_axis, as_shape, promoted, read_only, value_of
 from gradmesh.api.scope import concrete, keep_derivative
-from gradmesh.backends.packing import from_components
+from gradmesh.api.sharding.sparse_pattern import (
+    Pattern,
+    on_every_host,
+    product,
+    require_rows,
+    shard_rows,
+)
 from gradmesh.backends.transfer import move
-from gradmesh.errors import LayoutError
-from gradmesh.ir import INDEX, ArrayType, Constant, DType, Shape, Value, trace
-from gradmesh.layout import Layout, box_shape
-from gradmesh.primitives.arrays import scalar
+from gradmesh.ir import INDEX, ArrayType, Constant, DType, NDArray, Shape, Value
+from gradmesh.layout import UNPLACED, Layout, box_shape
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.gather_scatter import Gather, Scatter
+from gradmesh.primitives.arrays.layout_constraints import Relayout
 from gradmesh.primitives.arrays.movement import full, reshape
-from gradmesh.primitives.communication.shard_arrangement import arrange
+from gradmesh.primitives.arrays.window import Concatenate
 from gradmesh.primitives.precision import working
-from gradmesh.runtime.messenger import gather
-from gradmesh.transforms.sharding.per_device import bind_per_device
-
-
-class SparseArray:
-    """A sparse matrix, from `relayout` or `pack` of SciPy's. `sparse @ dense` is its operation.
-
-    Attributes:
-        values: One row of entries for each shard, padded with zeros.
-    """
-
-    # NumPy's operators defer to ours.
-    __array_ufunc__ = None
-
-    def __init__(
-        self, shape: Shape, layout: Layout, values: Array, rows: Array, columns: Array
-    ) -> None:
-        self.shape, self.layout, self.values = shape, layout, values
-        # Rows count from the shard's first. Padding is in row -1, where writes are dropped.
-        self._rows, self._columns = rows, columns
-
-    ndim = 2
-
-    @property
-    def dtype(self) -> DType:
-        return self.values.dtype
-
-    def __repr__(self) -> str:
-        return f"SparseArray(shape={self.shape}, dtype={self.dtype}, layout={self.layout})"
-
-    def __matmul__(self, dense: ArrayLike) -> Array:
-        values, x = promoted(self.values, dense)
-        if x.ndim not in (1, 2) or x.shape[0] != self.shape[1]:
-            raise ValueError(
-                f"a sparse matrix of shape {self.shape} needs a vector or matrix of "
-                f"{self.shape[1]} rows, got shape {x.shape}"
-            )
-        if self._rows.dtype != INDEX:
-            raise TypeError(
-                "arithmetic on a SparseArray's leaves has changed its indices; compute with .values"
-            )
-        layout, mesh = self.layout, self.layout.mesh
-        heights = [box_shape(layout.box(self.shape, device))[0] for device in range(mesh.size)]
-        operands = [values, value_of(self._rows), value_of(self._columns), x]
-        types = [*(own.type.with_shape((1, own.shape[1])) for own in operands[:3]), x.type]
-        distinct = list(dict.fromkeys(heights))
-        traced = [trace(partial(_product, height), types) for height in distinct]
-        inputs = [layout, layout, layout, Layout([], mesh)]
-        return Array(
-            bind_per_device(traced, list(map(distinct.index, heights)), operands, inputs, [layout])[
-                0
-            ]
-        )
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(
-            "a SparseArray mixes with dense arrays only as sparse @ dense; else use .to_scipy()"
-        )
-
-    __array__ = __rmatmul__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
-    __mul__ = __rmul__ = __truediv__ = __getitem__ = _refuse
-
-    def to_scipy(self) -> Any:
-        """The whole matrix as a `csr_array`. Like `np.asarray`, it needs every shard to be here."""
-        arrays = [np.asarray(x) for x in (self.values, self._rows, self._columns)]
-        holders = self.layout.mesh.group(0, self.layout.axes(2)[0])
-        return vstack(list(map(self._block, holders, *arrays)), format="csr")
-
-    def _block(self, device: int, values: Any, rows: Any, columns: Any) -> Any:
-        real, shape = rows >= 0, box_shape(self.layout.box(self.shape, device))
-        return csr_array((values[real], (rows[real], columns[real])), shape)
-
-    def _components(self) -> list[Any]:
-        keep_derivative(value_of(self.values), "unpack")
-        shards = [concrete(value_of(x)).shards() for x in (self.values, self._rows, self._columns)]
-        return list(map(self._block, self.layout.mesh.local_device_ids, *shards))
-
-
-tree.register(
-    SparseArray,
-    lambda x: ((x.values, x._rows, x._columns), (x.shape, x.layout)),
-    lambda static, children: SparseArray(*static, *children),
-)
-
-
-def pattern_leaves(structure: tree.Structure) -> list[int]:
-    """The positions of the leaves that hold the rows and columns of a tree's sparse matrices."""
-    matrices = tree.nodes_of_type(structure.unflatten(range(structure.num_leaves)), SparseArray)
-    return [position for x in matrices for position in (x._rows, x._columns)]
-
-
-def _product(height: int, values: Value, rows: Value, columns: Value, x: Value) -> list[Value]:
-    count, wide = values.shape[1], working(x.dtype)
-    weights = reshape(convert(values, wide), (count, *[1] * (x.ndim - 1)))
-    terms = scalar.multiply(weights, convert(Gather(0)(x, reshape(columns, (count,))), wide))
-    start = full(ArrayType((height, *x.shape[1:]), wide), 0)
-    return [convert(Scatter(0, 0, "add")(start, terms, reshape(rows, (count,))), x.dtype)]
 
 
 def is_sparse(x: Any) -> bool:
@@ -128,71 +37,363 @@ def is_sparse(x: Any) -> bool:
     return isinstance(x, SparseArray) or (scipy is not None and bool(scipy.issparse(x)))
 
 
-def _require_rows(what: str, x: Any, layout: Layout) -> None:
-    if x.ndim != 2 or layout.axes(2)[1]:
-        raise LayoutError(
-            f"{what} splits a sparse matrix by rows only, got shape {x.shape} and {layout}"
+def canonical(x: Any) -> Any:
+    """A copy as SciPy's `csr_array`, with distinct entries in order."""
+    matrix = csr_array(x, copy=True)
+    matrix.check_format()
+    matrix.sum_duplicates()
+    return matrix
+
+
+def _indices(*hosts: NDArray) -> list[Value]:
+    return [Constant.of(np.asarray(x, INDEX)) for x in hosts]
+
+
+def _added_at(shape: Shape, x: Value, *places: NDArray) -> Value:
+    start = full(ArrayType(shape, wide := working(x.dtype)), 0)
+    return convert(Scatter(0, 0, "add")(start, convert(x, wide), *_indices(*places)), x.dtype)
+
+
+def _coordinates(coords: Any, shape: Any, count: Shape) -> tuple[Shape, NDArray, NDArray]:
+    rows, columns = hosts = [np.asarray(x) for x in coords]
+    if any(
+        x.shape != count or len(count) != 1 or (x.size and x.dtype.kind not in "iu") for x in hosts
+    ):
+        raise ValueError(
+            f"SparseArray needs a vector of values and two of as many integers, got shape {count} "
+            f"and {[f'{x.dtype}{list(x.shape)}' for x in hosts]}"
+        )
+    lengths = as_shape([int(x.max()) + 1 for x in hosts] if shape is None else shape)
+    for x, length in zip(hosts, lengths, strict=False):
+        if (outside := x[(x < 0) | (x >= length)]).size:
+            raise IndexError(f"index {outside[0]} is out of bounds for a matrix of shape {lengths}")
+    if math.prod(lengths) >= 2**63:
+        raise ValueError(f"a sparse matrix needs fewer than 2**63 places, got shape {lengths}")
+    return lengths, rows.astype(INDEX), columns.astype(INDEX)
+
+
+class SparseArray:
+    """A matrix with entries in fixed places, and the operators of SciPy's sparse arrays.
+
+    Its values may be traced and differentiated, and are its one leaf as a tree. A gradient has the
+    same places.
+
+    Args:
+        entries: `(values, (rows, columns))`, of which repeated places are summed; or a matrix that
+            SciPy takes.
+        shape: By default, just large enough.
+        layout: How to split the rows.
+
+    Attributes:
+        values: One row of entries for each shard, followed by padding that nothing reads.
+    """
+
+    # NumPy's operators defer to ours.
+    __array_ufunc__ = None
+    ndim = 2
+    values: Array
+    _pattern: Pattern
+    _is_transposed = False
+
+    def __init__(
+        self, entries: Any, shape: Sequence[int] | None = None, layout: Layout = UNPLACED
+    ) -> None:
+        if not isinstance(entries, tuple):
+            whole = canonical(entries if shape is None else csr_array(entries, shape))
+            require_rows("SparseArray", whole.shape, layout)
+            _require_agreement(layout, whole.data, whole.indices, whole.indptr)
+            spans = [layout.box(whole.shape, device)[0] for device in layout.mesh.local_device_ids]
+            blocks = [whole[start:stop] for start, stop in spans]
+            vars(self).update(vars(self._from_blocks(blocks, whole.shape, layout)))
+            return
+        data = value_of(entries[0])
+        lengths, rows, columns = _coordinates(entries[1], shape, data.shape)
+        require_rows("SparseArray", lengths, layout)
+        _require_agreement(layout, rows, columns)
+        self._pattern, slots = Pattern.of(lengths, layout, rows, columns)
+        self.values = self._in_slots(data, slots)
+
+    @staticmethod
+    def _of(pattern: Pattern, is_transposed: bool, values: Any) -> SparseArray:
+        matrix = object.__new__(SparseArray)
+        matrix._pattern, matrix._is_transposed, matrix.values = pattern, is_transposed, values
+        return matrix
+
+    @staticmethod
+    def _from_blocks(blocks: Sequence[Any], shape: Shape, layout: Layout) -> SparseArray:
+        """From the rows of each local device, which are `canonical`."""
+        pattern = Pattern(shape, layout, [block.tocoo().coords for block in blocks])
+        values = pattern.padded([x.data.astype(as_dtype(x.dtype)) for x in blocks], 0)
+        return SparseArray._of(pattern, False, Array(values))
+
+    def _holding(self, values: Array) -> SparseArray:
+        return self._of(self._pattern, self._is_transposed, values)
+
+    def _in_slots(self, data: Value, slots: NDArray) -> Array:
+        shape, layout = self._pattern.rows.shape, self._pattern.layout
+        values = _added_at(shape, data, *np.divmod(slots, max(1, shape[1])))
+        return Array(values if layout == UNPLACED else Relayout(layout)(values))
+
+    def _checked_values(self) -> Value:
+        """`tree.map` may have put anything there."""
+        if (values := value_of(self.values)).shape != self._pattern.rows.shape:
+            raise ValueError(
+                f"this sparse matrix needs values of shape {self._pattern.rows.shape}, got "
+                f"{values.shape}; use gm.vmap for a batch of them"
+            )
+        return values
+
+    @property
+    def shape(self) -> Shape:
+        return self._pattern.shape[:: -1 if self._is_transposed else 1]
+
+    @property
+    def layout(self) -> Layout:
+        own = self._pattern.layout
+        return Layout([None, *own.specs[:1]], own.mesh) if self._is_transposed else own
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    @property
+    def nnz(self) -> int:
+        """The number of entries."""
+        return len(self._pattern.entries[0])
+
+    @property
+    def coords(self) -> tuple[NDArray, NDArray]:
+        """The row and the column of each entry, as NumPy arrays."""
+        rows, columns = (x.copy() for x in self._pattern.entries[1:])
+        return (columns, rows) if self._is_transposed else (rows, columns)
+
+    @property
+    def data(self) -> Array:
+        """The entries as a read-only vector, in the order of `coords`. See `with_data`."""
+        data = self._taken(self._pattern.entries[0])
+        return read_only(Array(data), lambda x: x, data.shape)
+
+    def _taken(self, slots: NDArray) -> Value:
+        places = np.divmod(slots, max(1, self._pattern.width))
+        return Gather(0)(self._checked_values(), *_indices(*places))
+
+    def with_data(self, data: ArrayLike) -> SparseArray:
+        """The matrix with other values in the same places, given in the order of `data`."""
+        if np.shape(data) != (self.nnz,):
+            raise ValueError(f"with_data needs {self.nnz} values, got shape {np.shape(data)}")
+        return self._holding(self._in_slots(value_of(data), self._pattern.entries[0]))
+
+    def __repr__(self) -> str:
+        dtype = getattr(self.values, "dtype", None)
+        return f"SparseArray(shape={self.shape}, dtype={dtype}, layout={self.layout})"
+
+    def transpose(self) -> SparseArray:
+        """It moves no data, so its columns are split."""
+        return self._of(self._pattern, not self._is_transposed, self.values)
+
+    T = mT = property(transpose)
+
+    def astype(self, dtype: Any) -> SparseArray:
+        return self._holding(self.values.astype(dtype))
+
+    def conj(self) -> SparseArray:
+        return self._holding(self.values.conj())
+
+    def copy(self) -> SparseArray:
+        return self._holding(self.values.copy())
+
+    def __neg__(self) -> SparseArray:
+        return self._holding(-self.values)
+
+    def __abs__(self) -> SparseArray:
+        return self._holding(abs(self.values))
+
+    def __pow__(self, exponent: float) -> SparseArray:
+        if not exponent > 0:
+            raise ValueError(f"a sparse matrix needs a positive exponent, got {exponent}")
+        return self._holding(self.values**exponent)
+
+    def _scaled(self, scale: Callable[[Any, Any], Any], dense: ArrayLike) -> SparseArray:
+        factor = as_array(dense)
+        if not factor.ndim:
+            return self._holding(scale(self.values, factor))
+        if np.broadcast_shapes(factor.shape, self.shape) != self.shape:
+            raise ValueError(f"a sparse matrix of shape {self.shape} cannot grow to {factor.shape}")
+        factor = factor.reshape(-1, factor.shape[-1])
+        places = [index % length for index, length in zip(self.coords, factor.shape, strict=True)]
+        return self.with_data(
+            scale(self.data, Array(Gather(0)(value_of(factor), *_indices(*places))))
         )
 
+    def _alike(self, other: Any) -> SparseArray:
+        matrix = other if isinstance(other, SparseArray) else SparseArray(other)
+        if matrix.shape != self.shape:
+            raise ValueError(f"sparse matrices need one shape, got {self.shape} and {matrix.shape}")
+        return matrix
 
-def _from_blocks(blocks: Sequence[Any], shape: Shape, layout: Layout) -> SparseArray:
-    """From the rows of each local device."""
-    entries = [block.tocoo() for block in blocks]
-    width = max(own.nnz for own in entries)
-    if not layout.mesh.is_local:
-        width = max(gather("placing a sparse matrix", width, layout.mesh.timeout))
+    def _has_places_of(self, other: SparseArray) -> bool:
+        return (self._pattern, self._is_transposed) == (other._pattern, other._is_transposed)
 
-    def packed(arrays: Sequence[Any], dtype: DType, padding: int) -> Array:
-        rows = [
-            np.pad(x.astype(dtype), (0, width - len(x)), constant_values=padding) for x in arrays
-        ]
-        return Array(from_components([row[None] for row in rows], layout))
+    def _assembled(self, other: SparseArray, data: Array, coords: Any, shape: Shape) -> SparseArray:
+        own = self._pattern.layout
+        return SparseArray((data, coords), shape, other._pattern.layout if own == UNPLACED else own)
 
-    return SparseArray(
-        shape,
-        layout,
-        packed([own.data for own in entries], as_dtype(entries[0].dtype), 0),
-        packed([own.row for own in entries], INDEX, -1),
-        packed([own.col for own in entries], INDEX, -1),
-    )
+    def __mul__(self, other: Any) -> SparseArray:
+        """Element by element, with a number, a dense array that broadcasts, or a sparse one."""
+        if not is_sparse(other):
+            return self._scaled(operator.mul, other)
+        if self._has_places_of(other := self._alike(other)):
+            return self._holding(self.values * other.values)
+        own, theirs = (np.ravel_multi_index(x.coords, self.shape) for x in (self, other))
+        shared, first, second = np.intersect1d(own, theirs, assume_unique=True, return_indices=True)
+        data = self.data[first] * other.data[second]
+        return self._assembled(other, data, np.unravel_index(shared, self.shape), self.shape)
+
+    __rmul__ = multiply = __mul__
+
+    def __truediv__(self, dense: ArrayLike) -> SparseArray:
+        return self._scaled(operator.truediv, dense)
+
+    def __add__(self, other: Any) -> Any:
+        """With a dense array, the sum is dense."""
+        if type(other) is int and not other:
+            return self.copy()
+        if not is_sparse(other):
+            return self.toarray() + other
+        if self._has_places_of(other := self._alike(other)):
+            return self._holding(self.values + other.values)
+        data = Array(Concatenate(0)(*promoted(self.data, other.data)))
+        return self._assembled(other, data, np.hstack([self.coords, other.coords]), self.shape)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __matmul__(self, other: Any) -> Any:
+        if is_sparse(other):
+            return self._times_sparse(
+                other if isinstance(other, SparseArray) else SparseArray(other)
+            )
+        values, x = promoted(Array(self._checked_values()), other)
+        if x.ndim not in (1, 2) or x.shape[0] != self.shape[1]:
+            raise ValueError(
+                f"a sparse matrix of shape {self.shape} needs a vector or matrix of "
+                f"{self.shape[1]} rows, got shape {x.shape}"
+            )
+        wide, columns = working(x.dtype), reshape(x, (x.shape[0], math.prod(x.shape[1:])))
+        found = product(
+            self._pattern, self._is_transposed, *(convert(v, wide) for v in (values, columns))
+        )
+        return Array(convert(reshape(found, (self.shape[0], *x.shape[1:])), x.dtype))
+
+    dot = __matmul__
+
+    def __rmatmul__(self, other: Any) -> Any:
+        if is_sparse(other):
+            return SparseArray(other) @ self
+        x = as_array(other)
+        if x.shape[-1:] != self.shape[:1]:
+            raise ValueError(
+                f"shape {x.shape} cannot multiply a sparse matrix of shape {self.shape}"
+            )
+        rows = x.reshape(math.prod(x.shape[:-1]), self.shape[0])
+        return (self.T @ rows.T).T.reshape(*x.shape[:-1], self.shape[1])
+
+    def _times_sparse(self, other: SparseArray) -> SparseArray:
+        if self.shape[1] != other.shape[0]:
+            raise ValueError(f"sparse shapes {self.shape} and {other.shape} cannot be multiplied")
+        (rows, inner), (lines, columns) = self.coords, other.coords
+        # Each entry meets the run of the other's entries that lie in one row.
+        order = np.argsort(lines, stable=True)
+        starts, stops = (np.searchsorted(lines[order], inner + n) for n in (0, 1))
+        first = np.repeat(np.arange(len(rows)), stops - starts)
+        second = order[np.arange(len(first)) + (stops - np.cumsum(stops - starts))[first]]
+        data, shape = self.data[first] * other.data[second], (self.shape[0], other.shape[1])
+        return self._assembled(other, data, (rows[first], columns[second]), shape)
+
+    def sum(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+        """The sum of all entries, or along an axis."""
+        if out is not None:
+            raise TypeError("the sum of a sparse matrix takes no out=")
+        dtype = np.zeros(0, self.dtype).sum(dtype=dtype).dtype
+        along = 1 if axis is None else as_axis(axis, 2)
+        ones = Array(full(ArrayType((self.shape[along],), dtype), 1))
+        sums: Array = (self if along else self.T).astype(dtype) @ ones
+        return sums.sum() if axis is None else sums
+
+    def mean(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+        """The mean, in which zeros count."""
+        count = math.prod(self.shape) if axis is None else self.shape[as_axis(axis, 2)]
+        return self.sum(axis, dtype, out) / count
+
+    def diagonal(self, k: int = 0) -> Array:
+        """The main diagonal, or for a positive `k` one above it."""
+        rows, columns = self.coords
+        length = max(0, min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0)))
+        on = columns - rows == k
+        data = self._taken(self._pattern.entries[0][on])
+        return Array(_added_at((length,), data, np.minimum(rows, columns)[on]))
+
+    def trace(self, offset: int = 0) -> Array:
+        return self.diagonal(offset).sum()
+
+    def toarray(self) -> Array:
+        """The dense matrix, in the same layout."""
+        dense = _added_at(self.shape, value_of(self.data), *self.coords)
+        return Array(dense if self._pattern.layout == UNPLACED else Relayout(self.layout)(dense))
+
+    todense = toarray
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "this needs a dense array, got a SparseArray; use .toarray() or .to_scipy()"
+        )
+
+    __array__ = __getitem__ = _refuse
+
+    def to_scipy(self) -> Any:
+        """The whole matrix as a `csr_array`. Like `np.asarray`, it needs every shard to be here."""
+        data = np.asarray(self.values).reshape(-1)[self._pattern.entries[0]]
+        return csr_array((data, self.coords), self.shape)
+
+    def _components(self) -> list[Any]:
+        pattern, values = self._pattern, self._checked_values()
+        keep_derivative(values, "unpack")
+
+        def block(device: int, data: Any, rows: Any, columns: Any) -> Any:
+            real, shape = rows >= 0, box_shape(pattern.layout.box(pattern.shape, device))
+            matrix = csr_array((data[real], (rows[real], columns[real])), shape)
+            return matrix.T.tocsr() if self._is_transposed else matrix
+
+        shards = [x.shards() for x in (concrete(values), pattern.rows, pattern.columns)]
+        return list(map(block, pattern.layout.mesh.local_device_ids, *shards))
+
+    def _stored(self) -> list[Array]:
+        """What a checkpoint holds: the values, rows and columns of each shard."""
+        pattern = self._pattern
+        return [self.values, *(Array(x).astype(INDEX) for x in (pattern.rows, pattern.columns))]
+
+    def _restored(self, *stored: ArrayLike) -> SparseArray:
+        """The matrix that was stored from one of this shape and layout."""
+        values, rows, columns = (on_every_host(concrete(value_of(x))) for x in stored)
+        shape, layout, real = self._pattern.shape, self._pattern.layout, rows >= 0
+        coords = (rows + np.array(shard_rows(shape[0], layout))[:, :1])[real], columns[real]
+        matrix = SparseArray((values[real], coords), shape, layout)
+        return matrix.T if self._is_transposed else matrix
 
 
-def placed(x: Any, layout: Layout) -> SparseArray:
-    """`relayout` of a sparse matrix."""
-    _require_rows("relayout", x, layout)
-    if isinstance(x, SparseArray) and x.layout == layout:
-        return x
-    if isinstance(x, SparseArray):
-        x = tree.map(_replicated, x).to_scipy()
-    whole = x.tocsr()
-    if not layout.mesh.is_local:
-        # This refuses a matrix that differs between processes.
-        for part in (whole.data, whole.indices, whole.indptr):
-            move(Constant.of(part), Layout([], layout.mesh))
-    spans = [layout.box(whole.shape, device)[0] for device in layout.mesh.local_device_ids]
-    return _from_blocks([whole[start:stop] for start, stop in spans], whole.shape, layout)
+tree.register(
+    SparseArray,
+    lambda x: ((x.values,), (x._pattern, x._is_transposed)),
+    lambda static, children: SparseArray._of(*static, *children),
+)
 
 
-def _replicated(x: Array) -> Array:
-    keep_derivative(value_of(x), "relayout of a sparse matrix")
-    return Array(move(concrete(value_of(x)), Layout([], x.layout.mesh)))
-
-
-def packed(components: Sequence[Any], layout: Layout) -> SparseArray:
-    """`pack` of sparse matrices."""
-    mesh, types = layout.mesh, [[list(x.shape), x.dtype.name] for x in components]
-    for component in components:
-        _require_rows("pack", component, layout)
-    if not mesh.is_local:
-        types = [own for process in gather("pack", types, mesh.timeout) for own in process]
-    whole, boxes = arrange("pack", [ArrayType(tuple(s), np.dtype(d)) for s, d in types], layout)
-    blocks = [x.tocsr() for x in components]
-    if boxes == [layout.box(whole.shape, device) for device in range(mesh.size)]:
-        return _from_blocks(blocks, whole.shape, layout)
-    # Rows must move. Each block is given its place in the whole, and then the whole is cut anew.
-    uneven = tree.map(_replicated, _from_blocks(blocks, whole.shape, layout))
-    values, rows, columns = map(np.asarray, tree.leaves(uneven))
-    firsts = np.array([boxes[device][0][0] for device in mesh.group(0, layout.axes(2)[0])])
-    real = rows >= 0
-    places = (rows + firsts[:, None])[real], columns[real]
-    return placed(csr_array((values[real], places), whole.shape), layout)
+def _require_agreement(layout: Layout, *hosts: NDArray) -> None:
+    """This refuses arrays that differ between processes."""
+    for host in () if layout.mesh.is_local else hosts:
+        move(Constant.of(host), Layout([], layout.mesh))

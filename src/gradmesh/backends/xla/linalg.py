@@ -17,6 +17,7 @@ from gradmesh.primitives.linalg.decompositions import (
 )
 from gradmesh.primitives.linalg.library import Fallible as Fallible
 from gradmesh.primitives.linalg.solving import FactoredSolve, Lu, Solve, TriangularSolve
+from gradmesh.primitives.linalg.sparse import SparseProduct
 from gradmesh.primitives.long_sums import doubled
 
 
@@ -99,3 +100,13 @@ def _svd(op: Svd, a: Array) -> Sequence[Array]:
 @lower.register
 def _qr(op: Qr, a: Array) -> Sequence[Array]:
     return jnp.linalg.qr(a, "complete" if op.complete else "reduced")
+
+
+@lower.register
+def _sparse_product(op: SparseProduct, values: Array, x: Array, *pattern: Array) -> Array:
+    targets, sources = pattern[:0:-1] if op.transposed else pattern[1:]
+    total = jnp.zeros((op.shape[op.transposed], x.shape[1]), x.dtype)
+    if not x.size:
+        return total
+    terms = values[:, None] * x[sources]
+    return total.at[targets].add(terms, mode="drop", wrap_negative_indices=False)

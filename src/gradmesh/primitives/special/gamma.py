@@ -10,10 +10,8 @@ from gradmesh.ir import NDArray
 from gradmesh.primitives.special.arithmetic import Fit, Math, Real, polynomial
 
 # The Bernoulli numbers of even index, from the second on.
-_BERNOULLI = [
-    float(Fraction(text))
-    for text in ["1/6", "-1/30", "1/42", "-1/30", "5/66", "-691/2730", "7/6", "-3617/510", "43867/798", "-174611/330"]
-]
+_NUMBERS = "1/6 -1/30 1/42 -1/30 5/66 -691/2730 7/6 -3617/510 43867/798 -174611/330"
+_BERNOULLI = [float(Fraction(text)) for text in _NUMBERS.split()]
 _STIRLING = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
 # From here on, those series are exact in double precision.
 _LARGE = 8
@@ -32,7 +30,8 @@ def _from_root(fraction: Real) -> Real:
 def _log_gamma_ratio(f: NDArray) -> NDArray:
     """`lgamma(2 + f) / f` by its series, since SciPy's loses digits just below 2."""
     k = np.arange(2, 40)
-    return np.polynomial.polynomial.polyval(-f, [1 - np.euler_gamma, *-scipy.special.zetac(k) / k])
+    weights = [1 - np.euler_gamma, *-scipy.special.zetac(k) / k]
+    return np.asarray(np.polynomial.polynomial.polyval(-f, weights))
 
 
 _LOG_GAMMA = Fit(_log_gamma_ratio, -0.5, 0.5)
@@ -139,7 +138,7 @@ def _zeta(m: Math, s: Real, order: float | None, x: Real) -> Real:
     """Hurwitz's function, by the formula of Euler and Maclaurin. `s` is `order + 1`."""
 
     def term(y: Real) -> Real:
-        if order is None or not 1 <= order <= 8:
+        if order is None or not 1 <= order <= 12:
             return m.power(y, -s)
         return math.prod([inverse := 1 / y] * int(order), start=inverse)
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from gradmesh.backends.native.llvm import libraries
-from gradmesh.backends.native.llvm.writer import INT32, Register, Variable
+from gradmesh.backends.native.llvm.writer import INT32, POINTER, Function, Register, Variable
 from gradmesh.backends.native.math import exponentials, floats, powers, trigonometry
 from gradmesh.ir import FLOAT64
 from gradmesh.primitives.special.arithmetic import Step
@@ -71,10 +71,26 @@ class _VectorMath:
         return [variable.get() for variable in variables]
 
 
+def _as_function(formula: Callable[..., Register], *operands: Register) -> Register:
+    """A formula is hundreds of instructions, so all the copies of a loop share one function."""
+    caller, model = operands[-1].code, operands[-1]
+    code, places = Function(caller.module), [caller.stack(model.type)]
+    target, given = code.parameter(POINTER), []
+    for x in operands:
+        if x.number is None:
+            places.append(caller.stack(x.type))
+            places[-1].store(x)
+            given.append(code.parameter(POINTER).load(x.dtype, x.lanes))
+        else:
+            given.append(code.constant(x.number, x.dtype, x.lanes))
+    target.store(formula(_VectorMath(given[-1]), *given))
+    caller.run(code.finish(), *places)
+    return places[0].load(model.dtype, model.lanes)
+
+
 def _special(op: Special, *operands: Register) -> Register:
     if op.formula:
-        result: Register = op.formula(_VectorMath(operands[-1]), *operands)
-        return result
+        return _as_function(op.formula, *operands)
 
     def call(*own: Register) -> Register:
         # Cython adds an argument, which matters only for methods.

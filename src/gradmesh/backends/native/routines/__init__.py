@@ -6,6 +6,7 @@ from gradmesh.backends.native.routines import (  # noqa: F401  # noqa: F401
     convolution,
     pooling,
     sorting,
+    sparse,
     top_k,
 )
 from gradmesh.backends.native.routines.fourier import rules as fourier  # noqa: F401
