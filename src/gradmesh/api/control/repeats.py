@@ -69,7 +69,8 @@ class Repeat:
     def _recall(self) -> None:
         own = {self._remembered_as(place): place for place in self._variables}
         for key, known in self._memory.get("outlines", {}).items():
-            if (place := key if isinstance(key, Place) else own.get(key)) is not None:
+            place = key if isinstance(key, Place) else own.get(key)
+            if place is not None and all(x.is_recording for x in self._memory["makers"][key]):
                 first = place.get() if key in own else self._tracer.load(place)
                 outline = outlines.joined(self._tracer, Same(first), known, widens=False)
                 if outlines.is_portable(outline):
@@ -93,6 +94,12 @@ class Repeat:
             self._remembered_as(place): outline
             for place, outline in self._outlines.items()
             if outlines.is_portable(outline)
+        }
+        # An object that an earlier trace of an outer region made is of no more use.
+        regions = self._tracer.regions
+        self._memory["makers"] = {
+            key: [x for x in regions if isinstance(key, Place) and x.owns(key.holder)]
+            for key in self._memory["outlines"]
         }
         self._check()
 

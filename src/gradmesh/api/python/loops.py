@@ -49,6 +49,8 @@ _MOST_PEELED = 2
 _PYTHON_TRIPS = 1000
 # Beyond these, unrolled code would take minutes to compile, or the loop may have no end.
 _MOST_OPERATIONS, _MOST_GUARDED_TRIPS = 200_000, 1000
+# What is tried after a loop has left something that could not be used once, and twice.
+_PEEL, _UNROLL = 1, 2
 _DONE = Exit.by(Jump.DONE)
 
 
@@ -83,7 +85,6 @@ class _Loop:
     def __init__(self, session: Session, body: Callable[..., Ending], variables: Variables) -> None:
         self.session, self.body, self.variables = session, body, variables
         self._site = id(body.__code__)
-        # What it has left that could not be used: once, it is peeled; twice, unrolled.
         self._complaints = session.lessons.loops.get(self._site, 0)
         self._peeled = 0
 
@@ -99,7 +100,7 @@ class _Loop:
         """Trace any trip. Also give whether another follows, and the next values of its state."""
         raise NotImplementedError
 
-    def unrolled(self, holds: Truth, reason: Exception) -> Ending:
+    def unrolled(self, holds: Truth, reason: Exception | None) -> Ending:
         raise NotImplementedError
 
     def can_unroll(self, holds: Truth) -> bool:
@@ -113,7 +114,7 @@ class _Loop:
         return None
 
     def _retry(self) -> None:
-        if self._complaints < 2 and self.session.outside is not None:
+        if self._complaints < _UNROLL and self.session.outside is not None:
             self.session.lessons.loops[self._site] = self._complaints + 1
             raise Retry
 
@@ -126,10 +127,15 @@ class _Loop:
     def run(self) -> Ending:
         if (holds := self.first()) is False:
             return None
-        if self._complaints == 1 and not self._peeled:
+        if self._complaints == _PEEL and not self._peeled:
             return self._peel(holds)
-        if self._complaints == 2 and self.can_unroll(holds):
-            return self.unrolled(holds, TraceError("what it leaves depends on its last trip"))
+        if self._complaints == _UNROLL and self.can_unroll(holds):
+            try:
+                return self.unrolled(holds, None)
+            except TraceError:
+                # The next trace ends in the error that led here.
+                self.session.lessons.loops[self._site] += 1
+                raise Retry from None
         ending = Result(NEXT)
         places = [*self.variables.places, ending]
         repeat = Repeat("a traced loop", self._site, places, True, self._retry)
@@ -272,12 +278,12 @@ class _While(_Loop):
     def can_unroll(self, holds: Truth) -> bool:
         return not isinstance(holds, Array) or self.session.can_demand(holds._read())
 
-    def unrolled(self, holds: Truth, reason: Exception) -> Ending:
+    def unrolled(self, holds: Truth, reason: Exception | None) -> Ending:
         pending = [holds]
 
         def trip() -> Ending:
             holds = pending.pop() if pending else self._test()
-            if not self.can_unroll(holds):
+            if reason and not self.can_unroll(holds):
                 raise reason
             return self.single() if holds else _DONE
 
