@@ -8,6 +8,7 @@ import runpy
 
 import numpy as np
 import pytest
+from api.python.agree import assert_close
 from api.python.random_python import Writer
 from helpers import split
 
@@ -27,11 +28,6 @@ def arguments(seed, case):
     rng = np.random.default_rng([seed, case])
     arrays = [rng.uniform(-1, 1, shape) for shape in [(4, 5), 5, 5]]
     return [*arrays, int(rng.integers(6)), float(rng.uniform(-1, 1))]
-
-
-def assert_close(found, expected):
-    for x, y in zip(gm.tree.leaves(found), gm.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(np.asarray(x), np.asarray(y), rtol=1e-8, atol=1e-9)
 
 
 @pytest.mark.filterwarnings("ignore:.*has been compiled")
