@@ -3,7 +3,7 @@ vectors of 5, an integer and a float."""
 
 import random
 
-PRELUDE = '''
+PRELUDE = """
 import math
 import numpy as np
 
@@ -44,7 +44,7 @@ def clamp(x, low, high):
 
 def smooth(row):
     row[1:-1] = 0.5 * (row[:-2] + row[2:])
-'''
+"""
 FLOATS, INTEGERS, VECTORS = ["x", "y", "t"], ["k", "n"], ["u", "v", "w"]
 
 

@@ -40,7 +40,7 @@ def insertion_sort(x, n):
 
 @case
 def search_with_else(x, n):
-    for i, value in enumerate(x):
+    for i, value in enumerate(x):  # noqa: B007
         if value > n:
             break
     else:

@@ -9,8 +9,10 @@ from typing import Any
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.autodiff.gradients import directions
+from gradmesh.api.control.loops import checkpoint_count
 from gradmesh.api.control.state import Arguments, State
 from gradmesh.api.operands import cast
+from gradmesh.api.python.loops import checkpointing
 from gradmesh.api.scope import Scope, invoke, is_eager
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Value, Values, bind, building, current_builder
@@ -27,8 +29,15 @@ def _called_on_copies(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[
     return Arguments(fn(*own_args, **own_kwargs)).copied()
 
 
-def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, except that reverse mode keeps only its inputs, and runs it again when going back."""
+def checkpoint(fn: Callable[..., Any], *, checkpoints: int | None = None) -> Callable[..., Any]:
+    """`fn`, except that reverse mode keeps only its inputs, and runs it again when going back.
+
+    Args:
+        fn: A function of trees of arrays.
+        checkpoints: Under `compile`, each outermost `for` or `while` in `fn` keeps at most this
+            many states for a first derivative, and recomputes the rest.
+    """
+    slots = checkpoint_count("checkpoint", checkpoints)
 
     @functools.wraps(fn, updated=())
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
@@ -37,7 +46,7 @@ def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
         given, results = Arguments((args, kwargs)), []
 
         def run(*values: Value) -> Values:
-            with Scope("a function under checkpoint").entered():
+            with Scope("a function under checkpoint").entered(), checkpointing(slots):
                 own_args, own_kwargs = given.holding(values)
                 results.append(State.of(invoke(fn, *own_args, **own_kwargs)))
             return results[0].values

@@ -44,7 +44,7 @@ def _limit(maximum_iterations: ArrayLike) -> Value:
     return cast(limit, INDEX)
 
 
-def _slots(what: str, checkpoints: int | None) -> int | None:
+def checkpoint_count(what: str, checkpoints: int | None) -> int | None:
     if checkpoints is not None and operator.index(checkpoints) < 1:
         raise ValueError(
             f"{what} needs checkpoints of at least 1, got {checkpoints}; None keeps every step"
@@ -163,7 +163,7 @@ def while_loop(
         checkpoints: For a first derivative, keep at most this many states and recompute the rest.
         swap_memory: Let a compiled loop's history spill to temporary files.
     """
-    slots = _slots("while_loop", checkpoints)
+    slots = checkpoint_count("while_loop", checkpoints)
     if (slots or swap_memory) and (
         compiled := _compiled_under_grad(
             lambda: while_loop(
@@ -237,7 +237,7 @@ def scan(
         reverse: Go from the last row to the first. Outputs keep the order of the rows.
         checkpoints: For a first derivative, keep at most this many carries and recompute the rest.
     """
-    slots = _slots("scan", checkpoints)
+    slots = checkpoint_count("scan", checkpoints)
     if slots and (
         compiled := _compiled_under_grad(
             lambda: scan(body, init, xs, length=length, reverse=reverse, checkpoints=slots)

@@ -1,6 +1,5 @@
 """Python's built-in functions and `math`, for arguments that may be traced."""
 
-import builtins
 import cmath
 import functools
 import math
@@ -13,16 +12,14 @@ lazy import scipy.special
 
 from gradmesh.api import dispatch
 from gradmesh.api.array import Array
-from gradmesh.api.control.outlines import Exit, Jump
-from gradmesh.api.control.places import UNBOUND, Result
+from gradmesh.api.control.places import UNBOUND
 from gradmesh.api.dtypes import COMPLEX128
 from gradmesh.api.operands import cast
-from gradmesh.api.python import access, deferred, integers, operators
-from gradmesh.api.python.branches import Ending, choose, goes_on, if_, not_, truth
-from gradmesh.api.python.loops import for_
-from gradmesh.api.python.session import Session, current_session
+from gradmesh.api.python import access, deferred, folds, integers, operators
+from gradmesh.api.python.branches import truth
+from gradmesh.api.python.session import current_session, running_session
 from gradmesh.api.python.spans import Span
-from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, usable
+from gradmesh.api.python.values import COLLECTIONS, Exposure
 from gradmesh.api.standard import elementwise
 from gradmesh.ir import FLOAT64, DType
 from gradmesh.primitives.arrays.elementwise import StopGradient
@@ -31,12 +28,6 @@ from gradmesh.primitives.arrays.movement import reshape
 type Function = Callable[..., Any]
 # `tolist()` of a traced array makes an operation for each element.
 _MOST_LISTED = 1024
-
-
-def _session() -> Session:
-    session = current_session()
-    assert session is not None
-    return session
 
 
 def _scalar(x: Array) -> Array:
@@ -53,7 +44,7 @@ def _on_numbers(plain: Function, traced: Function, special: str = "") -> Functio
     """A function that is Python's own, unless an argument is traced and not known."""
 
     def function(*args: Any, **options: Any) -> Any:
-        session = _session()
+        session = running_session()
         if special and args and (method := session.method(args[0], special)) is not None:
             return method(*args[1:])
         known = [session.known(x) if isinstance(x, Array) else x for x in args]
@@ -78,7 +69,7 @@ def _item(x: Array, *at: Any) -> Array:
 
 
 def _tolist(x: Array) -> Any:
-    if x.size > _MOST_LISTED or _session().can_demand(x._read()):
+    if x.size > _MOST_LISTED or running_session().can_demand(x._read()):
         return x.tolist()
     return [_tolist(row) for row in x] if x.ndim else _item(x)
 
@@ -96,7 +87,7 @@ def _complex(real: Any, imag: Any = 0) -> Array:
 
 
 def _len(x: Any) -> Any:
-    session = _session()
+    session = running_session()
     if (method := session.method(x, "__len__")) is not None:
         return method()
     if isinstance(x, Span) or (isinstance(x, Array) and x.ndim):
@@ -108,7 +99,7 @@ def _len(x: Any) -> Any:
 
 
 def _abs(x: Any) -> Any:
-    method = _session().method(x, "__abs__")
+    method = running_session().method(x, "__abs__")
     return abs(x) if method is None else method()
 
 
@@ -157,98 +148,8 @@ def _setattr(x: Any, name: str, value: Any = UNBOUND) -> None:
     access.Attributes(x)[str(name)] = value
 
 
-def _better(name: str, key: Function | None, best: Any, x: Any) -> Any:
-    """Python's `min` or `max` of two, which keeps the first unless the second beats it."""
-    if best is UNBOUND:
-        return x
-    rank = _session().callee(key) if key else lambda own: own
-    wins = truth(operators.compared("lt" if name == "min" else "gt", rank(x), rank(best)))
-    return choose(wins, lambda: x, lambda: best)
-
-
-def _folded(name: str, feed: Function, start: Any = UNBOUND, key: Function | None = None) -> Any:
-    """`feed(add)` is a block that calls `add` with each item."""
-    session = _session()
-    total = Result(start)
-    session.born(total.holder)
-
-    def add(x: Any) -> Ending:
-        if name in ("any", "all"):
-            holds = truth(x) if name == "any" else not_(truth(x))
-            return if_(holds, lambda: Exit.by(Jump.RETURN, None), None)
-        old = usable(total.get())
-        is_sum = name in ("add", "mul")
-        session.store(
-            total, operators.binary(name, old, x) if is_sum else _better(name, key, old, x)
-        )
-        return None
-
-    ending = feed(add)
-    if name in ("any", "all"):
-        return not_(goes_on(ending)) if name == "any" else goes_on(ending)
-    return usable(total.get())
-
-
-def _feeding(items: Any) -> Function:
-    return lambda add: for_(items, lambda x: add(x), None)
-
-
-def _sum(items: Any, start: Any = 0) -> Any:
-    if isinstance(items, Array) and items.ndim:
-        total = items.sum(axis=0, dtype=np.int64 if items.dtype == np.bool_ else items.dtype)
-        return total if type(start) is int and not start else start + total
-    if isinstance(items, Span):
-        return _folded("add", _feeding(items), start)
-    items = list(opened(items))
-    if all(type(x) in (int, float, bool) for x in (*items, start)):
-        return sum(items, start)
-    return functools.reduce(functools.partial(operators.binary, "add"), items, start)
-
-
-def _fsum(items: Any) -> Any:
-    items = items if isinstance(items, Array) else list(opened(items))
-    return _weak(_sum(items), FLOAT64) if deferred.holds_traced(items) else math.fsum(items)
-
-
-def _extreme(name: str) -> Function:
-    def function(*args: Any, key: Function | None = None, default: Any = UNBOUND) -> Any:
-        items = args[0] if len(args) == 1 else args
-        if isinstance(items, Array) and items.ndim == 1 and key is None and default is UNBOUND:
-            # No NaN beats anything, and nothing beats one that comes first.
-            first = items[0]
-            return getattr(elementwise.where(items == items, items, first), name)()
-        best = _folded(name, _feeding(items), key=key)
-        return (
-            getattr(builtins, name)(())
-            if best is UNBOUND is default
-            else (default if best is UNBOUND else best)
-        )
-
-    return function
-
-
-def _logical(name: str) -> Function:
-    def function(items: Any) -> Any:
-        if isinstance(items, Array) and items.ndim == 1:
-            return truth(getattr(items, name)())
-        return _folded(name, _feeding(items))
-
-    return function
-
-
-def fold(function: Any, feed: Function) -> Any:
-    """`function(generator)`, where `feed(add)` runs the generator's loops."""
-    if current_session() is not None and function in (sum, min, max, any, all):
-        found = _folded("add", feed, 0) if function is sum else _folded(function.__name__, feed)
-        return function(()) if found is UNBOUND else found
-    session, items = current_session(), list[Any]()
-    callee: Function = (lambda own: own) if session is None else session.callee
-    feed(callee((items if session is None else session.born(items)).append))
-    return callee(function)(iter(items))
-
-
 def _shown(x: Any) -> Any:
-    return x if isinstance(x, deferred.Text) else Exposure(_session(), sees_objects=True)(x)
+    return x if isinstance(x, deferred.Text) else Exposure(running_session(), sees_objects=True)(x)
 
 
 def _as_text(function: Function, *args: Any, **options: Any) -> Any:
@@ -331,13 +232,7 @@ FUNCTIONS: dict[Any, Function] = {
     abs: _abs,
     pow: _pow,
     divmod: _divmod,
-    sum: _sum,
-    math.fsum: _fsum,
-    math.prod: lambda items, start=1: _folded("mul", _feeding(items), start),
-    min: _extreme("min"),
-    max: _extreme("max"),
-    any: _logical("any"),
-    all: _logical("all"),
+    **folds.FUNCTIONS,
     isinstance: _isinstance,
     np.isscalar: lambda x: np.isscalar(_example(x)),
     type: _type,

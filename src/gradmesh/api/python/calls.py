@@ -1,25 +1,28 @@
 """What rewritten code calls in place of each function. A user's own is rewritten in turn."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 from gradmesh.api.array import Array
 from gradmesh.api.control.places import CONTAINERS
 from gradmesh.api.python import access, builtins, impure, libraries, operators, spans
+from gradmesh.api.python.branches import catching, handling
 from gradmesh.api.python.functions import is_rewritten, is_users, twin_of
 from gradmesh.api.python.outside import is_plain_object
-from gradmesh.api.python.session import Session, current_session
+from gradmesh.api.python.session import Retry, Session, current_session
 from gradmesh.api.python.values import Exposure, opened, received
+from gradmesh.errors import TraceError
 lazy from gradmesh.api.python import hooks
 
 type Function = Callable[..., Any]
 
 # These never look into their arguments.
-_BLIND = (id, callable, super, functools.partial, issubclass, object)
+_BLIND = (id, callable, super, functools.partial, issubclass, object, contextlib.suppress)
 _READERS = frozenset(
     [
         "get",
@@ -171,14 +174,25 @@ class _Manager:
     def __enter__(self) -> Any:
         return self._enter()
 
-    def __exit__(self, *error: Any) -> Any:
-        return self._exit(*error)
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> Any:
+        return self._exit(kind, error, trace) and not isinstance(error, TraceError | Retry)
+
+
+@contextlib.contextmanager
+def _suppressing(kinds: Any) -> Iterator[None]:
+    try:
+        with catching(lambda: kinds):
+            yield
+    except kinds:
+        handling()
 
 
 def manager(x: Any) -> Any:
     """The object of a `with`."""
     if (session := current_session()) is None:
         return x
+    if isinstance(x, contextlib.suppress):
+        return _suppressing(x._exceptions)  # type: ignore[attr-defined]
     enter, exit = (session.method(x, name) for name in ("__enter__", "__exit__"))
     if enter and exit:
         return _Manager(enter, exit)

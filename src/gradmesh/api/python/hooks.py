@@ -30,9 +30,10 @@ from gradmesh.api.python.branches import (
     then,
     truth,
 )
-from gradmesh.api.python.builtins import field, fold, joined
+from gradmesh.api.python.builtins import field, joined
 from gradmesh.api.python.calls import callee, header_callee, manager, subject
 from gradmesh.api.python.deferred import raising
+from gradmesh.api.python.folds import fold
 from gradmesh.api.python.loops import for_, while_
 from gradmesh.api.python.operators import as_key, binary, compare, in_place, unary
 from gradmesh.api.python.values import born, each, opened, usable

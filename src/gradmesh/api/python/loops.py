@@ -6,6 +6,7 @@ State that changes its shape, dtype or kind at first, as `total = 0` and `best =
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from gradmesh.api.array import Array
@@ -52,6 +53,19 @@ _MOST_OPERATIONS, _MOST_GUARDED_TRIPS = 200_000, 1000
 # What is tried after a loop has left something that could not be used once, and twice.
 _PEEL, _UNROLL = 1, 2
 _DONE = Exit.by(Jump.DONE)
+
+
+@contextmanager
+def checkpointing(count: int | None) -> Iterator[None]:
+    """Give the outermost loops that are traced in this scope so many checkpoints."""
+    if (session := current_session()) is None:
+        yield
+        return
+    outer, session.checkpoints = session.checkpoints, count
+    try:
+        yield
+    finally:
+        session.checkpoints = outer
 
 
 def _unrolled(
@@ -140,7 +154,8 @@ class _Loop:
         places = [*self.variables.places, ending]
         repeat = Repeat("a traced loop", self._site, places, True, self._retry)
         try:
-            repeat.trace(functools.partial(self._trip, repeat, cast(holds, BOOL), ending))
+            with checkpointing(None):
+                repeat.trace(functools.partial(self._trip, repeat, cast(holds, BOOL), ending))
         except RecursionError:
             raise
         except Exception as error:

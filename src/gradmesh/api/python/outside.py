@@ -32,7 +32,7 @@ from gradmesh.api.control.places import (
 )
 from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED, host_array
 from gradmesh.api.python.functions import is_users
-from gradmesh.api.scope import concrete
+from gradmesh.api.scope import concrete, untraced
 from gradmesh.api.sharding.sparse import SparseArray
 from gradmesh.api.views.view import View
 from gradmesh.ir import Constant
@@ -232,10 +232,11 @@ class Outside:
         return x
 
     def _adopted_array(self, x: Any, name: str) -> Array:
-        if type(x) is Array:
-            x._take_cell()
-        strides, array = _strides(x), x
-        value = _value(x, strides)
+        with untraced():
+            if type(x) is Array:
+                x._take_cell()
+            strides, array = _strides(x), x
+            value = _value(x, strides)
         if self.pins_arrays and not is_number(x):
             self.require(name, "{0} is {1}", x)
         if type(x) is not Array or (type(x._value) is View and not self.pins_arrays):
@@ -267,7 +268,8 @@ class Outside:
         """Check an array's values, since tracing has used them."""
         if (key := f"{name} is frozen") not in self._required:
             self._required.add(key)
-            own = np.asarray(x)
+            with untraced():
+                own = np.asarray(x)
             self.require(name, "has_bits({0}, {1})", (own.shape, own.dtype, own.tobytes()))
 
     def has_keys(self, x: Any) -> bool:

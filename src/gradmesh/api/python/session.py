@@ -302,3 +302,10 @@ def current_session() -> Session | None:
     scope = current_scope()
     observer = None if scope is None else scope.observer
     return observer if type(observer) is Session else None
+
+
+def running_session() -> Session:
+    """The same, for code that only a trace calls."""
+    session = current_session()
+    assert session is not None
+    return session
