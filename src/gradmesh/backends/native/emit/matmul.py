@@ -9,26 +9,25 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from gradmesh.backends.native.emit.polling import Routine, RoutineWriter
-from gradmesh.backends.native.emit.tiles import multiply_tile, pieces, transposer
+from gradmesh.backends.native.emit.tiles import (
+    CURSOR_UNIT,
+    Ahead,
+    copy_row,
+    multiply_tile,
+    pieces,
+    prefetch,
+    transposer,
+)
 from gradmesh.backends.native.ir.statements import Product
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.backends.native.llvm.writer import POINTER, Module, Register
-from gradmesh.backends.native.schedule.matmul_blocks import Blocking
+from gradmesh.backends.native.schedule.matmul_blocks import LINE_BYTES, Blocking
 from gradmesh.backends.native.target import current_target
 from gradmesh.ir import DType
 from gradmesh.primitives.long_sums import SUM_BLOCK
 
-
-def _copy_rows(
-    target: Register, stride: int, source: Register, step: int, shape: tuple[int, int], dtype: DType
-) -> None:
-    code, width = target.code, current_target().lanes(dtype)
-    with code.count(0, shape[0]) as row:
-        into, out_of = target.at(row * stride, dtype), source.at(row * step, dtype)
-        for start in range(0, shape[1], width):
-            mask = code.first_lanes(shape[1] - start, width)
-            vector = out_of.at(start, dtype).load(dtype, width, mask)
-            into.at(start, dtype).store(vector, shape[1] - start)
+# Copying this many short rows takes about as long as a line takes to come from memory.
+TERMS_AHEAD = 8
 
 
 @contextmanager
@@ -52,7 +51,7 @@ class _ProductWriter(RoutineWriter):
         self.plan: Blocking = product.blocking
 
     def _at(self, pointer: Register, x: View, row: Any, column: Any) -> Register:
-        return pointer.at(row * x.strides[-2] + column * x.strides[-1], self.dtype)
+        return pointer.at(row * x.strides[-2] + column * x.strides[-1], x.dtype)
 
     def emit(self) -> Routine:
         code, plan, product = self.code, self.plan, self.product
@@ -74,44 +73,102 @@ class _ProductWriter(RoutineWriter):
         self, c: Register, a: Register, b: Register, height: int, depth: int, adds: Register
     ) -> None:
         code, plan, dtype, product = self.code, self.plan, self.dtype, self.product
-        a_row, a_step = product.left.strides[-2:]
-        tile_step = a_row
-        if plan.packs_left:
-            packed = self._scratch.at(plan.right_bytes)
-            for top, rows in pieces(code, height, plan.rows):
-                into = packed.at(top * depth, dtype)
-                _copy_rows(into, plan.rows, a.at(top, dtype), a_step, (depth, rows), dtype)
-            a, a_step, tile_step = packed, plan.rows, depth
-        for left, columns in pieces(code, product.right.shape[-1], plan.columns):
-            panel, b_step = self._panel(self._at(b, product.right, 0, left), depth, columns)
-            for top, rows in pieces(code, height, plan.rows):
-                tile = multiply_tile(code.module, dtype, rows, columns, plan.is_long)
-                strides = product.result.strides[-2], a_row, a_step, b_step
-                for first, terms in pieces(code, depth, SUM_BLOCK if plan.is_long else depth):
-                    pointers = (
-                        self._at(c, product.result, top, left),
-                        a.at(top * tile_step + first * a_step, dtype),
-                        panel.at(first * b_step, dtype),
-                    )
-                    code.run(tile, *pointers, *strides, terms, adds | (first > 0))
+        a, a_row, a_step, tile_step = self._left(a, height, depth)
+        tiles, ahead = -(-height // plan.rows), self._ahead(height, depth)
+        for group, width in pieces(code, product.right.shape[-1], plan.group):
+            source = self._at(b, product.right, 0, group)
+            panels, b_step, panel_step = self._right(source, depth, width)
+            coming = self._at(source, product.right, 0, plan.group).at(LINE_BYTES - 1)
+            steps = a_row, a_step, b_step
+            for left, columns in pieces(code, width, plan.columns):
+                for top, rows in pieces(code, height, plan.rows):
+                    form = (steps, ahead) if ahead else ()
+                    tile = multiply_tile(code.module, dtype, rows, columns, plan.is_long, *form)
+                    for first, terms in pieces(code, depth, SUM_BLOCK if plan.is_long else depth):
+                        arguments = [
+                            self._at(c, product.result, top, group + left),
+                            a.at(top * tile_step + first * a_step, dtype),
+                            panels.at(left * panel_step + first * b_step, dtype),
+                            product.result.strides[-2],
+                            *(() if ahead else steps),
+                            terms,
+                            adds | (first > 0),
+                        ]
+                        if ahead:
+                            done = (left / plan.columns * tiles + top / plan.rows) * depth + first
+                            arguments += [coming, done / 2 * ahead.rate]
+                        code.run(tile, *arguments)
             if self.poller:
-                self.poller.spend(height * depth * -(-columns // current_target().lanes(dtype)))
+                self.poller.spend(height * depth * -(-width // current_target().lanes(dtype)))
 
-    def _panel(self, b: Register, depth: int, columns: int) -> tuple[Register, int]:
-        """Some columns of the right operand with unit stride, and the step between their rows."""
-        code, plan, dtype = self.code, self.plan, self.dtype
-        packed, (row_step, column_step) = self._scratch, self.product.right.strides[-2:]
-        if not plan.packs_right:
-            return b, row_step
-        if column_step == 1:
-            _copy_rows(packed, plan.columns, b, row_step, (depth, columns), dtype)
-            return packed, plan.columns
-        for left, count in pieces(code, columns, current_target().lanes(dtype)):
-            places = packed.at(left, dtype), b.at(left * column_step, dtype)
-            code.run(
-                transposer(code.module, dtype, depth), *places, plan.columns, column_step, count
+    def _ahead(self, height: int, depth: int) -> Ahead | None:
+        """The next group of panels, spread over the tiles of this one."""
+        plan, right = self.plan, self.product.right
+        if not plan.streams:
+            return None
+        size = right.dtype.itemsize
+        row_bytes, column_bytes = (stride * size for stride in right.strides[-2:])
+        pairs = plan.group // plan.columns * -(-height // plan.rows) * max(1, depth // 2)
+        if column_bytes == size:
+            period, near, far, runs = plan.group * size // LINE_BYTES, LINE_BYTES, row_bytes, depth
+        else:
+            period, near, far, runs = (
+                plan.group,
+                column_bytes,
+                LINE_BYTES,
+                -(-depth * size // LINE_BYTES),
             )
-        return packed, plan.columns
+        return Ahead(period, near, far, min(CURSOR_UNIT, -(-CURSOR_UNIT * period * runs // pairs)))
+
+    def _left(self, a: Register, height: int, depth: int) -> tuple[Register, int, int, int]:
+        """A block of the left operand; its steps by row and by term in a tile, and by tile's row."""
+        code, plan, dtype, left = self.code, self.plan, self.dtype, self.product.left
+        row_step, term_step = left.strides[-2:]
+        if not plan.packs_left:
+            return a, row_step, term_step, row_step
+        packed, lanes = self._scratch.at(plan.right_bytes), current_target().lanes(dtype)
+        if row_step != 1:
+            with code.count(0, height) as row:
+                source = self._at(a, left, row, 0)
+                copy_row(packed.at(row * plan.pitch, dtype), source, left.dtype, depth)
+            return packed, plan.pitch, 1, plan.pitch
+        # Whole vectors overrun a tile's rows, into the place of its next term.
+        whole = -(-plan.rows // lanes) * lanes
+        safe = max(0, height - whole + plan.rows) // plan.rows * plan.rows
+        with code.count(0, depth) as k:
+            into, source = packed.at(k * plan.rows, dtype), self._at(a, left, 0, k)
+            with code.count(0, height * left.dtype.itemsize + LINE_BYTES, LINE_BYTES) as line:
+                prefetch(self._at(source, left, 0, TERMS_AHEAD).at(line))
+            for top, _ in pieces(code, safe, plan.rows):
+                copy_row(
+                    into.at(top * plan.pitch, dtype), source.at(top, left.dtype), left.dtype, whole
+                )
+            for top in range(safe, height, plan.rows):
+                rows = min(plan.rows, height - top)
+                copy_row(
+                    into.at(top * plan.pitch, dtype), source.at(top, left.dtype), left.dtype, rows
+                )
+        return packed, 1, plan.rows, plan.pitch
+
+    def _right(self, b: Register, depth: int, width: int) -> tuple[Register, int, int]:
+        """Panels of the right operand; the step between their rows, and that by a panel's column."""
+        code, plan, dtype, right = self.code, self.plan, self.dtype, self.product.right
+        packed, (row_step, column_step) = self._scratch, right.strides[-2:]
+        if not plan.packs_right:
+            return b, row_step, 1
+        # Panels lie an odd number of lines apart, so that a row's stores spread over the cache.
+        step = plan.depth | 1
+        if column_step == 1:
+            with code.count(0, depth) as row:
+                for left, columns in pieces(code, width, plan.columns):
+                    into = packed.at(left * step + row * plan.columns, dtype)
+                    copy_row(into, self._at(b, right, row, left), right.dtype, columns)
+            return packed, plan.columns, step
+        transpose = transposer(code.module, right.dtype, depth)
+        for left, count in pieces(code, width, current_target().lanes(dtype)):
+            places = packed.at(left, dtype), self._at(b, right, 0, left)
+            code.run(transpose, *places, plan.columns, column_step, count)
+        return packed, plan.columns, step
 
 
 def emit_product(module: Module, product: Product, helpers: dict[Any, str]) -> Routine:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Concatenate
+from typing import Any, Concatenate, NamedTuple
 from weakref import WeakKeyDictionary
 
 from gradmesh.backends.native.llvm.writer import (
@@ -16,12 +16,15 @@ from gradmesh.backends.native.llvm.writer import (
 from gradmesh.backends.native.math.floats import fma
 from gradmesh.backends.native.math.operations import convert
 from gradmesh.backends.native.target import current_target
+from gradmesh.backends.native.schedule.matmul_blocks import LINE_BYTES
 from gradmesh.ir import BOOL, FLOAT32, INDEX, DType
 from gradmesh.ir.types import BFLOAT16
 from gradmesh.primitives.precision import working
 
 # Shuffles are fast only within parts of a register that are this wide.
 LANE_BYTES = 16
+# A cursor's fractions are fine enough to spread a panel's lines over any number of tiles.
+CURSOR_UNIT = 1 << 16
 
 _written: WeakKeyDictionary[Module, dict[Any, str]] = WeakKeyDictionary()
 
@@ -51,14 +54,44 @@ def pieces(code: Function, total: int, size: int) -> Iterator[tuple[Any, int]]:
         yield code.constant(whole), total - whole
 
 
+class Ahead(NamedTuple):
+    """Memory that a tile asks for while it computes, so that the next packing finds it cached.
+
+    Line `n` lies `n % period * near + n // period * far` bytes on. A cursor counts lines in units
+    of `1 / CURSOR_UNIT`, and moves by `rate` for each pair of terms.
+    """
+
+    period: int
+    near: int
+    far: int
+    rate: int
+
+
+def prefetch(address: Register, level: int = 1) -> None:
+    """Ask for a line in the first or second cache. Any address is safe."""
+    numbers = [address.code.constant(n, INT32) for n in (0, 4 - level, 1)]
+    address.code.run("llvm.prefetch", address, *numbers)
+
+
 @shared
-def multiply_tile(module: Module, dtype: DType, rows: int, columns: int, restarts: bool) -> str:
+def multiply_tile(
+    module: Module,
+    dtype: DType,
+    rows: int,
+    columns: int,
+    restarts: bool,
+    steps: tuple[int, int, int] | None = None,
+    ahead: Ahead | None = None,
+) -> str:
     """`c = a @ b`, or `c += a @ b`, for one tile that stays in registers.
 
-    One that `restarts` adds `c` after its own terms, and not before them.
+    One that `restarts` adds `c` after its own terms, and not before them. With `steps`, those of
+    `a` and `b` are constants and not arguments. With `ahead`, it takes a start and a cursor last.
     """
-    code = Function(module, *[POINTER] * 3, *[INDEX] * 5, BOOL)
-    c, a, b, c_row, a_row, a_step, b_step, depth, adds = code.parameters
+    code = Function(module, *[POINTER] * 3, INDEX)
+    c, a, b, c_row = code.parameters
+    a_row, a_step, b_step = steps or [code.parameter(INDEX) for _ in range(3)]
+    depth, adds = code.parameter(INDEX), code.parameter(BOOL)
     width = current_target().lanes(dtype)
     masks = {start: code.first_lanes(columns - start, width) for start in range(0, columns, width)}
     sums = {(row, start): Variable(code, dtype, width) for row in range(rows) for start in masks}
@@ -69,18 +102,39 @@ def multiply_tile(module: Module, dtype: DType, rows: int, columns: int, restart
                 before = c.at(c_row * row, dtype).at(start, dtype).load(dtype, width, masks[start])
                 total.set(before + total.get() if restarts else before)
 
-    for total in sums.values():
-        total.set(0)
-    if not restarts:
-        add_earlier()
-    offsets = [a_row * row for row in range(rows)]
-    with code.count(0, depth) as k:
+    def add_term(k: Register) -> None:
         left, right = a.at(k * a_step, dtype), b.at(k * b_step, dtype)
         vectors = {s: right.at(s, dtype).load(dtype, width, mask) for s, mask in masks.items()}
         for row, offset in enumerate(offsets):
             factor = left.at(offset, dtype).load(dtype).splat(width)
             for start, vector in vectors.items():
                 sums[row, start].set(fma(factor, vector, sums[row, start].get()))
+
+    for total in sums.values():
+        total.set(0)
+    if not restarts:
+        add_earlier()
+    offsets = [a_row * row for row in range(rows)]
+    if ahead is None:
+        with code.count(0, depth) as k:
+            add_term(k)
+    else:
+        coming, cursor = code.parameter(POINTER), code.parameter(INDEX)
+        for row in range(rows, 2 * rows):
+            for start in range(
+                LINE_BYTES - 1, columns * dtype.itemsize + LINE_BYTES - 1, LINE_BYTES
+            ):
+                prefetch(c.at(c_row * row, dtype).at(start))
+        with code.when(depth > 1), code.count(0, depth >> 1) as pair:
+            line = (cursor + pair * ahead.rate) >> CURSOR_UNIT.bit_length() - 1
+            jumps = line >> ahead.period.bit_length() - 1
+            prefetch(
+                coming.at(line * ahead.near + jumps * (ahead.far - ahead.period * ahead.near)), 2
+            )
+            add_term(pair * 2)
+            add_term(pair * 2 + 1)
+        with code.when((depth & 1).equals(1)):
+            add_term(depth - 1)
     if restarts:
         add_earlier()
     for (row, start), total in sums.items():
