@@ -15,6 +15,7 @@ from tqdm import tqdm
 import gradmesh as gm
 
 HIDDEN, BATCH, HELD_OUT = 64, 64, 360
+OPTIMIZER = gm.optimizers.sgd(0.1, momentum=0.9)
 
 
 def logits(weights, images):
@@ -32,16 +33,14 @@ def logits(weights, images):
 
 
 def loss(weights, images, labels):
-    scores = logits(weights, images)
-    chosen = gm.take_along_axis(scores, labels[:, None], axis=1)
-    return gm.mean(gm.logsumexp(scores, axis=1) - chosen[:, 0])
+    return gm.nn.cross_entropy(logits(weights, images), labels)
 
 
 @gm.compile
-def train_step(weights, velocity, images, labels):
+def train_step(weights, state, images, labels):
     value, gradient = gm.value_and_grad(loss)(weights, images, labels)
-    velocity = gm.tree.map(lambda v, g: 0.9 * v + g, velocity, gradient)
-    return gm.tree.map(lambda w, v: w - 0.1 * v, weights, velocity), velocity, value
+    OPTIMIZER.update(weights, gradient, state)
+    return value
 
 
 @gm.compile
@@ -72,17 +71,13 @@ def main(arguments=None):
         "feedback": (HIDDEN, HIDDEN),
         "output": (HIDDEN, 10),
     }
-    weights = {
-        name: gm.relayout(rng.normal(0, 0.1, shape).astype(dtype), gm.Layout([], mesh))
-        for name, shape in shapes.items()
-    }
-    velocity = gm.tree.map(gm.zeros_like, weights)
+    weights = {name: rng.normal(0, 0.1, shape).astype(dtype) for name, shape in shapes.items()}
+    weights = gm.nn.shard(weights, mesh, {})
+    state = OPTIMIZER.init(weights)
 
     is_first, losses = gm.process_index() == 0, []
     for _ in (progress := tqdm(range(options.epochs), unit="epoch", disable=not is_first)):
-        for batch in batches:
-            weights, velocity, value = train_step(weights, velocity, *batch)
-            losses.append(float(value))
+        losses += [float(train_step(weights, state, *batch)) for batch in batches]
         progress.set_postfix(loss=f"{losses[-1]:.4f}")
     score = float(accuracy(weights, *(gm.relayout(x[:HELD_OUT], by_row) for x in examples)))
     if is_first:

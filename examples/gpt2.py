@@ -1,13 +1,12 @@
 """GPT-2 (Radford et al., 2019), tensor parallel: continue a prompt, or fine-tune on a text file.
 
 Attention heads, hidden units and the vocabulary are split over the devices, as in Megatron-LM
-(Shoeybi et al., 2019). Only `load` mentions layouts.
+(Shoeybi et al., 2019). Only `SPLITS` mentions layouts.
 """
 
 import argparse
 import itertools
 import json
-import math
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +15,18 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import gradmesh as gm
+from gradmesh import nn
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 EPSILON, DROPOUT = 1e-5, 0.1
+SPLITS = {
+    "*.c_attn.weight": [None, None, "model"],
+    "*.c_attn.bias": [None, "model"],
+    "*.c_fc.weight": [None, "model"],
+    "*.c_fc.bias": ["model"],
+    "*.c_proj.weight": ["model"],
+    "wte.weight": ["model"],
+}
 
 
 def load(model, mesh):
@@ -31,81 +39,62 @@ def load(model, mesh):
     saved = gm.load(folder / "model.safetensors")
     saved = {name.removeprefix("transformer."): x for name, x in saved.items()}
     width, heads = config["n_embd"], config["n_head"]
-
-    def take(name, *specs, shape=None):
-        x = saved[name].astype(gm.float32)
-        return gm.relayout(x.reshape(shape or x.shape), gm.Layout(specs, mesh))
-
-    def norm(name):
-        return take(f"{name}.weight"), take(f"{name}.bias")
-
-    def block(h):
-        return {
-            "norm1": norm(f"{h}.ln_1"),
-            "qkv": take(
-                f"{h}.attn.c_attn.weight", None, None, "model", shape=(width, 3, heads, -1)
-            ),
-            "qkv_bias": take(f"{h}.attn.c_attn.bias", None, "model", shape=(3, heads, -1)),
-            "mix": take(f"{h}.attn.c_proj.weight", "model", shape=(heads, -1, width)),
-            "mix_bias": take(f"{h}.attn.c_proj.bias"),
-            "norm2": norm(f"{h}.ln_2"),
-            "up": take(f"{h}.mlp.c_fc.weight", None, "model"),
-            "up_bias": take(f"{h}.mlp.c_fc.bias", "model"),
-            "down": take(f"{h}.mlp.c_proj.weight", "model"),
-            "down_bias": take(f"{h}.mlp.c_proj.bias"),
-        }
-
-    weights = {
-        "words": take("wte.weight", "model"),
-        "positions": take("wpe.weight"),
-        "blocks": [block(f"h.{layer}") for layer in range(config["n_layer"])],
-        "norm": norm("ln_f"),
+    shapes = {
+        "attn.c_attn.weight": (width, 3, heads, -1),
+        "attn.c_attn.bias": (3, heads, 1, -1),
+        "attn.c_proj.weight": (heads, -1, width),
     }
-    return weights, config, Tokenizer.from_file(folder / "tokenizer.json").compile()
-
-
-def normalized(x, scale, shift):
-    centred = x - gm.mean(x, axis=-1, keepdims=True)
-    return centred / gm.sqrt(gm.mean(centred**2, axis=-1, keepdims=True) + EPSILON) * scale + shift
-
-
-def gelu(x):
-    return x / 2 * (1 + gm.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    weights = {
+        name: x.astype(gm.float32).reshape(shapes.get(name.split(".", 2)[-1], x.shape))
+        for name, x in saved.items()
+        if not name.endswith((".attn.bias", ".masked_bias", "lm_head.weight"))
+    }
+    tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
+    return nn.shard(weights, mesh, SPLITS), config, tokenizer
 
 
 def features(weights, tokens, start=0, cache=None, dropout=lambda x: x):
     """The last layer for a batch of tokens from position `start`. It writes to `cache`."""
+
+    def norm(name, x):
+        return nn.layer_norm(x, weights[f"{name}.weight"], weights[f"{name}.bias"], eps=EPSILON)
+
+    def dense(name, x, pattern="btd,de->bte"):
+        return gm.einsum(pattern, x, weights[f"{name}.weight"]) + weights[f"{name}.bias"]
+
     positions = start + gm.arange(tokens.shape[1])
-    x = dropout(weights["words"][tokens] + weights["positions"][positions])
-    for layer, w in enumerate(weights["blocks"]):
-        qkv = gm.einsum("btd,dshe->sbhte", normalized(x, *w["norm1"]), w["qkv"])
-        q, k, v = qkv + w["qkv_bias"][:, None, :, None]
+    x = dropout(weights["wte.weight"][tokens] + weights["wpe.weight"][positions])
+    for h in blocks(weights):
+        q, k, v = gm.unstack(dense(f"{h}.attn.c_attn", norm(f"{h}.ln_1", x), "btd,dshe->bshte"), 1)
         if cache is not None:
-            k, v = cache[layer] = [
+            k, v = cache[h] = [
                 gm.dynamic_update_slice(old, new, (0, 0, start, 0))
-                for old, new in zip(cache[layer], (k, v), strict=True)
+                for old, new in zip(cache[h], (k, v), strict=True)
             ]
-        is_past = gm.arange(k.shape[2]) <= positions[:, None]
-        attention = gm.softmax(gm.where(is_past, q @ k.mT / math.sqrt(k.shape[3]), -gm.inf))
-        x += dropout(gm.einsum("bhte,hed->btd", dropout(attention) @ v, w["mix"]) + w["mix_bias"])
-        hidden = gelu(normalized(x, *w["norm2"]) @ w["up"] + w["up_bias"])
-        x += dropout(hidden @ w["down"] + w["down_bias"])
-    return normalized(x, *weights["norm"])
+        mixed = nn.attention(q, k, v, mask=gm.arange(k.shape[2]) <= positions[:, None])
+        x += dropout(dense(f"{h}.attn.c_proj", mixed, "bhte,hed->btd"))
+        hidden = nn.gelu(dense(f"{h}.mlp.c_fc", norm(f"{h}.ln_2", x)), "tanh")
+        x += dropout(dense(f"{h}.mlp.c_proj", hidden))
+    return norm("ln_f", x)
+
+
+def blocks(weights):
+    return [f"h.{layer}" for layer in range(sum(".ln_1.bias" in name for name in weights))]
 
 
 def logits(weights, tokens, **options):
-    return features(weights, tokens, **options) @ weights["words"].T
+    return nn.linear(features(weights, tokens, **options), weights["wte.weight"])
 
 
 def generate(weights, prompt, count, end, report=None):
     """The prompt and up to `count` likeliest tokens, then `end` as padding. One loop."""
     text = gm.concat([prompt, gm.full(count, end)])
-    heads, size, _ = weights["blocks"][0]["mix"].shape
-    cache = [[gm.zeros((1, heads, len(text), size), gm.float32)] * 2 for _ in weights["blocks"]]
+    heads, size, _ = weights["h.0.attn.c_proj.weight"].shape
+    cache = {h: [gm.zeros((1, heads, len(text), size), gm.float32)] * 2 for h in blocks(weights)}
 
     def extend(text, cache, tokens, length):
         last = features(weights, tokens[None], length - len(tokens), cache)[0, -1]
-        text[length] = gm.argmax(weights["words"] @ last)
+        text[length] = gm.argmax(weights["wte.weight"] @ last)
         if report:
             gm.callback(report)
         return text, cache, text[length][None], length + 1
@@ -119,51 +108,43 @@ def generate(weights, prompt, count, end, report=None):
 
 
 def loss(weights, tokens, key):
-    sites = itertools.count()
-
-    def dropout(x):
-        is_kept = gm.random.bernoulli(gm.random.fold_in(key, next(sites)), 1 - DROPOUT, x.shape)
-        return gm.where(is_kept, x / (1 - DROPOUT), 0)
-
-    scores = logits(weights, tokens[:, :-1], dropout=dropout)
-    chosen = gm.take_along_axis(scores, tokens[:, 1:, None], axis=2)
-    return gm.mean(gm.logsumexp(scores, axis=2) - chosen[..., 0])
+    keys = (gm.random.fold_in(key, site) for site in itertools.count())
+    scores = logits(weights, tokens[:, :-1], dropout=lambda x: nn.dropout(next(keys), x, DROPOUT))
+    return nn.cross_entropy(scores, tokens[:, 1:])
 
 
-@gm.compile
-def train_step(state, tokens, step, rate):
-    """One step of Adam (Kingma and Ba, 2015), in place. Steps count from 1."""
-    key = gm.random.fold_in(gm.random.key(0), step)
-    value, gradient = gm.value_and_grad(loss)(state["weights"], tokens, key)
+def trainer(weights, rate):
+    """A function that takes one step of Adam in place, and the state that it takes."""
+    optimizer = gm.optimizers.adamw(rate, weight_decay=0)
 
-    def update(w, mean, square, g):
-        mean += 0.1 * (g - mean)
-        square += 0.001 * (g * g - square)
-        w -= rate / (1 - 0.9**step) * mean / (gm.sqrt(square / (1 - 0.999**step)) + 1e-8)
+    @gm.compile
+    def train_step(weights, state, tokens):
+        key = gm.random.fold_in(gm.random.key(0), state["step"])
+        value, gradient = gm.value_and_grad(loss)(weights, tokens, key)
+        optimizer.update(weights, gradient, state)
+        return value
 
-    gm.tree.map(update, state["weights"], state["mean"], state["square"], gradient)
-    return value
+    return train_step, optimizer.init(weights)
 
 
 def fine_tune(weights, tokens, options):
     """The trained weights. A run goes on from its checkpoint, on any number of devices."""
-    window, mesh = options.context + 1, weights["words"].device
+    window, mesh = options.context + 1, weights["wte.weight"].device
     rows = np.array(tokens[: len(tokens) // window * window]).reshape(-1, window)
     if len(rows) < options.batch:
         raise ValueError(f"a batch needs {options.batch * window} tokens, got {len(tokens)}")
     dataset = gm.data.Dataset.from_arrays(rows).shuffle(seed=0).repeat().batch(options.batch)
     batches = iter(gm.data.distribute(dataset, gm.Layout([], mesh)))
-    state = {name: gm.tree.map(gm.zeros_like, weights) for name in ("mean", "square")}
-    state, done = state | {"weights": weights}, 0
+    train_step, state = trainer(weights, options.rate)
     if options.checkpoint.exists():
-        state, done, position = gm.load(options.checkpoint, like=(state, 0, batches.state()))
-        batches.restore(position)
-    steps = range(done + 1, options.steps + 1)
-    for step in (bar := progress(steps, initial=done, total=options.steps, unit="step")):
-        bar.set_postfix(loss=f"{train_step(state, next(batches), step, options.rate):.3f}")
+        weights, state, at = gm.load(options.checkpoint, like=(weights, state, batches.state()))
+        batches.restore(at)
+    steps = range(int(state["step"]) + 1, options.steps + 1)
+    for step in (bar := progress(steps, initial=steps.start - 1, total=options.steps, unit="step")):
+        bar.set_postfix(loss=f"{train_step(weights, state, next(batches)):.3f}")
         if step % options.save_every == 0 or step == options.steps:
-            gm.save(options.checkpoint, (state, step, batches.state()))
-    return state["weights"]
+            gm.save(options.checkpoint, (weights, state, batches.state()))
+    return weights
 
 
 def progress(*args, **options):

@@ -1,7 +1,7 @@
 """Causal ring attention (Liu, Zaharia and Abbeel, 2023), checked against plain attention.
 
 Each device holds one block of the sequence. Keys and values travel round the ring, and a running
-softmax (Milakov and Gimelshein, 2018) takes in each block, so no device holds all the scores.
+softmax (Milakov and Gimelshein, 2018) takes in each block, so no device holds all the keys.
 """
 
 import argparse
@@ -12,17 +12,12 @@ from tqdm import tqdm
 import gradmesh as gm
 
 
-def scores(q, k, q_start=0, k_start=0):
-    """For arrays of (heads, positions, features), with minus infinity for the future."""
-    is_past = k_start + gm.arange(k.shape[1]) <= q_start + gm.arange(q.shape[1])[:, None]
-    return gm.where(is_past, q @ k.mT / math.sqrt(q.shape[2]), -gm.inf)
-
-
 def plain_attention(q, k, v):
-    return gm.softmax(scores(q, k)) @ v
+    return gm.nn.attention(q, k, v, causal=True)
 
 
 def ring(comm, q, k, v):
+    """For arrays of (heads, positions, features)."""
     block = q.shape[1]
     onwards = [(rank, (rank + 1) % comm.size) for rank in range(comm.size)]
 
@@ -30,7 +25,8 @@ def ring(comm, q, k, v):
     @gm.checkpoint
     def absorb(running, k, v, owner):
         peak, total, result = running
-        own = scores(q, k, comm.rank * block, owner * block)
+        is_past = owner * block + gm.arange(block) <= comm.rank * block + gm.arange(block)[:, None]
+        own = gm.where(is_past, q @ k.mT / math.sqrt(q.shape[2]), -gm.inf)
         higher = gm.stop_gradient(gm.maximum(peak, gm.max(own, axis=2, keepdims=True)))
         weights, fade = gm.exp(own - higher), gm.exp(peak - higher)
         total = total * fade + gm.sum(weights, axis=2, keepdims=True)
@@ -81,12 +77,8 @@ def main(arguments=None):
             inputs = [gm.random.normal(key, shape, gm.float32) for key in keys]
         pairs = zip(*(run(*inputs) for run in both), strict=True)
         errors.append(max(float(gm.max(abs(ours - plain))) for ours, plain in pairs))
-        ours, plain = (run.explain(*inputs).peak_bytes / 1e6 for run in both)
         if is_first:
-            tqdm.write(
-                f"{shape[1]} positions: value and gradients within {errors[-1]:.0e}; "
-                f"an estimated {ours:.0f} MB a device, against {plain:.0f} MB"
-            )
+            tqdm.write(f"{shape[1]} positions: value and gradients within {errors[-1]:.0e}")
     return errors
 
 

@@ -77,21 +77,21 @@ def invert(truth, layout, shots, iterations, checkpoints):
     """The recovered medium, and the misfit before each iteration."""
     sources, receivers = on_circle(shots, len(truth)), on_circle(64, len(truth))
     observed = gm.compile(survey)(gm.relayout(truth, layout), sources, receivers)
+    optimizer = gm.optimizers.sgd(lambda done: 0.002 * (1 - done / iterations) ** 2, momentum=0.8)
 
     @gm.compile
-    def improve(speed, velocity, rate):
+    def improve(speed, state):
         misfit, slope = misfit_and_gradient(speed, sources, receivers, observed, checkpoints)
         # Beside the sources the slope is steep, and would set the step for all the rest.
-        direction = gm.tanh(slope / (3 * gm.std(slope)))
-        velocity = 0.8 * velocity - rate * direction
+        optimizer.update(speed, gm.tanh(slope / (3 * gm.std(slope))), state)
         # The scheme is stable up to a speed of 1 / sqrt(2).
-        return gm.clip(speed + velocity, 0, FASTEST), velocity, misfit
+        speed[...] = gm.clip(speed, 0, FASTEST)
+        return misfit
 
     speed = gm.full(truth.shape, BACKGROUND, truth.dtype, device=layout)
-    velocity, misfits = gm.zeros_like(speed), []
-    for done in (bar := tqdm(range(iterations), disable=gm.process_index() > 0)):
-        speed, velocity, misfit = improve(speed, velocity, 0.002 * (1 - done / iterations) ** 2)
-        misfits.append(float(misfit))
+    state, misfits = optimizer.init(speed), []
+    for _ in (bar := tqdm(range(iterations), disable=gm.process_index() > 0)):
+        misfits.append(float(improve(speed, state)))
         bar.set_postfix(misfit=f"{misfits[-1]:.3g}")
     return np.asarray(gm.relayout(speed, gm.Layout([], layout.mesh))), misfits
 

@@ -70,10 +70,10 @@ def test_fine_tuning_learns_and_resumes_on_another_mesh(folder):
         options = {"model": folder, "train": folder / "text.txt", "checkpoint": folder / name}
         options |= {"steps": steps, "devices": devices, "context": 8, "rate": 0.02, "tokens": 5}
         text = gpt2.main(["two three", *(f"--{key}={value}" for key, value in options.items())])
-        state, step, _ = gm.load(folder / name)
-        assert step == steps
+        weights, state, _ = gm.load(folder / name)
+        assert state["step"] == steps
         # A bias on the keys changes nothing, so Adam moves it by rounding errors alone.
-        return text, state["weights"]["words"]
+        return text, weights["wte.weight"]
 
     text, straight = run("straight", 40, 2)
     assert text == "two three four five six seven one"

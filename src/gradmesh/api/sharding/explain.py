@@ -1,16 +1,20 @@
 """What a compiled call would do: its layouts, its communication and its memory."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from gradmesh.backends.lowered import Lowered
 from gradmesh.ir import ArrayType, Program, Value, Values
 from gradmesh.layout import Layout, Mesh
 from gradmesh.primitives.communication.collectives import Collective
 from gradmesh.primitives.control.loop_switch import Loop
+from gradmesh.primitives.control.tape import NewTape, WriteTape
 from gradmesh.transforms.in_place import updated_operands
 from gradmesh.transforms.sharding.partition import partition
+lazy from gradmesh.backends.native.footprint import footprint
 
 # On a larger mesh, a few devices stand for all.
 MOST_EXAMINED = 16
@@ -65,9 +69,25 @@ def _peak_bytes(program: Program, writable: Values = ()) -> int:
     return peak
 
 
-def _examined(mesh: Mesh) -> list[int]:
+def _tape_bytes(program: Program) -> tuple[Counter[object], int]:
+    """What one run adds to each family of tapes from outside, and what its own tapes hold."""
+    added, opened, inner = Counter[object](), set(), 0
+    for equation in program.equations:
+        op = equation.op
+        if isinstance(op, NewTape):
+            opened.add(op.type.tape)
+        elif isinstance(op, WriteTape):
+            added[equation.results[0].type.tape] += equation.results[0].type.nbytes
+        for outer, own in map(_tape_bytes, op.bodies):
+            trips = op.trips if isinstance(op, Loop) and op.trips is not None else 1
+            added.update({family: trips * nbytes for family, nbytes in outer.items()})
+            inner += own
+    return added, inner + sum(added.pop(family, 0) for family in opened)
+
+
+def _examined(mesh: Mesh, most: int = MOST_EXAMINED) -> list[int]:
     """Along each dimension the first has the longest shard, and the second has two neighbours."""
-    if mesh.size <= MOST_EXAMINED:
+    if mesh.size <= most:
         return list(range(mesh.size))
     places = (0, 1, mesh.size)
     return [mesh.device_id([min(p, size - 1) for size in mesh.dims.values()]) for p in places]
@@ -78,21 +98,34 @@ class Report:
 
     Attributes:
         collectives: Every collective, in program order.
-        peak_bytes: The most memory that a device needs, inputs included, before fusion saves
-            any. A loop's tape counts as one step.
     """
 
     def __init__(self, lowered: Lowered) -> None:
         self._lowered = lowered
-        programs = [partition(lowered.plan, lowered.mesh, d) for d in _examined(lowered.mesh)]
+        plan, mesh = lowered.plan, lowered.mesh
+        self._programs = {device: partition(plan, mesh, device) for device in _examined(mesh)}
         self.collectives = [
             max(versions, key=lambda collective: collective.nbytes)
-            for versions in zip(*map(_collectives, programs), strict=True)
+            for versions in zip(*map(_collectives, self._programs.values()), strict=True)
         ]
-        self.peak_bytes = max(
-            _peak_bytes(program) + sum(type.nbytes for type in program.input_types)
-            for program in programs
-        )
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        """The most memory that a device needs, as a process of its own: its shards of the inputs
+        and outputs, its scratch memory and its tapes. A loop of unknown length counts as one trip.
+
+        For XLA, whose compiler decides, it is what the values would need with no fusion.
+        """
+        lowered, needs = self._lowered, []
+        for device in dict.fromkeys(_examined(lowered.mesh, most=1)):
+            program = self._programs[device]
+            if lowered.mesh.backend == "native":
+                own = footprint(program, device, lowered.in_place)
+            else:
+                own = _peak_bytes(program)
+            inputs = sum(type.nbytes for type in program.input_types)
+            needs.append(inputs + own + _tape_bytes(program)[1])
+        return max(needs)
 
     def __repr__(self) -> str:
         lowered = self._lowered
