@@ -27,13 +27,13 @@ def gradmesh_tasks(folder, devices):
     import gradmesh as gm
 
     weights, config, _ = gpt2.load(folder, gm.Mesh({"model": devices}))
-    state = {name: gm.tree.map(gm.zeros_like, weights) for name in ("mean", "square")}
-    state["weights"], prompt = gm.tree.map(gm.asarray, weights), np.array(PROMPT)
+    trained, prompt = gm.tree.map(gm.Array.copy, weights), np.array(PROMPT)
+    train_step, state = gpt2.trainer(trained, 5e-5)
     generate = gm.compile(gpt2.generate, static="count")
     return {
         "logits": lambda: gm.compile(gpt2.logits)(weights, prompt[None]),
         "generate": lambda: generate(weights, prompt, COUNT, config["eos_token_id"]),
-        "train": lambda: gpt2.train_step(state, BATCH, 1, 5e-5),
+        "train": lambda: train_step(trained, state, BATCH),
     }
 
 
@@ -41,7 +41,7 @@ def transformers_tasks(folder):
     import torch
     from transformers import GPT2LMHeadModel
 
-    model, trained = (GPT2LMHeadModel.from_pretrained(folder) for _ in range(2))
+    model, trained = (GPT2LMHeadModel.from_pretrained(folder, attn_pdrop=0.0) for _ in range(2))
     adam = torch.optim.Adam(trained.train().parameters(), 5e-5, fused=True)
     prompt, batch = torch.tensor([PROMPT]), torch.tensor(BATCH)
 

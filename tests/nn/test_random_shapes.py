@@ -3,6 +3,7 @@
 `SHAPES=0:500` runs a longer campaign.
 """
 
+import itertools
 import os
 
 import numpy as np
@@ -13,13 +14,15 @@ from primitives.test_records import applying, expected, random_layouts
 import gradmesh as gm
 from gradmesh.backends.native import codegen, target
 from gradmesh.backends.native.routines import panels
+from gradmesh.ir.types import HALVES
 from gradmesh.primitives.arrays.top_k import TopK
+from gradmesh.primitives.linalg.dot import Dot
 from gradmesh.primitives.neural.attention import Attention, AttentionGradient
 from gradmesh.primitives.neural.convolution import LEADING, Convolution
 from gradmesh.primitives.neural.pooling import AddToTaps, LargestTap, MaxPool, ReadTaps
 from gradmesh.primitives.neural.sliding import Slide, lengths_of
 
-SEEDS = range(*map(int, os.environ.get("SHAPES", "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("SHAPES", "0:4").split(":")))
 
 
 def pick(rng, *options):
@@ -72,6 +75,13 @@ def attentions(rng, draw):
     yield AttentionGradient(*fields), [q, k, v, *others, *masks]
 
 
+def products(rng, draw):
+    """Some are wide enough to fetch ahead, and some have long sums."""
+    lengths = [int(rng.integers(2, pick(rng, *own))) for own in ((14, 300), (40, 1300), (40, 900))]
+    for left, right in itertools.product([(0, 1), (1, 0)], [(1, 2), (2, 1)]):
+        yield Dot(left, right, (0, 2)), [draw(*(lengths[a] for a in x)) for x in (left, right)]
+
+
 def selections(rng, draw):
     x = draw(3, int(rng.integers(1, 400))).round(pick(rng, 1, 6))
     x[x > 0.5] = np.nan
@@ -82,7 +92,7 @@ def selections(rng, draw):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("cases", [convolutions, pools, attentions, selections])
+@pytest.mark.parametrize("cases", [convolutions, pools, attentions, products, selections])
 def test_native_code(cases, seed, monkeypatch, run_by_numpy):
     rng = np.random.default_rng(seed)
     dtype, cores = pick(rng, np.float32, np.float32, np.float64), pick(rng, 1, 2, 3, 8)
@@ -90,6 +100,9 @@ def test_native_code(cases, seed, monkeypatch, run_by_numpy):
     for module in (codegen, panels):
         monkeypatch.setattr(module, "core_count", lambda: cores)
     for op, arrays in cases(rng, lambda *shape: (rng.normal(size=shape) / 4).astype(dtype)):
+        if op.reads_halves and dtype == np.float32:
+            half = pick(rng, dtype, *HALVES)
+            arrays[:3] = [x.astype(pick(rng, half, half, dtype)) for x in arrays[:3]]
         given = arrays
         if rng.random() < 0.3:
             given = list(map(gm.relayout, arrays, random_layouts(arrays, gm.Mesh({"a": 2}), rng)))

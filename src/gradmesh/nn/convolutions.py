@@ -6,14 +6,13 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import cast
+from gradmesh.api.standard.products import as_factor
 from gradmesh.ir import DType, Value
 from gradmesh.nn.operands import float_dtype, rounded, widened
 from gradmesh.nn.windows import Padding, PerAxis, margins, per_axis, sliding
-from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.movement import reshape
 from gradmesh.primitives.neural.convolution import Convolution
 from gradmesh.primitives.neural.sliding import Slide
-from gradmesh.primitives.precision import working
 
 
 def _grouped(
@@ -36,7 +35,7 @@ def _grouped(
             f"{groups * shape[meets]} channels before the space axes, got shape {image.shape}"
         )
     both = reshape(image, (batch, groups, shape[meets], *space)), reshape(taps, shape)
-    return [convert(own, working(dtype)) for own in both]
+    return list(map(as_factor, both))
 
 
 def _finished(what: str, y: Value, ndim: int, bias: ArrayLike, dtype: DType) -> Array:

@@ -2,10 +2,10 @@
 
 import math
 
-import numpy as np
-
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.lengths.bounded import broadcast_shapes
 from gradmesh.api.operands import cast, value_of
+from gradmesh.api.standard.products import as_factor
 from gradmesh.ir import BOOL, DType, Shape, Value, bind
 from gradmesh.ir.types import kind
 from gradmesh.nn.operands import float_dtype, rounded, widened
@@ -20,7 +20,7 @@ from gradmesh.primitives.precision import working
 def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Array:
     """`x @ weight.T + bias`, for a weight of shape `(outputs, inputs)`."""
     dtype = float_dtype("linear", x, weight, bias)
-    rows, matrix = (convert(cast(own, dtype), working(dtype)) for own in (x, weight))
+    rows, matrix = (as_factor(cast(own, dtype)) for own in (x, weight))
     if matrix.ndim != 2 or rows.shape[-1:] != matrix.shape[1:]:
         raise ValueError(
             f"linear needs shapes (..., inputs) and (outputs, inputs), got {rows.shape} and "
@@ -39,7 +39,7 @@ def _batch_shape(q: Shape, k: Shape, v: Shape) -> Shape:
             "attention needs (batch, heads, length, width), with one width for q and k, one length "
             f"and number of heads for k and v, and a multiple of that for q; got {q}, {k} and {v}"
         )
-    return np.broadcast_shapes(q[:-3], k[:-3], v[:-3])
+    return broadcast_shapes(q[:-3], k[:-3], v[:-3])
 
 
 def _grouped_mask(mask: ArrayLike, scores: Shape, rows: Shape, dtype: DType) -> Value:
@@ -51,7 +51,9 @@ def _grouped_mask(mask: ArrayLike, scores: Shape, rows: Shape, dtype: DType) -> 
             "for ones and zeros, pass mask != 0"
         )
     pairs = zip(value.shape[::-1], scores[::-1], strict=False)
-    if value.ndim > len(scores) or any(own not in (1, length) for own, length in pairs):
+    # Lengths that are found at run time are compared then.
+    fixed = [(own, length) for own, length in pairs if type(own) is type(length) is int]
+    if value.ndim > len(scores) or any(own not in (1, length) for own, length in fixed):
         raise ValueError(f"attention needs a mask that broadcasts to {scores}, got {value.shape}")
     if repeated := defined_by(value, Broadcast):
         value = repeated[1]
@@ -96,11 +98,14 @@ def attention(
         rows = (shared, 1, rows[1])
     queries = reshape(broadcast_to(queries, (*batch, heads, length, width)), (*batch, *rows, width))
     keys, values = (broadcast_to(x, (*batch, shared, *x.shape[-2:])) for x in (keys, values))
-    operands = [convert(x, working(dtype)) for x in (queries, keys, values)]
+    operands = list(map(as_factor, (queries, keys, values)))
     if scale is None:
         scale = 1 / math.sqrt(max(1, width))
     elif not isinstance(scale, int | float):
-        operands[0], scale = value_of(Array(operands[0]) * widened(scale, dtype).reshape(())), 1
+        operands[0], scale = (
+            value_of(widened(Array(queries), dtype) * widened(scale, dtype).reshape(())),
+            1,
+        )
     if mask is not None:
         operands.append(_grouped_mask(mask, (*batch, heads, length, keys.shape[-2]), rows, dtype))
     result, _ = bind(Attention(float(scale), 0 if causal else None), *operands)

@@ -2,14 +2,7 @@
 
 import numpy as np
 
-from gradmesh.api.lengths.bounded import (
-    aligned,
-    axes_of,
-    bounded,
-    guarded,
-    masked,
-    packed,
-)
+from gradmesh.api.lengths.bounded import aligned, axes_of, bounded, guarded, masked, packed
 from gradmesh.api.lengths.rules import translate
 from gradmesh.ir import BOOL, Value, Values, bind
 from gradmesh.primitives.arrays import scalar

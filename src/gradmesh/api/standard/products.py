@@ -6,7 +6,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.lengths.bounded import broadcast_shapes
 from gradmesh.api.operands import as_axes, as_axis, promoted, viewable
 from gradmesh.api.standard.manipulation import moveaxis
-from gradmesh.ir import Value
+from gradmesh.ir import Value, current_builder
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.movement import broadcast_to, move_axis, reshape
@@ -18,14 +18,18 @@ __all__ = ["matmul", "matrix_transpose", "tensordot", "vecdot"]
 _MATRIX_PRODUCT = Dot((0, 1), (1, 2), (0, 2))
 
 
+def as_factor(x: Value) -> Value:
+    """An operand of a primitive that `reads_halves`. A trace widens it, for its derivative."""
+    return x if current_builder() is None else convert(x, working(x.dtype))
+
+
 def contract(
     x: Value, left: Sequence[int], y: Value, right: Sequence[int], result: Sequence[int]
 ) -> Value:
     """A `Dot` with its labels in a standard order, so that equal products are equal operations."""
     order = list(dict.fromkeys([*left, *right]))
     op = Dot(*(tuple(map(order.index, labels)) for labels in (left, right, result)))  # type: ignore[arg-type]
-    wide = working(x.dtype)
-    return convert(op(convert(x, wide), convert(y, wide)), x.dtype)
+    return convert(op(as_factor(x), as_factor(y)), x.dtype)
 
 
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:

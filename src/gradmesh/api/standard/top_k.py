@@ -6,11 +6,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.lengths import neural, symbolic  # noqa: F401
+from gradmesh.api.lengths.checks import checked
 from gradmesh.api.operands import as_axis, value_of
 from gradmesh.ir import BOOL
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.gather_scatter import gather_along
 from gradmesh.primitives.arrays.movement import move_axis, reshape
+from gradmesh.primitives.arrays.scalar import less_equal
 from gradmesh.primitives.arrays.top_k import TopK
 from gradmesh.primitives.precision import working
 
@@ -41,9 +44,14 @@ def top_k(
     if axis is None:
         value, axis = reshape(value, (value.type.size,)), 0
     axis, last = as_axis(axis, value.ndim), value.ndim - 1
-    if not 0 <= k <= value.shape[axis]:
-        raise ValueError(f"top_k needs k from 0 to {value.shape[axis]}, the axis's length, got {k}")
+    length = value.shape[axis]
+    message = f"top_k needs k from 0 to {{}}, the axis's length, got {k}"
+    if not 0 <= k <= symbolic.capacity(length):
+        raise ValueError(message.format(length))
     ordered = np.dtype(np.uint8) if value.dtype == BOOL else working(value.dtype)
     rows = convert(move_axis(value, axis, last), ordered)
     positions = move_axis(TopK(k, mode == "largest")(rows), last, axis)
+    if symbolic.low(length) < k:
+        found = symbolic.value(length)
+        positions = checked(positions, less_equal(k, found), ValueError, message, lambda: [found])
     return TopKResult(Array(gather_along(value, positions, axis)), Array(positions))

@@ -25,4 +25,4 @@ def footprint(program: Program, device: int, in_place: Mapping[int, int]) -> int
     outputs = [new.get(p) or inputs[in_place[p]] for p in range(len(program.outputs))]
     block = lower_device(program, inputs, outputs, Buffer())
     divide_among_cores.plan(block, 1)
-    return sum(x.type.nbytes for x in new.values()) + Arena(block).nbytes
+    return sum(x.type.nbytes for x in new.values()) + Arena(block, may_guard=False).nbytes

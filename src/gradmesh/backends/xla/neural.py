@@ -18,11 +18,6 @@ from gradmesh.primitives.neural.attention import Attending, Attention, Attention
 from gradmesh.primitives.neural.convolution import Convolution
 from gradmesh.primitives.neural.pooling import AddToTaps, LargestTap, MaxPool, Pooling, ReadTaps
 from gradmesh.primitives.neural.sliding import Slide, lengths_of
-from gradmesh.primitives.precision import working
-
-
-def _widened(arrays: Sequence[Array]) -> list[Array]:
-    return [x.astype(working(x.dtype)) for x in arrays]
 
 
 def _padded(x: Array, slides: Sequence[Slide], fill: Any = 0) -> Array:
@@ -56,8 +51,7 @@ def _convolved(slides: Sequence[Slide], x: Array, w: Array) -> Array:
 
 
 @lower.register
-def _convolution(op: Convolution, *operands: Array) -> Array:
-    a, b = _widened(operands)
+def _convolution(op: Convolution, a: Array, b: Array) -> Array:
     (result,) = op.infer(ArrayType(a.shape, a.dtype), ArrayType(b.shape, b.dtype))
     if not a.size or not b.size:
         return jnp.zeros(result.shape, result.dtype)
@@ -163,13 +157,13 @@ def _mask_positions(operands: Sequence[Array], first: int) -> list[int]:
 
 @lower.register
 def _attention(op: Attention, *operands: Array) -> Sequence[Array]:
-    return _in_blocks(op, op.block, _widened(operands), [0, *_mask_positions(operands, 3)], [])
+    return _in_blocks(op, op.block, operands, [0, *_mask_positions(operands, 3)], [])
 
 
 @lower.register
 def _attention_gradient(op: AttentionGradient, *operands: Array) -> Sequence[Array]:
-    arrays, cut = _widened(operands), [0, 3, 4, 5, *_mask_positions(operands, 6)]
-    return _in_blocks(op, op.block, arrays, cut, list(map(jnp.zeros_like, arrays[1:3])))
+    cut = [0, 3, 4, 5, *_mask_positions(operands, 6)]
+    return _in_blocks(op, op.block, operands, cut, list(map(jnp.zeros_like, operands[1:3])))
 
 
 @lower.register

@@ -10,10 +10,15 @@ import numpy as np
 
 from gradmesh.ir import ArrayType, NDArray, Value, Values
 from gradmesh.ir.primitive import Batched, Example, Factors, Lane, Primitive, Tangents
+from gradmesh.ir.types import HALVES
 from gradmesh.primitives.arrays.scalar import add
 from gradmesh.primitives.base import sample
+from gradmesh.primitives.precision import working
 
 Labels = tuple[int, ...]
+
+# With more columns, copying a product's left operand and fetching its right one ahead pay.
+WIDE_PRODUCT = 256
 
 
 class Roles(NamedTuple):
@@ -36,7 +41,7 @@ class Dot(Primitive):
     right: Labels
     result: Labels
     replicated: bool = False
-    hoists = True
+    hoists = reads_halves = True
 
     @cached_property
     def roles(self) -> Roles:
@@ -60,10 +65,16 @@ class Dot(Primitive):
 
     def infer(self, x: ArrayType, y: ArrayType) -> Sequence[ArrayType]:
         lengths = self.lengths(x.shape, y.shape)
-        return [x.with_shape(tuple(lengths[label] for label in self.result))]
+        return [ArrayType(tuple(lengths[label] for label in self.result), working(x.dtype))]
+
+    def arithmetic(self, x: ArrayType, y: ArrayType) -> int:
+        # BLAS is as fast, but NumPy takes as long to widen an element as for dozens of terms.
+        return 64 * sum(z.size for z in (x, y) if z.dtype in HALVES)
 
     def evaluate(self, x: NDArray, y: NDArray) -> Sequence[NDArray]:
         batch, rows, inner, columns = self.roles
+        if x.dtype in HALVES or y.dtype in HALVES:
+            x, y = (z.astype(working(z.dtype), copy=False) for z in (x, y))
         if (self.left, self.right, self.result) == ((0, 1), (1, 2), (0, 2)):
             return [x @ y]
         lengths = self.lengths(x.shape, y.shape)

@@ -23,7 +23,6 @@ from gradmesh.backends.native.ir.tensors import View
 from gradmesh.backends.native.llvm.writer import POINTER, Module, Register
 from gradmesh.backends.native.schedule.matmul_blocks import LINE_BYTES, Blocking
 from gradmesh.backends.native.target import current_target
-from gradmesh.ir import DType
 from gradmesh.primitives.long_sums import SUM_BLOCK
 
 # Copying this many short rows takes about as long as a line takes to come from memory.
@@ -107,21 +106,15 @@ class _ProductWriter(RoutineWriter):
         if not plan.streams:
             return None
         size = right.dtype.itemsize
-        row_bytes, column_bytes = (stride * size for stride in right.strides[-2:])
         pairs = plan.group // plan.columns * -(-height // plan.rows) * max(1, depth // 2)
-        if column_bytes == size:
-            period, near, far, runs = plan.group * size // LINE_BYTES, LINE_BYTES, row_bytes, depth
-        else:
-            period, near, far, runs = (
-                plan.group,
-                column_bytes,
-                LINE_BYTES,
-                -(-depth * size // LINE_BYTES),
-            )
-        return Ahead(period, near, far, min(CURSOR_UNIT, -(-CURSOR_UNIT * period * runs // pairs)))
+        by_rows = (depth, plan.group, right.strides[-2])
+        by_columns = (plan.group, depth, right.strides[-1])
+        runs, length, step = by_rows if right.strides[-1] == 1 else by_columns
+        lines = -(-length * size // LINE_BYTES)
+        return Ahead(lines, step * size, min(CURSOR_UNIT, -(-CURSOR_UNIT * lines * runs // pairs)))
 
     def _left(self, a: Register, height: int, depth: int) -> tuple[Register, int, int, int]:
-        """A block of the left operand; its steps by row and by term in a tile, and by tile's row."""
+        """A block of the left operand, its steps by row and term in a tile, and that by row."""
         code, plan, dtype, left = self.code, self.plan, self.dtype, self.product.left
         row_step, term_step = left.strides[-2:]
         if not plan.packs_left:
@@ -151,7 +144,7 @@ class _ProductWriter(RoutineWriter):
         return packed, 1, plan.rows, plan.pitch
 
     def _right(self, b: Register, depth: int, width: int) -> tuple[Register, int, int]:
-        """Panels of the right operand; the step between their rows, and that by a panel's column."""
+        """Panels of the right operand, the step between their rows, and that by column."""
         code, plan, dtype, right = self.code, self.plan, self.dtype, self.product.right
         packed, (row_step, column_step) = self._scratch, right.strides[-2:]
         if not plan.packs_right:

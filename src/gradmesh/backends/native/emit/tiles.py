@@ -15,8 +15,8 @@ from gradmesh.backends.native.llvm.writer import (
 )
 from gradmesh.backends.native.math.floats import fma
 from gradmesh.backends.native.math.operations import convert
-from gradmesh.backends.native.target import current_target
 from gradmesh.backends.native.schedule.matmul_blocks import LINE_BYTES
+from gradmesh.backends.native.target import current_target
 from gradmesh.ir import BOOL, FLOAT32, INDEX, DType
 from gradmesh.ir.types import BFLOAT16
 from gradmesh.primitives.precision import working
@@ -25,6 +25,8 @@ from gradmesh.primitives.precision import working
 LANE_BYTES = 16
 # A cursor's fractions are fine enough to spread a panel's lines over any number of tiles.
 CURSOR_UNIT = 1 << 16
+# Multiplying by this over a divisor, and shifting, divides the numbers of a panel's lines.
+RECIPROCAL = 1 << 30
 
 _written: WeakKeyDictionary[Module, dict[Any, str]] = WeakKeyDictionary()
 
@@ -57,13 +59,12 @@ def pieces(code: Function, total: int, size: int) -> Iterator[tuple[Any, int]]:
 class Ahead(NamedTuple):
     """Memory that a tile asks for while it computes, so that the next packing finds it cached.
 
-    Line `n` lies `n % period * near + n // period * far` bytes on. A cursor counts lines in units
-    of `1 / CURSOR_UNIT`, and moves by `rate` for each pair of terms.
+    It is runs of `lines` lines, `step` bytes apart. A cursor counts lines in units of
+    `1 / CURSOR_UNIT`, and moves by `rate` for each pair of terms.
     """
 
-    period: int
-    near: int
-    far: int
+    lines: int
+    step: int
     rate: int
 
 
@@ -127,9 +128,9 @@ def multiply_tile(
                 prefetch(c.at(c_row * row, dtype).at(start))
         with code.when(depth > 1), code.count(0, depth >> 1) as pair:
             line = (cursor + pair * ahead.rate) >> CURSOR_UNIT.bit_length() - 1
-            jumps = line >> ahead.period.bit_length() - 1
+            run = line * -(-RECIPROCAL // ahead.lines) >> RECIPROCAL.bit_length() - 1
             prefetch(
-                coming.at(line * ahead.near + jumps * (ahead.far - ahead.period * ahead.near)), 2
+                coming.at(line * LINE_BYTES + run * (ahead.step - ahead.lines * LINE_BYTES)), 2
             )
             add_term(pair * 2)
             add_term(pair * 2 + 1)

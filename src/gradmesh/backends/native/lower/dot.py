@@ -1,5 +1,6 @@
 """Lowering a `Dot` to batches of matrix products, in the orientation that needs least work."""
 
+import math
 from collections.abc import Sequence
 
 from gradmesh.backends.native.ir import tensors
@@ -8,17 +9,20 @@ from gradmesh.backends.native.ir.statements import Product, roots
 from gradmesh.backends.native.ir.tensors import Tensor, View
 from gradmesh.backends.native.lower import rules
 from gradmesh.backends.native.lower.frame import Frame
+from gradmesh.backends.native.lower.operands import widened
 from gradmesh.backends.native.target import current_target
 from gradmesh.backends.shard_memory import row_major
 from gradmesh.ir import FLOAT32, FLOAT64, ArrayType, Var
+from gradmesh.ir.types import HALVES
 from gradmesh.primitives.arrays.reduction import Reduce
-from gradmesh.primitives.linalg.dot import Dot, Labels
+from gradmesh.primitives.linalg.dot import WIDE_PRODUCT, Dot, Labels
 from gradmesh.primitives.long_sums import SUM_BLOCK, is_long
 
 # The blocks of a long sum form a chain of their own, which this many terms keep short.
 PIECE = 128 * SUM_BLOCK
-# About one core's share of the last cache.
-CACHED_BYTES = 1 << 22
+# A loop keeps a transposed copy of an operand up to this size. A larger one comes from memory on
+# each trip, and packing it meanwhile costs little.
+HOISTED_BYTES = 1 << 20
 # Up to this many terms in one complex product, a kernel beats a call to BLAS through Python.
 SMALL_COMPLEX = 4096
 
@@ -57,28 +61,40 @@ def _dot(op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor | N
     _, m, k, n = (ArrayType(tuple(lengths[a] for a in g), x.dtype).size for g in op.roles)
     if x.dtype.kind == "c" and min(m, k, n) > 2 and m * k * n > SMALL_COMPLEX:
         return None
-    if x.dtype not in (FLOAT32, FLOAT64) or min(m, n) <= 1 or k <= 2:
+    if result.dtype not in (FLOAT32, FLOAT64) or min(m, n) <= 1 or k <= 2:
         # An operand whose elements are each read once is computed where it is read.
-        x, y = (frame.computed(z) if z.cost and reads > 1 else z for z, reads in ((x, n), (y, m)))
+        x, y = (
+            frame.computed(z) if z.cost and reads > 1 else z
+            for z, reads in ((widened(x), n), (widened(y), m))
+        )
         return _as_reduction(op, frame, result, x, y)
     left, right = _Operand(frame.view(x), op.left), _Operand(frame.view(y), op.right)
     destination = frame.destinations.get(result)
     output = _Operand(destination or View(result.type, frame.effects), op.result)
 
-    def cost(right: _Operand, rows: Labels, columns: Labels, m: int, n: int) -> float:
+    def cost(
+        left: _Operand, right: _Operand, rows: Labels, columns: Labels, m: int, n: int
+    ) -> float:
         """Instructions for one matrix of the batch, if vectors run along `columns`."""
-        lanes = current_target().lanes(x.dtype)
+        lanes = current_target().lanes(result.dtype)
         b, c = right.matrices(batch, inner, columns), output.matrices(batch, rows, columns)
         packs = (b is None or b.strides[-1] != 1) and _loop_outside(frame, right.tensor) is None
         # A reader of a transposed result pays for each element.
         transposes = c is None or c.strides[-1] != 1
-        # Packing what is not in the cache waits for memory, with no arithmetic to hide that.
-        packing = k * n * (16 if k * n * x.dtype.itemsize > CACHED_BYTES else 6) / lanes
-        return m * k * -(-n // lanes) + packs * packing + transposes * m * n * 2
+        # Only the right operand is fetched ahead, and only that of a wide product.
+        is_wide, cached = n > WIDE_PRODUCT, current_target().second_cache_bytes
+        waits = sum(
+            z.size for z in (left.tensor, right.tensor)[: 2 - is_wide] if z.type.nbytes > cached
+        )
+        waits //= math.prod(lengths[label] for label in batch) or 1
+        moves = (packs * k * n * 5 + waits * 10) / lanes
+        return m * k * -(-n // lanes) + moves + transposes * m * n * 3
 
-    if cost(left, columns, rows, n, m) < cost(right, rows, columns, m, n):
+    if cost(right, left, columns, rows, n, m) < cost(left, right, rows, columns, m, n):
         left, right, rows, columns = right, left, columns, rows
-    a = left.matrices(batch, rows, inner) or left.copied(frame, batch, rows, inner)
+    a = left.matrices(batch, rows, inner)
+    if a is None or (a.dtype != result.dtype and 1 not in a.strides[-2:]):
+        a = left.copied(frame, batch, rows, inner)
     b = right.matrices(batch, inner, columns)
     if b is None or b.strides[-1] != 1:
         outside = _loop_outside(frame, right.tensor)
@@ -120,7 +136,8 @@ def _in_pieces(frame: Frame, a: View, b: View, c: View) -> None:
 
 def _loop_outside(frame: Frame, x: Tensor) -> Frame | None:
     """The frame in which a copy of `x` could be made once, for all the trips of a loop."""
-    return frame.invariant.get(x.buffer) if isinstance(x, View) else None
+    is_small = x.dtype not in HALVES and x.type.nbytes <= HOISTED_BYTES
+    return frame.invariant.get(x.buffer) if isinstance(x, View) and is_small else None
 
 
 def _as_reduction(op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor | None:

@@ -8,9 +8,9 @@ from gradmesh.backends.native.ir.recipes import Strided
 from gradmesh.backends.native.ir.tensors import Tensor, View
 from gradmesh.backends.native.lower import rules
 from gradmesh.backends.native.lower.frame import Frame
+from gradmesh.backends.native.lower.operands import in_rows, stored, stored_wide, widened
 from gradmesh.backends.native.routines.attention_tasks import QUERIES, Attend, AttendBackward
 from gradmesh.backends.native.routines.base import add_routine
-from gradmesh.backends.native.routines.operands import in_rows, stored, stored_wide, widened
 from gradmesh.backends.native.routines.windows import combined_over
 from gradmesh.backends.shard_memory import row_major
 from gradmesh.ir import Equation, Var

@@ -17,9 +17,9 @@ from gradmesh.backends.native.ir.recipes import Strided
 from gradmesh.backends.native.ir.tensors import Tensor, View
 from gradmesh.backends.native.lower import rules
 from gradmesh.backends.native.lower.frame import Frame
+from gradmesh.backends.native.lower.operands import stored_wide, widened
 from gradmesh.backends.native.routines.base import add_routine
 from gradmesh.backends.native.routines.convolution_tasks import Convolve, FilterGradient
-from gradmesh.backends.native.routines.operands import stored_wide, widened
 from gradmesh.backends.native.routines.windows import combined_over, spread, unfolded
 from gradmesh.backends.shard_memory import row_major
 from gradmesh.ir import FLOAT32, FLOAT64, ArrayType, Shape, Var

@@ -13,8 +13,8 @@ from gradmesh.backends.native.ir.tensors import Tensor
 from gradmesh.backends.native.llvm.writer import Function, Register
 from gradmesh.backends.native.lower import rules
 from gradmesh.backends.native.lower.frame import Frame
+from gradmesh.backends.native.lower.operands import in_rows
 from gradmesh.backends.native.routines.base import add_routine, unravel
-from gradmesh.backends.native.routines.operands import in_rows
 from gradmesh.backends.native.routines.windows import combined_over, spread, unfolded
 from gradmesh.backends.native.target import current_target
 from gradmesh.ir import BOOL, INDEX, ArrayType, Var

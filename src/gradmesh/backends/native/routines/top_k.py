@@ -11,8 +11,8 @@ from gradmesh.backends.native.ir.tensors import Tensor
 from gradmesh.backends.native.llvm.writer import POINTER, Function, Module, Register, Variable
 from gradmesh.backends.native.lower import rules
 from gradmesh.backends.native.lower.frame import Frame
+from gradmesh.backends.native.lower.operands import in_rows, stored
 from gradmesh.backends.native.routines.base import add_routine, unravel
-from gradmesh.backends.native.routines.operands import in_rows, stored
 from gradmesh.backends.native.target import current_target
 from gradmesh.ir import INDEX, Var
 from gradmesh.primitives.arrays.top_k import TopK

@@ -39,8 +39,8 @@ class Arena:
     """`born` and `dying` list the buffers that each statement is the first or last to need.
     `scalars` get no place."""
 
-    def __init__(self, block: Block) -> None:
-        self.is_guarded = is_checking()
+    def __init__(self, block: Block, may_guard: bool = True) -> None:
+        self.is_guarded = may_guard and is_checking()
         self.offsets: dict[Buffer, int] = {}
         self.nbytes = 0
         self.born: dict[Statement, list[Buffer]] = defaultdict(list)

@@ -2,6 +2,7 @@
 
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.backends.native.target import current_target
+from gradmesh.primitives.linalg.dot import WIDE_PRODUCT
 from gradmesh.primitives.long_sums import SUM_BLOCK, is_long
 from gradmesh.primitives.precision import working
 
@@ -12,8 +13,8 @@ FAR_BYTES = 1024
 LINE_BYTES = 64
 # Memory gives its full speed only to runs about this long.
 RUN_BYTES = 512
-# With this many panels, copying the left operand and fetching ahead repay their cost.
-MANY_PANELS = 16
+# With up to this many tiles for each panel, a product mostly waits for memory.
+FEW_TILES = 8
 
 
 def _even(total: int, most: int) -> int:
@@ -47,18 +48,21 @@ class Blocking:
         deepest = min(MOST_DEPTH, panel_bytes // (self.columns * size))
         deepest = only_panel_bytes // (self.columns * size) if n <= self.columns else deepest
         self.is_long = is_long(k, dtype)
+        if m <= 2 * self.rows and right.strides[-2] == 1:
+            # Memory is the limit, and is fastest if each column is read whole.
+            deepest = only_panel_bytes // (self.columns * size)
         self.depth = max(1, deepest // SUM_BLOCK) * SUM_BLOCK if self.is_long else _even(k, deepest)
         tiles = _even(-(-m // self.rows), max(1, left_bytes // (size * self.depth * self.rows)))
         self.height = tiles * self.rows
 
-        is_wide = n > MANY_PANELS * self.columns and self.columns.bit_count() == 1
+        is_wide = n > WIDE_PRODUCT and self.columns.bit_count() == 1
         self.streams = is_wide and k * n * right.dtype.itemsize > left_bytes
         far = abs(right.strides[-2]) * size >= FAR_BYTES and m > 3 * self.rows
         self.packs_right = right.strides[-1] != 1 or far or self.streams or right.dtype != dtype
         self.group = self.columns
         if self.streams and right.strides[-1] == 1:
             # Few rows leave room for more panels, and give memory less time.
-            run = RUN_BYTES if tiles <= MANY_PANELS // 2 else 2 * LINE_BYTES
+            run = RUN_BYTES if tiles <= FEW_TILES else 2 * LINE_BYTES
             self.group = max(self.columns, run // right.dtype.itemsize)
         self.right_bytes = self.packs_right * (self.depth | 1) * self.group * size
 

@@ -1,4 +1,4 @@
-"""Operands as the routines of neural networks read them."""
+"""Operands and results as products and routines want them in memory."""
 
 from gradmesh.backends.native.ir import tensors
 from gradmesh.backends.native.ir.tensors import Tensor, View
