@@ -9,11 +9,13 @@ import numpy as np
 from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_array, cast, common_dtype, value_of
+from gradmesh.api.sharding.relayout import relayout
 from gradmesh.api.standard.creation import zeros_like
 from gradmesh.api.standard.elementary import sqrt
 from gradmesh.api.standard.elementwise import pow
 from gradmesh.ir import FLOAT64, INDEX
 from gradmesh.ir.types import HALVES, kind
+from gradmesh.layout import Layout
 from gradmesh.nn.operands import rounded, widened
 from gradmesh.nn.parameters import matching, names_of
 from gradmesh.optimizers.clipping import shrinkage
@@ -55,7 +57,10 @@ class Optimizer:
             if kind(dtype) != "f":
                 raise TypeError(f"an optimiser needs real floats, but {name!r} is {dtype}")
         pairs = list(zip(leaves, dtypes, strict=True))
-        state: dict[str, Any] = {"step": Array(cast(0, INDEX))}
+        step = Array(cast(0, INDEX))
+        # A step leaves the count on the parameters' mesh, and should not then compile again.
+        meshes = [x.device for x in leaves if isinstance(x, Array) and x.device and x.device.dims]
+        state: dict[str, Any] = {"step": relayout(step, Layout([], meshes[0])) if meshes else step}
         for name in self.moments:
             state[name] = structure.unflatten([zeros_like(x, working(own)) for x, own in pairs])
         if any(dtype in HALVES for dtype in dtypes):

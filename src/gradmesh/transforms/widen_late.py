@@ -13,7 +13,7 @@ from dataclasses import replace
 from gradmesh.ir import FLOAT32, Equation, Program, Value, Values, bind, evaluate, trace
 from gradmesh.ir.types import HALVES
 from gradmesh.primitives.arrays.elementwise import Convert
-from gradmesh.primitives.arrays.widening import Widen
+from gradmesh.primitives.arrays.lifetimes import Widen
 from gradmesh.primitives.base import Rearrangement, defined_by
 from gradmesh.primitives.control.loop_switch import Loop, Switch
 from gradmesh.transforms.simplify import is_open, prune

@@ -23,6 +23,6 @@ def footprint(program: Program, device: int, in_place: Mapping[int, int]) -> int
     inputs = list(map(_external, program.input_types))
     new = {p: _external(type) for p, type in enumerate(program.output_types) if p not in in_place}
     outputs = [new.get(p) or inputs[in_place[p]] for p in range(len(program.outputs))]
-    block = lower_device(program, inputs, outputs, Buffer())
+    block = lower_device(program, inputs, outputs, Buffer(), is_alone=False)
     divide_among_cores.plan(block, 1)
-    return sum(x.type.nbytes for x in new.values()) + Arena(block, may_guard=False).nbytes
+    return sum(x.type.nbytes for x in new.values()) + Arena(block, pads=False).nbytes

@@ -17,7 +17,7 @@ from gradmesh.ir.primitive import Labels
 from gradmesh.layout import NO_MESH, Axes, Layout, Mesh
 from gradmesh.primitives.arrays.elementwise import Convert
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
-from gradmesh.primitives.arrays.widening import Widen
+from gradmesh.primitives.arrays.lifetimes import Widen
 from gradmesh.primitives.control.loop_switch import Loop, Switch
 from gradmesh.transforms.in_place import updated_inputs
 from gradmesh.transforms.sharding.placement import Placement, refines

@@ -2,10 +2,17 @@
 
 from gradmesh.backends.native.ir import tensors
 from gradmesh.backends.native.ir.tensors import Tensor, View
+from gradmesh.backends.native.lower import rules
 from gradmesh.backends.native.lower.frame import Frame
 from gradmesh.backends.shard_memory import row_major
 from gradmesh.ir import ArrayType, Var
+from gradmesh.primitives.arrays.lifetimes import Stored
 from gradmesh.primitives.precision import working
+
+
+@rules.lower.register
+def _stored(op: Stored, frame: Frame, result: Var, x: Tensor) -> Tensor:
+    return x if isinstance(x, View) else frame.store(x, frame.place_for(result))
 
 
 def widened(x: Tensor) -> Tensor:

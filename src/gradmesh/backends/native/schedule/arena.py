@@ -39,8 +39,9 @@ class Arena:
     """`born` and `dying` list the buffers that each statement is the first or last to need.
     `scalars` get no place."""
 
-    def __init__(self, block: Block, may_guard: bool = True) -> None:
-        self.is_guarded = may_guard and is_checking()
+    def __init__(self, block: Block, pads: bool = True) -> None:
+        self.is_guarded = pads and is_checking()
+        self._unit = ALIGNMENT if pads else 1
         self.offsets: dict[Buffer, int] = {}
         self.nbytes = 0
         self.born: dict[Statement, list[Buffer]] = defaultdict(list)
@@ -71,7 +72,7 @@ class Arena:
                 self._release(start, start + self._padded(buffer))
 
     def _padded(self, buffer: Buffer) -> int:
-        return max(1, -(-(buffer.nbytes or 0) // ALIGNMENT)) * ALIGNMENT + 2 * self._margin
+        return max(1, -(-(buffer.nbytes or 0) // self._unit)) * self._unit + 2 * self._margin
 
     def _take(self, nbytes: int) -> int:
         fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= nbytes]
