@@ -31,6 +31,7 @@ from gradmesh.runtime.memory import copied
 from gradmesh.transforms.autodiff.reverse_calls import compiled_call
 from gradmesh.transforms.effects import has_callbacks
 from gradmesh.transforms.simplify import simplify
+lazy from gradmesh.backends.native.executable import NativeExecutable
 lazy from gradmesh.backends.native.runtime.ctrl_c import Overwriting
 
 
@@ -183,7 +184,7 @@ class Specialization:
             outputs = self._submit(queue, leaves, self.inputs(arguments))
         elif self.lowered.in_place:
             pairs = zip(self._replaced.values(), targets, strict=True)
-            free = [p for p, x in pairs if isinstance(x, Array) and is_private(x, holders=1)]
+            free = [p for p, x in pairs if self._may_overwrite(x, leaves)]
             inputs = self.lowered.with_copies(self.inputs(arguments), free)
             if not set(free).isdisjoint(self.lowered.in_place.values()):
                 arguments.clear()
@@ -195,6 +196,13 @@ class Specialization:
         # A view's value holds its cell's memory, which could then not be written in place.
         arguments.clear()
         return self._finish(outputs, targets, leaves)
+
+    def _may_overwrite(self, x: Any, leaves: Sequence[Any]) -> bool:
+        if isinstance(x, Array):
+            return is_private(x, holders=1)
+        # Nothing could mark a NumPy array as half written, so a call that may fail gets a copy.
+        is_safe = isinstance(self._executable, NativeExecutable) and self._executable.never_fails
+        return is_safe and x.flags.carray and sum(leaf is x for leaf in leaves) == 1
 
     def _overwrite(
         self, inputs: list[Constant], targets: Sequence[Any], leaves: Sequence[Any]

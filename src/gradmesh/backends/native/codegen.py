@@ -113,7 +113,7 @@ class ThreadPrograms:
             if is_checking():
                 verify_block(block)
             driver = Driver(module, f"thread{number}", block, external, helpers, timed)
-            optimised += [f"thread{number}"] * driver.has_scalar_loops
+            optimised += driver.optimised
             threads.append(_describe(driver, self.equations[number]))
         show("llvm", module.__str__)
         ends = [slot_offsets(e.op)[-1] for e in self.programs[0].walk() if isinstance(e.op, Share)]

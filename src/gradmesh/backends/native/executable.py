@@ -31,6 +31,7 @@ class NativeExecutable:
         self._entries = [self._library[name] for name in names]
         ops = [source.equations[n][p].op for n, t in enumerate(image.threads) for p, *_ in t.calls]
         self._limits_blas = len(names) > 1 and any(not (op.cheap or op.has_effects) for op in ops)
+        self.never_fails = not any(own.calls or own.tapes for own in image.threads)
         # Each output is overwritten in an input, or else made by one of these.
         self._outputs = [
             (

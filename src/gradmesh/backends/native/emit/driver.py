@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradmesh.backends.native.emit import guards
-from gradmesh.backends.native.emit.elements import Elements
+from gradmesh.backends.native.emit.elements import Elements, Pointers
 from gradmesh.backends.native.emit.kernels import KernelWriter, emit_kernel
 from gradmesh.backends.native.emit.matmul import emit_product
 from gradmesh.backends.native.emit.parallel import emit_parallel
@@ -31,6 +31,7 @@ from gradmesh.backends.native.ir.statements import (
     Check,
     Choice,
     HostCall,
+    Job,
     Kernel,
     Let,
     OpenTape,
@@ -64,7 +65,7 @@ class Driver:
 
     Attributes:
         host_calls: What each request number of the program stands for.
-        has_scalar_loops: Whether the function repays LLVM's optimiser.
+        optimised: The functions whose scalar loops repay LLVM's optimiser.
         tapes: The statement that opens each tape, in the order of their headers.
         timed: The kind and source line of each statement whose time is recorded.
     """
@@ -79,26 +80,50 @@ class Driver:
         is_timed: bool,
     ) -> None:
         """`external` gives buffers as a position among the call's arrays and a byte offset."""
-        self.arena = Arena(block)
+        self.arena, self.helpers = Arena(block), helpers
         self.host_calls: list[HostCall] = []
         self.tapes: list[OpenTape] = []
+        self.optimised = [name] * _has_scalar_loops(block)
         timed = [s for s in block.walk() if is_timed and _kind(s)]
         self.timed = [(_kind(statement), statement.source) for statement in timed]
-        self._timers = {statement: number for number, statement in enumerate(timed)}
-        self._code = code = Function(module, POINTER, result=BOOL)
-        self._context = code.parameters[0]
-        self._external = external
-        self._helpers = helpers
-        self._pointers: dict[Buffer, Variable] = {}
-        self._base = word(self._context, Context.ARENA).load(POINTER)
-        self._poller = Poller(self._context)
-        self._prologue = code.place()
-        self._fixed: dict[Buffer, Register] = {}
-        self._depth = 0
-        self.has_scalar_loops = any(map(_is_scalar_loop, block.walk()))
-        self._run(block)
+        self.timers = {statement: number for number, statement in enumerate(timed)}
+        code = Function(module, POINTER, result=BOOL)
+        (context,) = code.parameters
+
+        def argument(buffer: Buffer) -> Register:
+            position, offset = external[buffer]
+            items = word(context, Context.ARRAYS).load(POINTER).at(_ITEMS + 8 * position)
+            return items.load(POINTER).at(_DATA).load(POINTER).at(offset)
+
+        base = word(context, Context.ARENA).load(POINTER)
+        _BlockWriter(self, context, self.arena, base, argument).run(block)
         code.succeed()
         code.finish(name)
+
+    def write_job(self, context: Register, job: Job, argument: Pointers) -> None:
+        arena, thread = Arena(job.block), word(context, Context.THREAD).load()
+        base = argument(job.scratch).at(thread * arena.nbytes)
+        writer = _BlockWriter(self, context, arena, base, argument)
+        writer.set(job.thread, thread)
+        writer.point_all(job.redirected)
+        writer.run(job.block)
+
+
+class _BlockWriter:
+    """Writes statements into a function whose arena starts at `base`."""
+
+    def __init__(
+        self, driver: Driver, context: Register, arena: Arena, base: Register, argument: Pointers
+    ) -> None:
+        self._driver, self._context, self._code = driver, context, context.code
+        self.arena, self._base, self._argument = arena, base, argument
+        self._helpers, self._timers = driver.helpers, driver.timers
+        self.host_calls, self.tapes = driver.host_calls, driver.tapes
+        self._pointers: dict[Buffer, Variable] = {}
+        self._poller = Poller(context)
+        self._prologue = self._code.place()
+        self._fixed: dict[Buffer, Register] = {}
+        self._depth = 0
 
     def _pointer(self, buffer: Buffer) -> Register:
         if buffer in self._pointers:
@@ -115,17 +140,14 @@ class Driver:
         return self._fixed[buffer]
 
     def _outside_arena(self, buffer: Buffer) -> Register:
-        if buffer in self._external:
-            position, offset = self._external[buffer]
-            items = word(self._context, Context.ARRAYS).load(POINTER).at(_ITEMS + 8 * position)
-            return items.load(POINTER).at(_DATA).load(POINTER).at(offset)
-        assert buffer in self.arena.scalars
-        return self._code.stack(f"i{8 * (buffer.nbytes or 1)}")
+        if buffer in self.arena.scalars:
+            return self._code.stack(f"i{8 * (buffer.nbytes or 1)}")
+        return self._argument(buffer)
 
     def _value(self, node: Node) -> Register:
         return Elements(self._code, self._pointer).value(node)
 
-    def _set(self, symbol: Symbol, value: Register) -> None:
+    def set(self, symbol: Symbol, value: Register) -> None:
         self._point(symbol, value.cast("inttoptr", POINTER))
 
     def _point(self, buffer: Buffer, address: Register) -> None:
@@ -133,7 +155,7 @@ class Driver:
             self._pointers[buffer] = Variable(self._code, POINTER)
         self._pointers[buffer].set(address)
 
-    def _point_all(self, sources: Mapping[Buffer, Buffer]) -> None:
+    def point_all(self, sources: Mapping[Buffer, Buffer]) -> None:
         for buffer, address in {b: self._pointer(source) for b, source in sources.items()}.items():
             self._point(buffer, address)
 
@@ -143,7 +165,7 @@ class Driver:
     def _scalar(self, view: View) -> Any:
         return self._address(view).load(view.dtype)
 
-    def _run(self, block: Block) -> None:
+    def run(self, block: Block) -> None:
         for statement in block.statements:
             for buffer in self.arena.born[statement] if self.arena.is_guarded else ():
                 guards.set_around(self._pointer(buffer), buffer.nbytes or 0)
@@ -184,7 +206,12 @@ class Driver:
 
     @_emit.register
     def _parallel(self, statement: Parallel) -> None:
-        self._code.fail_if(emit_parallel(self._context, statement, self._pointer, self._helpers))
+        failed, name = emit_parallel(
+            self._context, statement, self._pointer, self._helpers, self._driver.write_job
+        )
+        self._code.fail_if(failed)
+        if isinstance(job := statement.parts[0], Job) and _has_scalar_loops(job.block):
+            self._driver.optimised.append(name)
 
     @_emit.register
     def _begin_overwrite(self, begin: BeginOverwrite) -> None:
@@ -194,12 +221,12 @@ class Driver:
     @_emit.register
     def _let(self, let: Let) -> None:
         assert let.symbol.definition is not None
-        self._set(let.symbol, self._value(let.symbol.definition))
+        self.set(let.symbol, self._value(let.symbol.definition))
 
     @_emit.register
     def _check(self, check: Check) -> None:
         with self._code.when(~self._value(check.holds), rarely=True):
-            self._run(check.failure)
+            self.run(check.failure)
             self._code.give(self._code.constant(True, BOOL))
 
     @_emit.register
@@ -263,23 +290,23 @@ class Driver:
     @_emit.register
     def _while(self, loop: While) -> None:
         code = self._code
-        self._point_all(loop.initial)
+        self.point_all(loop.initial)
         trips, work = Variable(code, INDEX), loop.work + _uncounted_work(loop.body)
         is_brief = loop.trip.high * work <= BRIEF_WORK
         trips.set(0)
         self._depth += 1
         with code.forever() as leave:
-            self._set(loop.trip, trips.get())
+            self.set(loop.trip, trips.get())
             with code.when(~self._value(loop.condition)):
                 code.leave(leave)
-            self._point_all(loop.aliases)
-            self._run(loop.body)
-            self._point_all(loop.rotation)
+            self.point_all(loop.aliases)
+            self.run(loop.body)
+            self.point_all(loop.rotation)
             trips.set(trips.get() + 1)
             if not is_brief:
                 self._poller.spend(work)
         self._depth -= 1
-        self._set(loop.total, trips.get())
+        self.set(loop.total, trips.get())
         if is_brief:
             self._poller.spend(trips.get() * work)
 
@@ -288,7 +315,7 @@ class Driver:
         index = self._scalar(choice.index)
         for number, branch in enumerate(choice.branches):
             with self._code.when(index.equals(number)):
-                self._run(branch)
+                self.run(branch)
 
 
 def _is_small(statement: Statement) -> bool:
@@ -297,11 +324,15 @@ def _is_small(statement: Statement) -> bool:
     return not statement.loops or statement.work <= INLINE_WORK or statement.has_unknown_work
 
 
-def _is_scalar_loop(statement: Statement) -> bool:
-    """Whether a loop's time goes into the driver's own instructions."""
-    return isinstance(statement, While) and all(
-        _is_small(x) or x.blocks or isinstance(x, HostCall | TapeEntry)
-        for x in statement.body.walk()
+def _has_scalar_loops(block: Block) -> bool:
+    """Whether some loop's time goes into the instructions of its own function."""
+    return any(
+        all(
+            _is_small(x) or x.blocks or isinstance(x, HostCall | TapeEntry)
+            for x in loop.body.walk()
+        )
+        for loop in block.walk()
+        if isinstance(loop, While)
     )
 
 
@@ -324,4 +355,6 @@ def _kind(statement: Statement) -> str:
     if isinstance(statement, HostCall):
         op = statement.op
         return "" if statement.condition else "messages" if isinstance(op, Remote) else op.name
-    return {Kernel: "kernel", Product: "product", Barrier: "collective"}.get(type(statement), "")
+    return {Kernel: "kernel", Job: "loop", Product: "product", Barrier: "collective"}.get(
+        type(statement), ""
+    )

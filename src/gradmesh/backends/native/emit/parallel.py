@@ -8,7 +8,7 @@ from gradmesh.backends.native.emit.kernels import emit_kernel
 from gradmesh.backends.native.emit.recipes import call_tasks
 from gradmesh.backends.native.emit.support import WORDS, Context, word
 from gradmesh.backends.native.ir.expressions import Buffer
-from gradmesh.backends.native.ir.statements import Parallel, Product, Tasks
+from gradmesh.backends.native.ir.statements import Job, Parallel, Product, Tasks
 from gradmesh.backends.native.llvm.writer import POINTER, Function, Register
 from gradmesh.ir import BOOL, INDEX
 
@@ -18,8 +18,12 @@ def emit_parallel(
     statement: Parallel,
     pointer: Callable[[Buffer], Register],
     helpers: dict[Any, str],
-) -> Register:
-    """Run the parts on the team, whose contexts follow this one. Returns whether that failed."""
+    write_job: Callable[[Register, Job, Callable[[Buffer], Register]], None],
+) -> tuple[Register, str]:
+    """Run the parts on the team, whose contexts follow this one.
+
+    Returns whether that failed, and the name of the function that the team runs.
+    """
     code = context.code
     task = Function(code.module, POINTER, result=BOOL)
     thread = word(task.parameters[0], Context.THREAD).load()
@@ -39,6 +43,8 @@ def emit_parallel(
         elif isinstance(part, Tasks):
             with task.when(thread.equals(number)):
                 call_tasks(task.parameters[0], part, argument, helpers)
+        elif isinstance(part, Job):
+            write_job(task.parameters[0], part, argument)
         elif statement.split:
             axis, bounds = statement.split
             routine, buffers = emit_kernel(code.module, part, axis)
@@ -51,12 +57,14 @@ def emit_parallel(
     arguments, team = code.stack(f"[{len(positions)} x ptr]"), word(context, WORDS)
     for buffer, position in positions.items():
         word(arguments, position).store(pointer(buffer))
-    entry = Register(code, f"@{task.finish()}", POINTER)
+    name = task.finish()
+    entry = Register(code, f"@{name}", POINTER)
     count = len(statement.split[1] if statement.split else statement.parts)
+    count = statement.team if isinstance(statement.parts[0], Job) else count
     for field in (Context.THREADS, Context.RUNNERS):
         word(team, field).store(code.constant(count))
     with code.count(0, count) as member:
         word(team.at(member * WORDS, INDEX), Context.ENTRY).store(entry)
     workers = word(context, Context.WORKERS).load(POINTER)
     failed: Register = code.call("gm_launch", [team, workers, arguments], INDEX).differs(0)
-    return failed
+    return failed, name

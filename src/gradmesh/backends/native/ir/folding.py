@@ -189,14 +189,35 @@ def interval(node: Node) -> Interval:
     return known[node]
 
 
+def decided_by_ranges(node: Node) -> Node:
+    """A comparison, minimum or maximum of integers as what their ranges make it, if they do."""
+    is_order = node.op in ("less", "less_equal", "equal", "minimum", "maximum")
+    if not is_order or node.operands[0].dtype.kind not in "iu":
+        return node
+    x, y = node.operands
+    (a, b), (c, d) = interval(x), interval(y)
+    match node.op:
+        case "equal" if x is y:
+            return constant(True, BOOL)
+        case "less" if b <= c or d - 1 <= a:
+            return constant(b <= c, BOOL)
+        case "less_equal" if b - 1 <= c or d <= a:
+            return constant(b - 1 <= c, BOOL)
+        case "minimum" | "maximum" if b - 1 <= c or d - 1 <= a:
+            return x if (b - 1 <= c) == (node.op == "minimum") else y
+    return node
+
+
 def _interval(node: Node, operands: Sequence[Interval]) -> Interval:
     if node.dtype.kind not in "iu":
         return (0, 2) if node.dtype == BOOL else ALL_INTEGERS
     whole = int(np.iinfo(node.dtype).min), int(np.iinfo(node.dtype).max) + 1
     found = whole
     match node.op, operands:
-        case "constant" | "index", _ if form := affine_of(node):
-            found = form.bounds()
+        case "constant", _:
+            found = int(node.detail), int(node.detail) + 1
+        case "index", _:
+            found = node.position.bounds()
         case "minimum" | "maximum", [(a, b), (c, d)]:
             found = (min(a, c), min(b, d)) if node.op == "minimum" else (max(a, c), max(b, d))
         case "where" | "guarded", [*_, (a, b), (c, d)]:

@@ -17,7 +17,19 @@ from gradmesh.backends.native.ir.statements import Block, Kernel, Let, Parallel,
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.ir import Primitive
 
-_UNSHOWN = ("reads", "writes", "source", "body", "failure", "branches", "parts", "blocking")
+_UNSHOWN = (
+    "reads",
+    "writes",
+    "source",
+    "body",
+    "failure",
+    "facts",
+    "block",
+    "find_totals",
+    "branches",
+    "parts",
+    "blocking",
+)
 
 
 def format_block(block: Block) -> str:

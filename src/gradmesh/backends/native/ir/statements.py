@@ -1,7 +1,7 @@
 """What a device's driver does, step by step."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ class Statement:
     reads: set[Buffer] = field(default_factory=set, kw_only=True)
     writes: set[Buffer] = field(default_factory=set, kw_only=True)
     source: str = field(default="", kw_only=True)
+    # What holds of the symbols whenever it runs.
+    facts: Inequalities = field(default=(), kw_only=True)
 
     @property
     def blocks(self) -> Sequence[Block]:
@@ -80,7 +82,7 @@ def roots(buffers: Iterable[Buffer | View]) -> set[Buffer]:
 
 
 def needed_by(nodes: Sequence[Node]) -> set[Buffer]:
-    return roots(node.detail for node in nodes if node.op == "load") | symbols_of(nodes)
+    return kept_by(roots({node.detail for node in nodes if node.op == "load"})) | symbols_of(nodes)
 
 
 def kept_by(buffers: Iterable[Buffer]) -> set[Buffer]:
@@ -165,6 +167,10 @@ class Kernel(Statement):
         return is_indexed or any(isinstance(x, Symbol) for x in self.reads)
 
     @property
+    def elements(self) -> int:
+        return math.prod(axis.length for axis in self.axes)
+
+    @property
     def has_ragged_guards(self) -> bool:
         return any(guard.is_ragged for node in self.nodes for guard in node.guards)
 
@@ -215,8 +221,27 @@ class Tasks(Statement):
 
 
 @dataclass(eq=False)
+class Job(Statement):
+    """A block that each thread of a team runs, with an arena of its own in `scratch`.
+
+    Attributes:
+        thread: Its number in the team.
+        redirected: Buffers from outside, in place of which it uses some of its own.
+    """
+
+    block: Block
+    thread: Symbol
+    redirected: dict[Buffer, Buffer] = field(default_factory=dict)
+    scratch: Buffer = field(default_factory=Buffer)
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return (self.block,)
+
+
+@dataclass(eq=False)
 class Parallel(Statement):
-    """Work for a team of threads: a part for each, or one kernel of which each runs a range.
+    """Work for a team of threads: a part for each, one job for all, or a range of one kernel.
 
     Attributes:
         split: The kernel's loop that is cut, and each thread's range.
@@ -224,7 +249,7 @@ class Parallel(Statement):
         whole: The result of which each product writes a part.
     """
 
-    parts: Sequence[Kernel | Product | Tasks]
+    parts: Sequence[Kernel | Product | Tasks | Job]
     team: int
     split: tuple[Axis, Sequence[Interval]] | None = None
     strides: dict[Buffer, int] = field(default_factory=dict)
@@ -327,6 +352,13 @@ class HostCall(Statement):
     condition: View | None = None
 
 
+class Total(NamedTuple):
+    """State that a loop's trips only combine terms with."""
+
+    view: View
+    op: str
+
+
 @dataclass(eq=False)
 class While(Statement):
     """Set pointers as in `initial`; while `condition` holds, run `body` and then `rotation`.
@@ -343,6 +375,8 @@ class While(Statement):
     rotation: dict[Buffer, Buffer]
     # Pointers that take the address of another at the start of each trip.
     aliases: dict[Buffer, Buffer]
+    # If its trips are independent but for these, a way to find them. That takes a while.
+    find_totals: Callable[[], Sequence[Total] | None] = lambda: None
 
     @property
     def blocks(self) -> Sequence[Block]:

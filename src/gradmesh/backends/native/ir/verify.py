@@ -6,6 +6,7 @@ import math
 from gradmesh.backends.native.ir.expressions import Affine, Buffer
 from gradmesh.backends.native.ir.statements import (
     Block,
+    Job,
     Kernel,
     Parallel,
     Product,
@@ -23,7 +24,9 @@ def verify_block(block: Block) -> None:
                 _verify_kernel(part)
         if isinstance(statement, Parallel):
             require(len(statement.parts) <= statement.team, "there are more parts than threads")
-            if isinstance(statement.parts[0], Tasks):
+            if isinstance(statement.parts[0], Job):
+                verify_block(statement.parts[0].block)
+            elif isinstance(statement.parts[0], Tasks):
                 _verify_tasks([part for part in statement.parts if isinstance(part, Tasks)])
             else:
                 (_verify_ranges if statement.split else _verify_products)(statement)

@@ -7,27 +7,21 @@ Loop(x): x = roll(x, 1)   ->   While: spare[i] = x[i - 1]; then the two pointers
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from gradmesh.backends.native.ir import tensors
-from gradmesh.backends.native.ir.expressions import (
-    Buffer,
-    Inequalities,
-    Node,
-    constant,
-    operation,
-    reachable,
-)
-from gradmesh.backends.native.ir.folding import inequalities_of
-from gradmesh.backends.native.ir.inequalities import negated
+from gradmesh.backends.native.ir.expressions import Affine, Buffer, constant, operation, reachable
 from gradmesh.backends.native.ir.statements import Block, Check, Choice, While, needed_by, roots
 from gradmesh.backends.native.ir.tensors import Tensor, View
 from gradmesh.backends.native.lower import fusion, integers, rules
 from gradmesh.backends.native.lower.counters import Counters
 from gradmesh.backends.native.lower.equations import deliver, lower_equations, lower_program
 from gradmesh.backends.native.lower.frame import Frame, held_type
+from gradmesh.backends.native.lower.independence import independent_totals
+from gradmesh.backends.native.lower.predication import add_without_branch, known_in_branch
 from gradmesh.backends.native.lower.trips_as_axis import add_as_kernels
-from gradmesh.ir import BOOL, INDEX, ArrayType, Equation, Primitive, Program
-from gradmesh.primitives.control.calls import Reject
+from gradmesh.ir import Equation, Primitive, Program
+from gradmesh.primitives.control.calls import Insist, Reject
 from gradmesh.primitives.control.loop_switch import Loop, Switch
 from gradmesh.transforms.in_place import updated_inputs, updated_operands
 
@@ -42,9 +36,23 @@ def _given_back(frame: Frame, op: Primitive, operands: Sequence[Tensor]) -> Sequ
 
 def _captured(frame: Frame, x: Tensor) -> Tensor:
     """An operand as a nested program should see it: computed once, outside."""
-    if x.type == ArrayType((), INDEX):
-        return integers.as_tensor(integers.position_of(frame, x))
     return frame.computed(x) if x.cost else x
+
+
+def _loop_constants(
+    frame: Frame, starts: Tensor, operands: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Affine]]:
+    """A loop's constants as its body should see them, and what is known of them there.
+
+    An index whose check was hoisted is 0 unless the loop starts, which in the body it has.
+    """
+    constants = [integers.on_symbols(frame, x) or _captured(frame, x) for x in operands]
+    known = list(integers.condition_of(frame, starts.at(())) or ())
+    for number, x in enumerate(constants):
+        if values := integers.settled(frame, tuple(known), x):
+            constants[number] = integers.as_tensor(x.at(()).position.substituted(values))
+            known += [fact.substituted(values) for fact in frame.facts]
+    return constants, known
 
 
 def _apart_from(frame: Frame, operands: Sequence[Tensor], updated: Iterable[int]) -> list[Tensor]:
@@ -60,6 +68,16 @@ def _apart_from(frame: Frame, operands: Sequence[Tensor], updated: Iterable[int]
     ]
 
 
+def _anew(x: View) -> View:
+    """The same memory with another value, which the symbols for the old one do not stand for."""
+    return View(x.type, x.buffer, x.strides, x.offset)
+
+
+def _is_known(x: Tensor) -> bool:
+    """Whether it is a scalar that is no value in memory, and should not be made one."""
+    return not x.shape and not x.sources
+
+
 def _count_sources(operands: Iterable[Tensor]) -> Counter[Buffer]:
     return Counter(root for x in operands for root in x.sources)
 
@@ -71,14 +89,19 @@ def _loop(
     """Counters are symbols, and other scalars are overwritten at the end of a trip. Arrays live
     behind pointers: a trip updates them in place, or swaps spares in."""
     operands = _given_back(frame, op, operands)
-    operands = [*operands[: op.carried], *(_captured(frame, x) for x in operands[op.carried :])]
+    constants, known = _loop_constants(frame, operands[0], operands[op.carried :])
+    operands = [*operands[: op.carried], *constants]
     counters = Counters(frame, op, operands)
     inputs = {position: integers.as_tensor(x) for position, x in counters.values.items()}
     results = {position: integers.as_tensor(counters.final(position)) for position in inputs}
     if counters.condition:
         inputs[0], results[0] = (tensors.filled(operands[0].type, x) for x in (True, False))
     held = [position for position in range(op.carried) if position not in inputs]
-    scalars = {p: frame.copy(operands[p]) for p in held if not operands[p].shape}
+    unread, scalars = _count_sources([*(operands[p] for p in held), *operands[op.carried :]]), {}
+    for position in (p for p in held if not operands[p].shape):
+        # Every other operand may still have to read it.
+        others = unread - _count_sources([operands[position]])
+        scalars[position] = _anew(frame.claim(operands[position], others))
     arrays = [position for position in held if position not in scalars]
     operands = [*(operands[position] for position in arrays), *operands[op.carried :]]
     operands = _apart_from(frame, operands, range(len(arrays)))
@@ -94,13 +117,13 @@ def _loop(
             first.append(frame.claim(x, unread) if is_usual else frame.copy(x))
 
     body = Frame(frame)
-    body.learn(counters.bounds)
+    body.learn([*known, *counters.bounds])
     for x in constants:
         if isinstance(x, View):
             body.invariant.setdefault(x.buffer, frame)
     state = [View(x.type, Buffer(), x.strides) for x in first]
     spares = [View(x.type, Buffer(), x.strides) for x in first]
-    body.writable.update((x.buffer, x) for x in state)
+    body.writable.update((x.buffer, x) for x in (*state, *scalars.values()))
     body.destinations.update(zip([op.body.outputs[p] for p in arrays], spares, strict=True))
     inputs |= scalars | dict(zip(arrays, state, strict=True))
     outputs = lower_program(body, op.body, [*(inputs[p] for p in range(op.carried)), *constants])
@@ -125,10 +148,13 @@ def _loop(
     loop.writes = {*touched, counters.total}
     state_bytes = sum(x.type.nbytes for x in first)
     if not (counters.count and add_as_kernels(frame, loop, counters.bounds, state_bytes)):
+        if counters.condition:
+            held_in = [*first, *scalars.values()]
+            loop.find_totals = partial(independent_totals, loop, held_in, frame.may_reorder)
         frame.add_nested(loop)
     for position, own, x in zip(arrays, state, first, strict=True):
         results[position] = own if own.buffer in rotation else x
-    results |= scalars
+    results |= {position: _anew(x) for position, x in scalars.items()}
     return [results[position] for position in range(op.carried)]
 
 
@@ -175,14 +201,6 @@ def _inlined(frame: Frame, branch: Program, operands: Sequence[Tensor]) -> list[
     return outputs
 
 
-def _known_in_branch(chooser: Node, number: int) -> Inequalities:
-    is_test = chooser.op == "convert" and chooser.operands[0].dtype == BOOL
-    sides = inequalities_of(chooser.operands[0]) if is_test else None
-    if not sides or (not number and len(sides) > 1):
-        return ()
-    return sides if number else (negated(sides[0]),)
-
-
 @rules.lower_equation.register
 def _switch(
     op: Switch, frame: Frame, equation: Equation, given: Sequence[Tensor]
@@ -191,31 +209,35 @@ def _switch(
     chooser = given[0].at(())
     if chooser.op == "constant":
         return _inlined(frame, op.branches[int(chooser.detail)], given[1:])
-    rejects = [any(isinstance(x.op, Reject) for x in own.equations) for own in op.branches]
+    rejects = [any(isinstance(x.op, Reject | Insist) for x in own.equations) for own in op.branches]
     if sorted(rejects) == [False, True] and not op.has_effects:
         passing, failure = rejects.index(False), Frame(frame)
         lower_program(failure, op.branches[1 - passing], given[1:])
         frame.add_nested(Check(operation("equal", chooser, constant(passing)), failure.block))
-        frame.learn(_known_in_branch(chooser, passing))
+        frame.learn(known_in_branch(chooser, passing))
         return _inlined(frame, op.branches[passing], given[1:])
     given, ties = _given_back(frame, op, given), updated_operands(equation)
-    ties = [tie if x.shape else None for tie, x in zip(ties, equation.results, strict=True)]
     operands = [frame.view(given[0]), *(_captured(frame, x) for x in given[1:])]
     operands = _apart_from(frame, operands, filter(None, ties))
     results: list[View] = []
     tied: dict[int, View] = {}
     unread = _count_sources(operands)
     for position, result in zip(ties, equation.results, strict=True):
-        if position is None or position in tied or result.type.tape:
+        if (
+            position is None
+            or position in tied
+            or result.type.tape
+            or _is_known(operands[position])
+        ):
             results.append(frame.allocate(held_type(result.type)))
         else:
             unread.subtract(operands[position].sources)
             operands[position] = tied[position] = frame.claim(operands[position], unread, result)
-            results.append(tied[position])
+            results.append(_anew(tied[position]))
     shared, blocks = roots(tied.values()), []
     for number, branch in enumerate(op.branches):
         side = Frame(frame)
-        side.learn(_known_in_branch(chooser, number))
+        side.learn(known_in_branch(chooser, number))
         side.writable.update((view.buffer, view) for view in tied.values())
         pairs = list(zip(branch.outputs, results, strict=True))
         side.destinations.update(
@@ -224,5 +246,7 @@ def _switch(
         outputs = lower_program(side, branch, operands[1:])
         blocks.append(deliver(side, outputs, results, shared))
     index = frame.view(operands[0])
-    frame.add_nested(Choice(index, blocks, reads=roots([index]) | shared, writes=roots(results)))
+    if op.has_effects or not add_without_branch(frame, chooser, index.at(()), blocks):
+        choice = Choice(index, blocks, reads=roots([index]) | shared, writes=roots(results))
+        frame.add_nested(choice)
     return results

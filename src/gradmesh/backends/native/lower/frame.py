@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import ChainMap, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from gradmesh.backends.native.ir import tensors
 from gradmesh.backends.native.ir.expressions import (
@@ -119,7 +119,9 @@ class Frame:
         self.facts: Inequalities = parent.facts if parent else ()
         # Those that hold throughout the block.
         self.first_facts = self.facts
-        self.symbols: ChainMap[Node, Affine] = parent.symbols.new_child() if parent else ChainMap()
+        self.symbols: ChainMap[Hashable, Affine] = (
+            parent.symbols.new_child() if parent else ChainMap()
+        )
         self.invariant: dict[Buffer, Frame] = dict(parent.invariant) if parent else {}
         self.borrowed: set[Buffer] = set()
         self.lent: set[Buffer] = set()
@@ -134,7 +136,7 @@ class Frame:
         return self.values[value]
 
     def add(self, statement: Statement, early: bool = False) -> None:
-        statement.source = self.source
+        statement.source, statement.facts = self.source, self.facts
         if isinstance(statement, Kernel):
             if all(axis.length for axis in statement.axes) and statement.stores:
                 fusion.add_kernel(self.block, narrowed(statement, self.facts))

@@ -88,6 +88,10 @@ def _replaces(later: Store, store: Store) -> bool:
 def _in_step(store: Store, loads: Sequence[Node], stores: Sequence[Store]) -> bool:
     """Whether these accesses meet the store only in the element that it is writing."""
     root = store.buffer.root
+    # After a loop that swapped its state, a pointer may be to any of the memory that it had.
+    swapped = [load for load in loads if load.detail.keeps and root in kept_by(load.detail.keeps)]
+    if any(load.detail is not root for load in swapped):
+        return False
     return all(_replaces(x, store) or _apart(store, x.buffer, x.position) for x in stores) and all(
         (load.detail is store.buffer and _is_same_element(store, load))
         or (not load.operands and _apart(store, load.detail, load.position))
@@ -106,7 +110,7 @@ def _merge(host: Kernel, kernel: Kernel) -> None:
             host.nodes.append(rebuilt[node])
             if node.op == "load":
                 host.loads.append(rebuilt[node])
-                host.reads.add(node.detail.root)
+                host.reads |= kept_by([node.detail])
     written = {store[:2] for store in kernel.stores}
     host.stores = [store for store in host.stores if store[:2] not in written]
     host.reads.update(x for x in kernel.reads if isinstance(x, Symbol))

@@ -5,7 +5,7 @@
 The frame's facts, such as the bounds of the loops around it, prove most checks away.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from gradmesh.backends.native.ir.expressions import (
     Affine,
     Inequalities,
     Node,
+    Substitution,
     Symbol,
     constant,
     operation,
@@ -23,13 +24,16 @@ from gradmesh.backends.native.ir.folding import (
     LARGEST,
     affine_of,
     at_least_zero,
+    decided_by_ranges,
     fits,
     folded,
+    holding,
     inequalities_of,
     integer,
     interval,
     linear,
 )
+from gradmesh.backends.native.ir.inequalities import implies
 from gradmesh.backends.native.ir.statements import Check, Let
 from gradmesh.backends.native.ir.tensors import Tensor
 from gradmesh.backends.native.lower.frame import Frame, held_type
@@ -55,10 +59,14 @@ def _define(frame: Frame, symbol: Symbol) -> Affine:
 def _form(frame: Frame, node: Node) -> Affine:
     if form := affine_of(node) or frame.symbols.get(node):
         return form
-    bounds = interval(node)
-    if node.op in ("add", "subtract", "negative") and fits(bounds):
-        form = linear(node.op, [_form(frame, x) for x in node.operands])
-    form = frame.symbols[node] = form or _define(frame, Symbol(*bounds, node))
+    key: Hashable = node
+    if node.op in ("add", "subtract", "negative"):
+        forms = [_form(frame, x) for x in node.operands]
+        # A sum that may wrap is a symbol, and the same one wherever it is written.
+        key = (node.op, *forms)
+        form = linear(node.op, forms) or frame.symbols.get(key)
+    form = form or _define(frame, Symbol(*interval(node), node))
+    frame.symbols[node] = frame.symbols[key] = form
     return form
 
 
@@ -93,6 +101,32 @@ def condition_of(frame: Frame, node: Node) -> Inequalities | None:
     return inequalities_of(node)
 
 
+def on_symbols(frame: Frame, x: Tensor) -> Tensor | None:
+    """An integer scalar, or a comparison of two, as a formula that reads no memory."""
+    if x.shape or x.dtype not in (INDEX, BOOL):
+        return None
+    if (node := x.at(())).dtype == INDEX:
+        return as_tensor(_form(frame, node))
+    if node.op in ("less", "less_equal") and node.operands[0].dtype == INDEX:
+        sides = [integer(_form(frame, side)) for side in node.operands]
+        return tensors.scalar(folded(node.op, BOOL, sides, frame.facts))
+    return None
+
+
+def settled(frame: Frame, known: Inequalities, x: Tensor) -> Substitution:
+    """The symbols of an integer that choose between two forms, given more that is known."""
+    form = affine_of(x.at(())) if x.type == ArrayType((), INDEX) else None
+    values: dict[Symbol, Affine] = {}
+    for symbol, _ in form.symbols if form else ():
+        if (node := symbol.definition) and node.op in ("guarded", "where"):
+            test = holding(side for guard in node.guards for side in guard.inequalities)
+            sides = condition_of(frame, test if node.guards else node.operands[0])
+            chosen = affine_of(node.operands[-2])
+            if chosen and sides and all(implies((*frame.facts, *known), y) for y in sides):
+                values[symbol] = chosen
+    return values
+
+
 def is_positional(node: Node) -> bool:
     return all(x.op in ("constant", "index", "guarded") for x in reachable([node]))
 
@@ -112,10 +146,11 @@ def integer_operation(
         return None
     if not result.shape:
         node = folded(name, result.dtype, [x.at(()) for x in operands], frame.facts)
-        chooses = node.op in ("minimum", "maximum") or (
-            node.op == "guarded" and is_positional(node)
-        )
-        if result.dtype == INDEX and chooses and fits(interval(node)):
+        node = decided_by_ranges(node)
+        if node.op in ("minimum", "maximum") and result.dtype == INDEX and fits(interval(node)):
+            sides = [integer(_form(frame, x)) for x in node.operands]
+            return as_tensor(_form(frame, folded(node.op, INDEX, sides, frame.facts)))
+        if node.op == "guarded" and result.dtype == INDEX and is_positional(node):
             return as_tensor(_form(frame, node))
         if same := next((x for x in operands if x.at(()) is node), None):
             return same

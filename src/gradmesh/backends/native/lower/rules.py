@@ -27,6 +27,7 @@ from gradmesh.backends.native.math import operations
 from gradmesh.backends.shard_memory import row_major
 from gradmesh.ir import BOOL, ArrayType, Equation, Primitive, Shape, Var
 from gradmesh.ir.types import HALVES
+from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.boxes import DynamicSlice, DynamicUpdate
 from gradmesh.primitives.arrays.cumulative import Cumulative
 from gradmesh.primitives.arrays.elementwise import (
@@ -63,6 +64,8 @@ def lower_equation(
 
 @lower.register
 def _elementwise(op: Elementwise, frame: Frame, result: Var, *operands: Tensor) -> Tensor | None:
+    if op.name == "pow" and not operands[1].shape and is_constant(operands[1].at(()), 2):
+        op, operands = scalar.multiply, (operands[0], operands[0])
     if not operations.is_supported(op.name, operands[-1].dtype):
         return None
     if op.name == "pow" and result.dtype.kind == "i":

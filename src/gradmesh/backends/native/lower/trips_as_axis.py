@@ -27,9 +27,9 @@ from gradmesh.backends.native.ir.expressions import (
 from gradmesh.backends.native.ir.folding import rebuilt, substituted
 from gradmesh.backends.native.ir.inequalities import projected, unknowns
 from gradmesh.backends.native.ir.statements import Kernel, Store, While
-from gradmesh.backends.native.lower.domains import reads_own_element
 from gradmesh.backends.native.lower.frame import Frame
 from gradmesh.backends.native.lower.overlap import Access, accesses, second
+from gradmesh.backends.native.lower.totals import as_total
 from gradmesh.backends.native.lower.updates import dense_like
 
 # An axis this long is no longer told apart from a loop whose count has no bound.
@@ -129,19 +129,6 @@ def _widened(
     )
 
 
-def _term(store: Store, node: Node, op: str) -> list[Node] | None:
-    """What a value combines with the element that it replaces, as no nodes or one."""
-    if reads_own_element(store, node):
-        return []
-    subtracts = (node.op, op) == ("subtract", "add")
-    for side in range(1 if subtracts else 2 if node.op == op else 0):
-        if (rest := _term(store, node.operands[side], op)) is not None:
-            other = node.operands[1 - side]
-            other = operation("negative", other) if subtracts else other
-            return [operation(op, *rest, other) if rest else other]
-    return None
-
-
 class _Dependences:
     """`private` holds the buffers of which each trip has its own part, and gets more of them."""
 
@@ -184,24 +171,21 @@ class _Dependences:
         # With other steps, it is not exactly known which elements get any term.
         is_plain = not kernel.ordered and all(abs(x.step(trips)) <= 1 for x in kernel.domain)
         for store in kernel.stores:
-            op = "add" if store.value.op == "subtract" else store.value.op
-            is_total = is_plain and not store.reduction and not store.position.step(trips)
-            term = (
-                is_total and op in ("add", "maximum", "minimum") and _term(store, store.value, op)
-            )
+            total = is_plain and not store.position.step(trips) and as_total(store)
             # Adding one value again and again rounds in a way that programs come to rely on.
-            if not term or not term[0].axes & 1 << trips.number:
+            if not total or not total[1].axes & 1 << trips.number:
                 stores.append(store)
                 continue
+            op, term = total
             dtype, (position, size) = store.value.dtype, dense_like(store.position)
             self._private.add(terms := Buffer(size * dtype.itemsize))
-            stores.append(Store(terms, position, term[0], op))
+            stores.append(Store(terms, position, term, op))
             old = Node("load", dtype, (), store.buffer, store.position)
             new = operation(op, old, Node("load", dtype, (), terms, position))
             kept = frozenset(x for bound in kernel.domain for x in unknowns(bound)) - {trips}
             domain = projected(kernel.domain, (), kept)
-            total = Kernel(kernel.axes[1:], [store._replace(value=new)], source=kernel.source)
-            totals.append((op, replace(total, domain=(Affine(-1),) if domain is None else domain)))
+            adding = Kernel(kernel.axes[1:], [store._replace(value=new)], source=kernel.source)
+            totals.append((op, replace(adding, domain=(Affine(-1),) if domain is None else domain)))
         return replace(kernel, stores=stores)
 
 

@@ -24,12 +24,15 @@ from gradmesh.backends.native.ir.statements import (
     Statement,
     Store,
     Tasks,
+    While,
     indexed_axes,
 )
 from gradmesh.backends.native.ir.tensors import View
+from gradmesh.backends.native.schedule.arena import Arena
 from gradmesh.backends.native.schedule.loop_order import register_depth
 from gradmesh.backends.native.schedule.matmul_blocks import Blocking
 from gradmesh.backends.native.schedule.register_tiles import in_tiles
+from gradmesh.backends.native.schedule.shared_loops import as_job, expected_trips, expected_work
 from gradmesh.backends.native.target import current_target
 from gradmesh.ir import INDEX, ArrayType
 from gradmesh.layout import Interval, cuts
@@ -37,6 +40,8 @@ from gradmesh.primitives.long_sums import doubled, is_long
 
 # A part should take about this many instructions, which is several times the cost of starting it.
 LEAST_WORK = 12_000
+# With fewer trips than this for each core, a loop's kernels divide more evenly than its trips.
+LEAST_TRIPS_PER_CORE = 2
 # A triangular kernel's work is estimated at this many places along the loop that is cut.
 SAMPLES = 256
 
@@ -45,6 +50,9 @@ def plan(block: Block, cores: int) -> None:
     """Give each kernel its loops, and replace the large statements by parallel ones."""
     planned: list[Statement] = []
     for statement in block.statements:
+        if isinstance(statement, While) and (shared := _share_loop(statement, block, cores)):
+            planned += shared
+            continue
         for inner in statement.blocks:
             plan(inner, cores)
         if isinstance(statement, Kernel):
@@ -56,6 +64,28 @@ def plan(block: Block, cores: int) -> None:
         else:
             planned.append(statement)
     block.statements = planned
+
+
+def _share_loop(loop: While, block: Block, cores: int) -> list[Statement]:
+    """Statements in which the cores take turns at a loop's trips, if that is right and pays."""
+    if cores < 2 or loop.trip.high < LEAST_TRIPS_PER_CORE * cores:
+        return []
+    each = max(1, expected_work(loop.body))
+    work = each * expected_trips(loop)
+    if work < 4 * LEAST_WORK or any(
+        loop.total in x.reads for x in block.statements if x is not loop
+    ):
+        return []
+    totals = loop.find_totals()
+    if totals is None or cores * sum(total.view.size for total in totals) > work // 8:
+        return []
+    job, sums, between = as_job(loop, totals, cores, LEAST_WORK // each)
+    plan(job.block, 1)
+    job.scratch = Buffer(cores * Arena(job.block).nbytes)
+    block.buffers |= {job.scratch, *between}
+    writes = {*loop.writes, job.scratch, *between}
+    team = Parallel([job], cores, reads=loop.reads, writes=writes, source=loop.source)
+    return [team, *(x for kernel in sums for x in _plan_kernel(kernel, block, cores))]
 
 
 def team_size(block: Block) -> int:

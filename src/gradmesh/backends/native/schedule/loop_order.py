@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from gradmesh.backends.native.ir.expressions import Affine, Axis, Guard
 from gradmesh.backends.native.ir.statements import Kernel, Level, Store, indexed_axes
 from gradmesh.backends.native.target import current_target
+from gradmesh.ir import BOOL
 from gradmesh.layout import Interval
 from gradmesh.primitives.precision import real_dtype
 
@@ -27,9 +28,11 @@ VECTOR_GAIN, TINY_KERNEL = 0.6, 10
 SMALL_KERNEL = 24
 # A recurrence runs on this many rows at once, which hides its latency.
 ORDERED_STRIP = 16
-# Prefetching follows this many rows of any size. More are read down their columns only if their
-# lines fit in the second cache, and the whole in about a core's share of the last.
-FEW_ROWS, MOST_ROWS, CACHED_BYTES = 16, 4096, 1 << 23
+# Prefetching follows this many rows at once. More are read down their columns if they are in the
+# second cache already; or if they are used this often, and fit in about a core's share of the last.
+FEW_ROWS, LEAST_REUSE, MOST_ROWS, CACHED_BYTES = 8, 4, 4096, 1 << 23
+# Rows that lie a multiple of this apart crowd into a few sets of a cache.
+CROWDED_BYTES = 512
 
 
 def plan_loops(kernel: Kernel) -> list[Level]:
@@ -73,7 +76,13 @@ def _free_loops(
     vector = min(levels[::-1], key=lambda level: _cost(kernel, level, accesses, lanes))
     levels.remove(vector)
     size = len(kernel.nodes) + len(kernel.stores)
-    if size > TINY_KERNEL and _cost(kernel, vector, accesses, lanes) > VECTOR_GAIN * size:
+    # A gather over a short run gains nothing from vectors, and its last one costs much.
+    gathers = kernel.has_unknown_work and any(
+        x.operands and x.axes & vector.mask for x in kernel.loads
+    )
+    if gathers or (
+        size > TINY_KERNEL and _cost(kernel, vector, accesses, lanes) > VECTOR_GAIN * size
+    ):
         # It mostly moves scattered elements, which vectors would only make more code for.
         return [*levels, *ordered, vector]
     inner = [x for x in levels if is_tile and any(x.mask & own.mask for own in summed)]
@@ -94,19 +103,21 @@ def _free_loops(
 
 def _stays_in_cache(kernel: Kernel, summed: Sequence[Level]) -> bool:
     """Whether all the terms of a few results can be read before those of the next."""
-    if not summed:
-        return False
-    mask = sum(level.mask for level in summed)
-    if math.prod(level.length for level in summed) <= FEW_ROWS:
-        return True
-    spans = [
-        (x.position._replace(symbols=()).bounds(), x.dtype) for x in kernel.loads if x.axes & mask
+    mask, elements = sum(x.mask for x in summed), math.prod(x.length for x in kernel.axes)
+    loads = list({(x.detail, x.position): x for x in kernel.loads if x.axes & mask}.values())
+    rows = [math.prod(x.length for x in summed if load.axes & x.mask) for load in loads]
+    if sum(rows) <= FEW_ROWS:
+        return bool(summed)
+    spans = [load.position._replace(symbols=()).bounds() for load in loads]
+    sizes = [high - low for low, high in spans]
+    nbytes = sum(size * load.dtype.itemsize for size, load in zip(sizes, loads, strict=True))
+    if elements >= LEAST_REUSE * max(sizes):
+        return max(rows) <= MOST_ROWS and nbytes <= CACHED_BYTES
+    steps = [
+        abs(load.position.step(x.axis)) * load.dtype.itemsize for load in loads for x in summed
     ]
-    rows = max(
-        [math.prod(x.length for x in summed if y.axes & x.mask) for y in kernel.loads], default=0
-    )
-    nbytes = sum((high - low) * dtype.itemsize for (low, high), dtype in spans)
-    return rows <= MOST_ROWS and nbytes <= CACHED_BYTES
+    is_crowded = any(step and not step % CROWDED_BYTES for step in steps)
+    return nbytes <= current_target().second_cache_bytes and not is_crowded
 
 
 def register_depth(store: Store, levels: Sequence[Level]) -> int:
@@ -139,6 +150,7 @@ def strip_width(kernel: Kernel) -> int:
 
 def _lanes(kernel: Kernel) -> int:
     sizes = [real_dtype(x.dtype).itemsize for x in kernel.nodes if x.axes and x.dtype.kind in "fc"]
+    sizes = sizes or [x.dtype.itemsize for x in kernel.loads if x.axes and x.dtype != BOOL]
     sizes = sizes or [store.value.dtype.itemsize for store in kernel.stores]
     return max(2, min(32, current_target().vector_bytes // min(sizes)))
 
