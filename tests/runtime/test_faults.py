@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 from helpers import TESTS, in_job, launch, passes_in_job
+from job_sizes import job_sizes
 
 import gradmesh as gm
 from gradmesh.runtime import operation, processes
@@ -35,7 +36,11 @@ MISMATCHES = {
         ["broadcast", "all_reduce"],
     ),
     "roots": (lambda c: c.broadcast(ONES), lambda c: c.broadcast(ONES, 1), ["root=0", "root=1"]),
-    "groups": (lambda c: c.barrier(), lambda c: c.split([[1, 0]]).barrier(), ["[0, 1]", "[1, 0]"]),
+    "groups": (
+        lambda c: c.barrier(),
+        lambda c: c.split([[1, 0, *range(2, c.size)]]).barrier(),
+        ["[0, 1", "[1, 0"],
+    ),
 }
 COLLECTIVES = {
     "all_reduce": (ONES,),
@@ -48,15 +53,20 @@ COLLECTIVES = {
 }
 
 
+def mesh_of(least, **options):
+    """A mesh with at least this many devices, whatever the job's size."""
+    return gm.Mesh({"d": least + -least % gm.process_count()}, **options)
+
+
 def check_mismatch(name):
     *calls, words = MISMATCHES[name]
 
     def disagree(comm):
         with pytest.raises(gm.CollectiveMismatch) as caught:
-            calls[comm.rank](comm)
+            calls[comm.rank == 1](comm)
         return str(caught.value)
 
-    mesh = gm.Mesh({"d": 2})
+    mesh = mesh_of(2)
     assert all(word in message for message in gm.run(disagree, mesh) for word in words)
     with contextlib.nullcontext() if mesh.is_local else pytest.raises(gm.Error):
         assert list(map(int, gm.run(lambda comm: comm.all_reduce(1), mesh))) == [2, 2]
@@ -71,18 +81,16 @@ def check_timeout(name):
             getattr(comm, name)(*COLLECTIVES[name], timeout=0.2)
         return caught.value.missing
 
-    assert all(missing == [1] for missing in gm.run(absent, gm.Mesh({"d": 4})))
+    assert all(missing == [1] for missing in gm.run(absent, mesh_of(4)))
 
 
 def check_circle_of_groups():
     def circle(comm):
-        partner = (comm.rank + 1) % 4
-        comm.split(
-            [sorted([comm.rank, partner]), list({0, 1, 2, 3} - {comm.rank, partner})]
-        ).barrier()
+        pair = {comm.rank, (comm.rank + 1) % comm.size}
+        comm.split([sorted(pair), list(set(range(comm.size)) - pair)]).barrier()
 
     with pytest.raises(gm.CollectiveMismatch, match="different groups"):
-        gm.run(circle, gm.Mesh({"d": 4}))
+        gm.run(circle, mesh_of(4))
 
 
 def check_late_rank_and_compiling():
@@ -91,12 +99,13 @@ def check_late_rank_and_compiling():
         return x + 1
 
     def late(comm):
-        time.sleep(0.3 * comm.rank)
+        time.sleep(0.3 * (comm.rank == 1))
         first = comm.all_reduce(1, timeout=20)
-        own = gm.compile(slowly_traced)(1) if comm.rank else 1
+        own = gm.compile(slowly_traced)(1) if comm.rank == 1 else 1
         return int(first), int(comm.all_reduce(own, timeout=0.5))
 
-    assert set(gm.run(late, gm.Mesh({"d": 2}))) == {(2, 3)}
+    mesh = mesh_of(2)
+    assert set(gm.run(late, mesh)) == {(mesh.size, mesh.size + 1)}
 
 
 CHECKS = [
@@ -129,8 +138,9 @@ def check_in_turn():
         link.world.Barrier()
 
 
-def test_on_processes():
-    passes_in_job(check_in_turn)
+@pytest.mark.parametrize("processes", job_sizes(2, 5))
+def test_on_processes(processes):
+    passes_in_job(check_in_turn, processes=processes)
 
 
 def test_the_first_real_exception_is_raised_and_a_stuck_device_is_left_behind():
@@ -172,7 +182,7 @@ def test_a_stall_in_compiled_code_times_out():
 
 
 def misbehave(fault, compiled):
-    mesh = gm.Mesh({"d": 4}, timeout=1 if fault == "stalls" else 300)
+    mesh = mesh_of(4, timeout=1 if fault == "stalls" else 300)
     x = gm.relayout(np.arange(8.0), gm.Layout(["d"], mesh))
     reduce = gm.sum
     if gm.process_index() == 1:
@@ -207,8 +217,9 @@ def misbehave(fault, compiled):
         ("has another length", "CollectiveMismatch"),
     ],
 )
-def test_a_job_ends_with_the_cause(fault, cause, compiled):
-    status, output = in_job(misbehave, fault, compiled)
+@pytest.mark.parametrize("processes", job_sizes(2))
+def test_a_job_ends_with_the_cause(fault, cause, compiled, processes):
+    status, output = in_job(misbehave, fault, compiled, processes=processes)
     assert status != 0
     assert cause in output
     assert "Got " not in output

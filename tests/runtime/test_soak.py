@@ -6,7 +6,9 @@ import threading
 import time
 
 import numpy as np
+import pytest
 from helpers import passes_in_job
+from job_sizes import job_sizes
 
 import gradmesh as gm
 
@@ -61,6 +63,13 @@ def test_eight_threads():
 
 def test_two_processes_of_two_threads():
     passes_in_job(soak, {"a": 2, "b": 2}, COUNT)
+
+
+@pytest.mark.parametrize("processes", job_sizes(5))
+def test_rings_and_trees(processes):
+    passes_in_job(
+        soak, {"a": processes, "b": 1 + (processes == 2)}, COUNT // 10, processes=processes
+    )
 
 
 def check_idleness():

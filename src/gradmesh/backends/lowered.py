@@ -13,8 +13,8 @@ from gradmesh.ir.printing import format_program
 from gradmesh.ir.stages import after, show
 from gradmesh.layout import NO_MESH, Layout
 from gradmesh.primitives.communication.collectives import Collective
+from gradmesh.runtime.courier import Courier
 from gradmesh.runtime.memory import copied
-from gradmesh.runtime.messenger import Messenger
 from gradmesh.runtime.mpi_link import raw
 from gradmesh.transforms.finite_checks import with_finite_checks
 from gradmesh.transforms.sharding.partition import partition
@@ -82,10 +82,10 @@ class Lowered:
         text = f"{self.input_layouts} {self._unplaced} {self.in_place} {self.mesh}\n"
         return hashlib.sha256((text + format_program(self.program)).encode()).hexdigest()
 
-    def messenger(self, inputs: Sequence[Constant]) -> Messenger:
+    def messenger(self, inputs: Sequence[Constant]) -> Courier:
         """The messages of one call. Each process has its own copy of inputs with no layout."""
         checksums = hash(tuple([checksum(inputs[position]) for position in self._unplaced]))
-        return Messenger(self.mesh, self.what, f"{self.fingerprint[:16]}{checksums:+021}")
+        return Courier(self.mesh, self.what, f"{self.fingerprint[:16]}{checksums:+021}")
 
     def with_copies(self, inputs: Sequence[Constant], free: Container[int] = ()) -> list[Constant]:
         """The inputs, with a copy of each that the call overwrites, unless its position is free."""

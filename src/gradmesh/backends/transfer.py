@@ -3,16 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from gradmesh.backends.lowered import checksum
 from gradmesh.errors import LayoutError
 from gradmesh.ir import ArrayType, Constant, NDArray
 from gradmesh.layout import NO_MESH, Box, Layout, Mesh, box_shape, box_slices, overlap, relative
 from gradmesh.layout.job import process_count, process_index
-from gradmesh.primitives.communication.messages import Remote
 from gradmesh.runtime import memory
-from gradmesh.runtime.messenger import Messenger, gather
+from gradmesh.runtime.courier import Courier
+from gradmesh.runtime.messenger import gather
 
 
 def move(x: Constant, layout: Layout) -> Constant:
@@ -98,10 +96,6 @@ def _trade(
     identity: str,
     layout: Layout,
 ) -> None:
-    own, mesh = process_index(), Mesh({"process": process_count()}, timeout=layout.mesh.timeout)
-    op = Remote(
-        tuple((own, target) for target, _ in sent),
-        tuple((source, own, ArrayType(x.shape, np.dtype(x.dtype))) for source, x in received),
-    )
-    with Messenger(mesh, "a move between meshes", identity.replace(" ", "")) as messenger:
-        messenger.trade(op, [x for _, x in sent], [x for _, x in received])
+    mesh = Mesh({"process": process_count()}, timeout=layout.mesh.timeout)
+    with Courier(mesh, "a move between meshes", identity.replace(" ", "")) as courier:
+        courier.exchange(sent, received)

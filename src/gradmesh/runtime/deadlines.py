@@ -56,6 +56,19 @@ class Wait(NamedTuple):
     device: int | None = None
 
 
+class Roll(NamedTuple):
+    """A collective in which a device may wait for an absent one through others.
+
+    Attributes:
+        series, number: The same for all members that have come to this collective.
+    """
+
+    device: int
+    members: Sequence[int]
+    series: str
+    number: object
+
+
 def failure_error(cause: dict[str, Any], wait: Wait, missing: Sequence[int]) -> Error:
     """A wait that shares in a mismatch or a timeout ends alike. Any other names the cause."""
     if cause["kind"] == "CollectiveMismatch":
@@ -75,9 +88,9 @@ def _ranks(devices: Sequence[int], wait: Wait) -> list[int]:
 class Watch:
     """One wait that has lasted longer than a slice."""
 
-    def __init__(self, operation: Operation, wait: Wait) -> None:
+    def __init__(self, operation: Operation, wait: Wait, roll: Roll | None = None) -> None:
         self.waited = SLICE_SECONDS
-        self._operation, self._wait = operation, wait
+        self._operation, self._wait, self._roll = operation, wait, roll
         self._looked = time.monotonic()
         self._announced = 0.0
         if operation.link:
@@ -85,6 +98,19 @@ class Watch:
                 f"{operation.channel} at {operation.link.rank}",
                 [operation.number, operation.identity, operation.what],
             )
+
+        if roll:
+            operation.publish(self._presence(roll.device), [operation.number, roll.number])
+
+    def _presence(self, device: int) -> str:
+        return f"{self._operation.channel} came {device} {self._roll and self._roll.series}"
+
+    def _absent(self, board: dict[str, Any]) -> list[int]:
+        """All members that have come say so once they stall."""
+        if not (roll := self._roll):
+            return []
+        here = [self._operation.number, roll.number]
+        return [device for device in roll.members if board.get(self._presence(device)) != here]
 
     def check(self, find_missing: Callable[[], list[int]], moving: bool = False) -> None:
         """Raise, and fail the operation, if the wait is in vain. `moving` data is on its way."""
@@ -106,9 +132,10 @@ class Watch:
 
     def _verdict(self, board: dict[str, Any], missing: list[int], moving: bool) -> Error | None:
         operation, wait = self._operation, self._wait
+        absent = (not moving and self._absent(board)) or missing
         if "failure" in board:
-            return failure_error(board["failure"], wait, missing)
-        ranks = _ranks(missing, wait)
+            return failure_error(board["failure"], wait, absent)
+        ranks = _ranks(absent, wait)
         if self.waited > wait.timeout:
             return CollectiveTimeout(
                 f"{wait.what} waited {wait.timeout} s for rank{'s' * (len(ranks) > 1)} "

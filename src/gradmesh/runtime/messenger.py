@@ -12,7 +12,6 @@ from gradmesh.ir import NDArray
 from gradmesh.layout import Mesh
 from gradmesh.layout.job import process_count
 from gradmesh.layout.mesh import DEFAULT_TIMEOUT
-from gradmesh.primitives.communication.messages import Remote
 from gradmesh.runtime.deadlines import SLICE_SECONDS, Wait, Watch
 from gradmesh.runtime.mpi_link import Message, Parcel
 from gradmesh.runtime.operation import Operation
@@ -36,11 +35,14 @@ class Messenger(Operation):
         self._counts[series] = number + 1
         return number
 
+    def address(self, source: int, target: int, label: object) -> str:
+        return f"{self._prefix} {source} {target} {label}"
+
     def send(
         self, source: int, target: int, label: object, header: str, data: NDArray | None
     ) -> list[Any]:
         """Returns the requests to `complete`. A device of this process gets the array itself."""
-        address = f"{self._prefix} {source} {target} {label}"
+        address = self.address(source, target, label)
         if self.link and target // self.share != self.link.rank:
             return self.link.send(target // self.share, address, header, data)
         self._boxes.setdefault(address, SimpleQueue()).put(Message(header, data))
@@ -52,7 +54,7 @@ class Messenger(Operation):
 
     def _arrivals(self, routes: Sequence[Route], wait: Wait) -> Iterator[tuple[int, Message]]:
         """The position of each route and its message, as they come."""
-        addresses = [f"{self._prefix} {source} {target} {n}" for source, target, n in routes]
+        addresses = [self.address(*route) for route in routes]
         boxes = {p: self._boxes.setdefault(a, SimpleQueue()) for p, a in enumerate(addresses)}
         watch = None
         while boxes:
@@ -100,34 +102,6 @@ class Messenger(Operation):
             except BaseException:
                 link.keep(requests)
                 raise
-
-    def trade(self, op: Remote, arrays: Sequence[NDArray], targets: Sequence[NDArray]) -> None:
-        """Send and receive what a program's operation names."""
-        header, requests = f"{self.identity} {self.what}", []
-        for pair, array in zip(op.sends, arrays, strict=True):
-            requests += self.send(*pair, self.count(*pair), header, array)
-        peers = [target for _, target in op.sends]
-        routes = [(source, target, self.count(source, target)) for source, target, _ in op.receives]
-        wait = Wait(f"a collective in {self.what}", op.timeout or self.mesh.timeout)
-        staged = []
-        try:
-            # A peer may have cut these collectives into two trades, and then sends for its second
-            # only after its first is delivered. So no message waits for another.
-            for position, message in self._arrivals(routes, wait):
-                route, target = routes[position], targets[position]
-                if not message.header.startswith(self.identity):
-                    raise self.mismatch(route[0] // self.share, message.header.split(" ", 1)[1])
-                if not target.flags.c_contiguous:
-                    staged.append((target, target := np.empty(target.shape, target.dtype)))
-                requests += self.deliver(message, target)
-                peers.append(route[0])
-        except BaseException:
-            if self.link:
-                self.link.keep(requests)
-            raise
-        self.complete(requests, peers, wait)
-        for target, arrived in staged:
-            target[...] = arrived
 
 
 def gather(what: str, value: Any, timeout: float = DEFAULT_TIMEOUT) -> list[Any]:

@@ -32,6 +32,9 @@ _PART_BYTES = 1 << 30
 
 # Unlike os.sched_yield, this lets go of the GIL.
 _yield = ctypes.CDLL(None).sched_yield
+# A yield that takes this long has given the core to a program that does not yield in turn. Waits
+# then take naps, for this many times as long, so that further trials cost a small part of the time.
+_SLICE_SECONDS, _CROWDED_FOR, _NAP_SECONDS = 0.002, 10, 1e-5
 
 # For each topic, when its last notice arrived and what it said.
 Board = dict[str, tuple[float, Any]]
@@ -65,6 +68,7 @@ class Link:
         self.unclaimed: set[Parcel] = set()
         self.is_closed = False
         self._mpi = mpi
+        self._crowded_until = 0.0
         self._tags = [itertools.cycle(_TAGS) for _ in range(self.size)]
         self._sending: deque[Any] = deque()
         self._lock = threading.Lock()
@@ -155,8 +159,18 @@ class Link:
             if time.monotonic() > deadline:
                 return False
             # With more processes than cores, the awaited one may need this core.
-            _yield() if eagerly else time.sleep(0.0003)
+            self._step_aside() if eagerly else time.sleep(0.0003)
         return True
+
+    def _step_aside(self) -> None:
+        """A yield to a busy program loses a whole time slice, while a sleeper is woken at once."""
+        now = time.monotonic()
+        if now < self._crowded_until:
+            time.sleep(_NAP_SECONDS)
+            return
+        _yield()
+        if (lost := time.monotonic() - now) > _SLICE_SECONDS:
+            self._crowded_until = now + _CROWDED_FOR * min(lost, 10 * _SLICE_SECONDS)
 
     def in_flight(self, requests: list[Any]) -> bool:
         return not self._mpi.Request.Testall(requests)

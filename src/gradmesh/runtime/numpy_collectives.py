@@ -1,4 +1,4 @@
-"""Collectives on NumPy arrays, for code that runs on each device.
+"""Collectives on NumPy arrays, for code that runs on each device, in one process or in two ranks.
 
 Each begins with a message from every rank to every other, which says what the sender is doing. So
 all ranks check the same facts, and agree on a mismatch, before any of them reads data.
@@ -13,13 +13,14 @@ import numpy as np
 
 from gradmesh.errors import CollectiveMismatch
 from gradmesh.ir import FLOAT64, ArrayType, DType, NDArray, is_inexact
-from gradmesh.layout import Interval, cuts
+from gradmesh.layout import cuts
 from gradmesh.primitives.communication.collectives import divides, resized
 from gradmesh.primitives.precision import working
 from gradmesh.runtime import memory
 from gradmesh.runtime.deadlines import Wait
 from gradmesh.runtime.messenger import Messenger
 from gradmesh.runtime.mpi_link import Message
+from gradmesh.runtime.rings_and_trees import along
 
 # The scalar operation behind each reduction.
 REDUCTIONS = {"sum": "add", "mean": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
@@ -78,14 +79,10 @@ def _header(
 
 
 @functools.lru_cache(maxsize=1024)
-def _parsed(header: str) -> tuple[str, ArrayType | None]:
+def parsed(header: str) -> tuple[str, ArrayType | None]:
     what, form = header.rsplit("\n", 1)
     dtype, *shape = form.split(" ")
     return what, ArrayType(tuple(map(int, shape)), np.dtype(dtype)) if form else None
-
-
-def _along(x: NDArray, axis: int, span: Interval) -> NDArray:
-    return x[(*[slice(None)] * axis, slice(*span))]
 
 
 class Turn:
@@ -114,15 +111,15 @@ class Turn:
         self._header = _header(call, group, key, self._type)
         self._peers = [peer for peer in group if peer != device]
         self._labels = [f"{messenger.count(device, peer, key)} {key}" for peer in self._peers]
+        self._key, self._number = key, messenger.count(device, group, key)
         is_ordered = blocks and key is None
-        self._wait = Wait(_parsed(self._header)[0], timeout, group, device if is_ordered else None)
+        self._wait = Wait(parsed(self._header)[0], timeout, group, device if is_ordered else None)
         self._requests: list[Any] = []
         self._types: list[Any] = []
 
     def run(self) -> NDArray | None:
         try:
-            result: NDArray | None = getattr(self, f"_{self._call.kind}")(self._x)
-            self._complete()
+            return self._perform()
         except BaseException as error:
             # After a mismatch in one group, its ranks are still in step.
             if self._messenger.link or not (self._types and isinstance(error, CollectiveMismatch)):
@@ -130,6 +127,10 @@ class Turn:
             if self._messenger.link:
                 self._messenger.link.keep(self._requests)
             raise
+
+    def _perform(self) -> NDArray | None:
+        result: NDArray | None = getattr(self, f"_{self._call.kind}")(self._x)
+        self._complete()
         return result
 
     def _swap(self, parts: Sequence[NDArray | None], step: str = "") -> list[Message]:
@@ -153,7 +154,7 @@ class Turn:
         if headers.count(self._header) == len(headers):
             self._types = [self._type] * len(headers)
             return
-        whats, types = zip(*map(_parsed, headers), strict=True)
+        whats, types = zip(*map(parsed, headers), strict=True)
         if len({what.rsplit(" among ", 1)[1] for what in whats}) == 1:
             self._types = list(types)
         for rank, what in enumerate(whats):
@@ -191,14 +192,14 @@ class Turn:
                 place[...] = array
 
     def _cut(self, x: NDArray, axis: int) -> list[NDArray]:
-        return [_along(x, axis, span) for span in cuts(x.shape[axis], (len(self._group),))]
+        return [along(x, axis, span) for span in cuts(x.shape[axis], (len(self._group),))]
 
     def _joined(
         self, messages: Sequence[Message], types: Sequence[ArrayType], axis: int
     ) -> NDArray:
         ends = list(itertools.accumulate((type.shape[axis] for type in types), initial=0))
         whole = memory.empty(resized(types[0], axis, ends[-1]).shape, types[0].dtype)
-        self._fill(messages, [_along(whole, axis, span) for span in itertools.pairwise(ends)])
+        self._fill(messages, [along(whole, axis, span) for span in itertools.pairwise(ends)])
         return whole
 
     @np.errstate(all="ignore")

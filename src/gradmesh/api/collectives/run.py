@@ -19,7 +19,8 @@ from gradmesh.layout.groups import Groups
 from gradmesh.runtime import memory
 from gradmesh.runtime.blas import single_threaded_blas
 from gradmesh.runtime.messenger import Messenger
-from gradmesh.runtime.numpy_collectives import CollectiveCall, Turn
+from gradmesh.runtime.numpy_collectives import CollectiveCall
+from gradmesh.runtime.relayed_collectives import turn_class
 from gradmesh.runtime.threads import Promise, in_background, pinned, run_together
 
 
@@ -57,7 +58,9 @@ class _Device:
         host = None if x is None else _host(x, is_lent)
         timeout = options.get("timeout") or messenger.mesh.timeout
         name = None if key is None else _name(key)
-        turn = Turn(messenger, groups.of(self._id), self._id, call, host, name, timeout, waits)
+        group = groups.of(self._id)
+        kind = turn_class(messenger, group)
+        turn = kind(messenger, group, self._id, call, host, name, timeout, waits)
 
         def finish() -> Array | None:
             result = turn.run()

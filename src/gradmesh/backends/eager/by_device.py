@@ -14,7 +14,7 @@ from gradmesh.ir.interpret import interpret
 from gradmesh.primitives.communication.messages import (
     Remote,
     Share,
-    current_courier,
+    current_carrier,
     current_meeting,
 )
 from gradmesh.runtime.blas import single_threaded_blas
@@ -50,7 +50,7 @@ class ReferenceExecutable:
                 if table:
                     current_meeting.set(partial(table.meet, thread))
                 if messenger:
-                    current_courier.set(messenger.trade)
+                    current_carrier.set(messenger)
                 own = rows[thread : thread + 1] if table else rows
                 return interpret(self._programs[thread], [x for row in own for x in row])
 

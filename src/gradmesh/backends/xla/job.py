@@ -11,9 +11,8 @@ import numpy as np
 
 from gradmesh.backends.lowered import Lowered
 from gradmesh.errors import Error
-from gradmesh.ir import BOOL, ArrayType, Constant
+from gradmesh.ir import Constant
 from gradmesh.layout.job import host_rank, process_count, process_index
-from gradmesh.primitives.communication.messages import Remote
 from gradmesh.runtime import processes
 from gradmesh.runtime.messenger import gather
 
@@ -66,9 +65,8 @@ def _start_coordinator(found: Sequence[tuple[str, int]]) -> None:
 
 def meet(lowered: Lowered, inputs: Sequence[Constant]) -> None:
     """Wait until all processes are about to make this call. XLA itself would wait for ever."""
-    devices, nothing = lowered.mesh.local_device_ids, ArrayType((0,), BOOL)
-    own, empty = devices[0], np.empty(nothing.shape, nothing.dtype)
-    peers = [first for first in range(0, lowered.mesh.size, len(devices)) if first != own]
-    op = Remote(tuple((own, p) for p in peers), tuple((p, own, nothing) for p in peers))
-    with lowered.messenger(inputs) as messenger:
-        messenger.trade(op, [empty] * len(peers), [empty] * len(peers))
+    devices, empty = lowered.mesh.local_device_ids, np.empty(0, bool)
+    firsts = range(0, lowered.mesh.size, len(devices))
+    peers = [(first, empty) for first in firsts if first != devices[0]]
+    with lowered.messenger(inputs) as courier:
+        courier.exchange(peers, peers)

@@ -79,20 +79,24 @@ class AllGather(Collective):
 
 @dataclass(frozen=True)
 class Exchange(Collective):
-    """Send each operand to one device of `targets`, and receive one array from each source."""
+    """Send each operand to one device of `targets`, and receive one array from each source.
+
+    With a `root`, that device sends one array to all the others.
+    """
 
     kind = "exchange"
     targets: tuple[int, ...]
     sources: tuple[int, ...]
     received: tuple[ArrayType, ...]
+    root: int | None = None
 
     def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
         return self.received
 
 
 # From this many bytes, an all-reduce among three or more gains more by dividing its work than a
-# second step costs: a barrier, a round of messages, or such a round that Python drives.
-DIVIDED_BYTES = {"threads": 1 << 15, "processes": 1 << 18, "python": 1 << 19}
+# second step costs: a barrier, or a round of messages that Python drives.
+DIVIDED_BYTES = {"threads": 1 << 15, "python": 1 << 19}
 
 
 def divides(nbytes: int, algorithm: str, members: int, between: str) -> bool:

@@ -73,6 +73,10 @@ class GroupOp(DeviceSpecific, Communication, LinearInFirst):
             raise TypeError("the derivative of a collective's min, max or prod needs equal groups")
         return GroupGather(self.groups, 0, ones, size)(reshape(x, (1, *x.shape)))
 
+    def _root(self, group: Sequence[int]) -> int | None:
+        """The one member that sends, if it sends the same to all."""
+        return None
+
     def _exchange(
         self, device: int, sent: dict[int, Value], wanted: dict[int, ArrayType]
     ) -> list[Value]:
@@ -80,7 +84,8 @@ class GroupOp(DeviceSpecific, Communication, LinearInFirst):
         own, group = sent.pop(device, None), self.groups.of(device)
         sources = tuple(source for source in wanted if source != device)
         types = tuple(wanted[source] for source in sources)
-        op = Exchange(self.groups.dims, group, tuple(sent), sources, types, timeout=self.timeout)
+        root = self._root(group)
+        op = Exchange(self.groups.dims, group, (*sent,), sources, types, root, timeout=self.timeout)
         arrived = iter(bind(op, *sent.values()))
         return [own if own and source == device else next(arrived) for source in wanted]
 
@@ -201,6 +206,9 @@ class GroupRoute(GroupOp):
 @dataclass(frozen=True)
 class GroupBroadcast(GroupRoute):
     equalizes = True
+
+    def _root(self, group: Sequence[int]) -> int | None:
+        return group[self.pairs[0][0]]
 
 
 @dataclass(frozen=True)

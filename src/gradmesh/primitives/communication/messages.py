@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from gradmesh.ir import ArrayType, NDArray
-from gradmesh.primitives.communication.collectives import Communication
+from gradmesh.ir import INDEX, ArrayType, NDArray
+from gradmesh.primitives.communication.collectives import Collective, Communication
 
 # Up to this many bytes are copied to a mailbox, which frees the sender at once.
 COPY_LIMIT = 16384
@@ -44,27 +45,52 @@ class Share(Communication):
         return [posts[thread][slot] for thread, slot, _ in self.reads]
 
 
-# Sends an operation's operands, and fills the arrays that are to be its results.
-Courier = Callable[["Remote", Sequence[NDArray], Sequence[NDArray]], None]
-current_courier: ContextVar[Courier] = ContextVar("courier")
+class Part(NamedTuple):
+    """A device's share of a collective among devices that are all in different processes.
+
+    Attributes:
+        operands: How many of the `Remote`'s operands are its.
+    """
+
+    device: int
+    collective: Collective
+    operands: int
+    results: tuple[ArrayType, ...]
+
+
+class Carrier(Protocol):
+    """What moves a call's data between processes."""
+
+    def start(self, op: Remote, arrays: Sequence[NDArray], targets: Sequence[NDArray]) -> int: ...
+
+    def finish(self, ticket: int) -> Sequence[NDArray]: ...
+
+
+current_carrier: ContextVar[Carrier] = ContextVar("carrier")
+TICKET = ArrayType((), INDEX)
 
 
 @dataclass(frozen=True)
 class Remote(Communication):
-    """Messages to and from other processes. Collectives that span them are all lowered to this.
+    """Transfers between processes. Collectives that span them are all lowered to this.
 
-    Attributes:
-        sends: The source and target device of each operand.
-        receives: The source device, target device and type of each result.
+    One that only starts them gives a ticket, for which one that finishes them gives their results.
     """
 
-    sends: tuple[tuple[int, int], ...]
-    receives: tuple[tuple[int, int, ArrayType], ...]
+    parts: tuple[Part, ...]
+    phase: Literal["whole", "start", "finish"] = "whole"
+
+    @property
+    def result_types(self) -> list[ArrayType]:
+        return [type for part in self.parts for type in part.results]
 
     def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
-        return [type for _, _, type in self.receives]
+        return [TICKET] if self.phase == "start" else self.result_types
 
     def evaluate(self, *arrays: NDArray) -> Sequence[NDArray]:
-        results = [np.empty(type.shape, type.dtype) for type in self.infer()]
-        current_courier.get()(self, arrays, results)
-        return results
+        carrier = current_carrier.get()
+        if self.phase == "finish":
+            return carrier.finish(int(arrays[0]))
+        results = [np.empty(type.shape, type.dtype) for type in self.result_types]
+        ticket = carrier.start(self, arrays, results)
+        return [np.array(ticket, INDEX)] if self.phase == "start" else carrier.finish(ticket)

@@ -113,9 +113,9 @@ class _Interleaver:
         if isinstance(op, Remote):
             # One device's wait must not hold back what the next has to send.
             ops = [equation.op for equation in equations if isinstance(equation.op, Remote)]
-            sends = tuple(route for own in ops for route in own.sends)
-            receives = tuple(route for own in ops for route in own.receives)
-            return bind(Remote(sends, receives, timeout=op.timeout), *_flat(operands))
+            if all(own.phase == "whole" for own in ops):
+                return bind(Remote(tuple(x for own in ops for x in own.parts)), *_flat(operands))
+            return _flat([bind(own, *row) for own, row in zip(ops, operands, strict=True)])
         bodies = list(zip(*(equation.op.bodies for equation in equations), strict=True))
         if not isinstance(op, Loop):
             inputs = [row[1:] for row in operands]

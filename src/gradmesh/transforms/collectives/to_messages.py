@@ -13,9 +13,10 @@ from gradmesh.ir.program import with_sources
 from gradmesh.ir.source_lines import source_line
 from gradmesh.ir.stages import after
 from gradmesh.primitives.communication.collectives import Collective
-from gradmesh.primitives.communication.messages import Remote, Share
+from gradmesh.primitives.communication.messages import Share
 from gradmesh.primitives.control.loop_switch import Loop, Switch
 from gradmesh.transforms.collectives import algorithms
+from gradmesh.transforms.collectives.across_processes import split_at_processes
 from gradmesh.transforms.collectives.algorithms import Steps, Trade
 from gradmesh.transforms.collectives.rounds import into_rounds
 
@@ -24,6 +25,7 @@ def share_memory(programs: Sequence[Program], devices: Sequence[int]) -> list[Pr
     """Replace the collectives in the programs of one process's devices by `Share` and `Remote`."""
     if not any(program.has_effects for program in programs):
         return list(programs)
+    programs = split_at_processes(programs, devices)
     threads = [_Thread(program, device) for program, device in zip(programs, devices, strict=True)]
     for number, stage in enumerate(zip(*into_rounds(programs), strict=True)):
         if number % 2:
@@ -62,7 +64,7 @@ class _Thread:
         trades = self._trades.values()
         return Trade([x for t in trades for x in t.sent], [x for t in trades for x in t.wanted])
 
-    def emit(self, op: Share | Remote, operands: Values, peers: Sequence[int]) -> None:
+    def emit(self, op: Share, operands: Values, peers: Sequence[int]) -> None:
         with building(self.builder):
             for peer, value in zip(peers, bind(op, *operands), strict=True):
                 self.arrived[peer].append(value)
@@ -86,38 +88,18 @@ def _compute(threads: Sequence[_Thread], stage: Sequence[Sequence[Equation]]) ->
 
 
 def _communicate(threads: Sequence[_Thread], stage: Sequence[Sequence[Equation]]) -> None:
-    """Emit a round of independent collectives, whose steps share barriers and calls to MPI."""
-    timeouts, share = [], len(threads)
-    for equations in zip(*stage, strict=True):
-        ends_batch = False
-        for thread, equation in zip(threads, equations, strict=True):
+    """Emit a round of independent collectives, whose steps share barriers."""
+    timeouts = []
+    for thread, equations in zip(threads, stage, strict=True):
+        for equation in equations:
             op, operands = equation.op, thread.values.read(equation.operands)
             assert isinstance(op, Collective)
-            thread.active[equation] = algorithms.steps(op, operands, thread.device, share)
+            thread.active[equation] = algorithms.steps(op, operands, thread.device)
             timeouts += [op.timeout] if op.timeout else []
-            ends_batch |= algorithms.crosses_twice(op, [x.type for x in operands], share)
-        if ends_batch or equations[0] is stage[0][-1]:
-            _finish(threads, equations[0].source, min(timeouts, default=None))
-
-
-def _finish(threads: Sequence[_Thread], source: str, timeout: float | None) -> None:
     while any(thread.active for thread in threads):
         trades = {thread.device: thread.advance() for thread in threads}
-        with source_line(source):
-            _between_processes(threads, trades, timeout)
-            _between_threads(threads, trades, timeout)
-
-
-def _between_processes(
-    threads: Sequence[_Thread], trades: dict[int, Trade], timeout: float | None
-) -> None:
-    peers = {peer for trade in trades.values() for peer, _ in (*trade.sent, *trade.wanted)}
-    for thread in threads if peers - trades.keys() else ():
-        own, trade = thread.device, trades[thread.device]
-        sent = [(peer, x) for peer, x in trade.sent if peer not in trades]
-        wanted = tuple((peer, own, type) for peer, type in trade.wanted if peer not in trades)
-        op = Remote(tuple((own, peer) for peer, _ in sent), wanted, timeout=timeout)
-        thread.emit(op, [x for _, x in sent], [peer for peer, _, _ in wanted])
+        with source_line(stage[0][-1].source):
+            _between_threads(threads, trades, min(timeouts, default=None))
 
 
 def _between_threads(
@@ -128,14 +110,13 @@ def _between_threads(
     slots: dict[tuple[int, int], deque[int]] = defaultdict(deque)
     for device, trade in trades.items():
         for peer, x in trade.sent:
-            if peer in trades:
-                slots[device, peer].append(posts[device].setdefault(x, len(posts[device])))
+            slots[device, peer].append(posts[device].setdefault(x, len(posts[device])))
     rows = ([x.type.nbytes for x in own] for own in posts.values())
     sizes = tuple(map(max, itertools.zip_longest(*rows, fillvalue=0)))
     positions = {device: position for position, device in enumerate(trades)}
     for thread in threads if sizes else ():
         own = thread.device
-        wanted = [(peer, type) for peer, type in trades[own].wanted if peer in trades]
+        wanted = trades[own].wanted
         reads = tuple((positions[peer], slots[peer, own].popleft(), type) for peer, type in wanted)
         op = Share(tuple(posts[own].values()), reads, sizes, timeout=timeout)
         thread.emit(op, list(posts[own]), [peer for peer, _ in wanted])

@@ -16,15 +16,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradmesh.ir import Program, Site, Value, Values, Var, bind, trace
-from gradmesh.ir.program import with_sources
 from gradmesh.ir.source_lines import current_source, source_line
 from gradmesh.ir.stages import after
 from gradmesh.layout import Mesh, box_shape
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.primitives.arrays.movement import reshape
+from gradmesh.primitives.arrays.window import concatenate, crop
 from gradmesh.primitives.control.loop_switch import Loop, Switch
 from gradmesh.transforms.sharding.placement import Placement, refines
 from gradmesh.transforms.sharding.propagate import Plan, Step
 from gradmesh.transforms.sharding.reshard import Device
+from gradmesh.transforms.sharding.transfer_order import Move, Pack, with_early_transfers
 from gradmesh.transforms.simplify import prune
 
 # A gathered copy is dropped, and gathered again for its next reader, once this many bytes and this
@@ -44,16 +46,27 @@ def _partition(plan: Plan, device: Device) -> Program:
         shards = _Shards(device)
         shards.define(program.inputs, plan.inputs, inputs)
         wanted = _wanted(plan)
-        for step, equation in zip(plan.steps, with_sources(program.equations), strict=True):
-            shards.define(equation.results, step.results, _emit(step, shards))
-            for x, have in zip(equation.results, step.results, strict=True):
-                if have.pending and len(wanted[x]) == 1:
-                    (want,) = wanted[x]
-                    if want.axes != have.axes and refines(want.axes, have.axes):
-                        shards.get(x, want)
+        crosses = not device.mesh.is_local and device.mesh.backend == "native"
+        for event in with_early_transfers(plan) if crosses else plan.steps:
+            if isinstance(event, Move):
+                shards.prepare(*event)
+            elif isinstance(event, Pack):
+                shards.finish_together(event.values)
+            else:
+                with source_line(event.equation.source):
+                    shards.define(event.equation.results, event.results, _emit(event, shards))
+                    _scatter_sums(event, wanted, shards)
         return list(map(shards.get, program.outputs, plan.outputs))
 
     return trace(run, list(map(device.shard_type, program.input_types, plan.inputs)))[0]
+
+
+def _scatter_sums(step: Step, wanted: dict[Value, set[Placement]], shards: _Shards) -> None:
+    for x, have in zip(step.equation.results, step.results, strict=True):
+        if have.pending and len(wanted[x]) == 1:
+            (want,) = wanted[x]
+            if want.axes != have.axes and refines(want.axes, have.axes):
+                shards.get(x, want)
 
 
 def _wanted(plan: Plan) -> dict[Value, set[Placement]]:
@@ -88,9 +101,7 @@ class _Shards:
         if want not in versions:
             # Start from the first finished version, so that no sum is reduced twice.
             have = min(versions, key=lambda placement: bool(placement.pending))
-            # A reduction is reported at the line that began the sum.
-            begun = value.equation if isinstance(value, Var) and have.pending else None
-            with source_line(begun.source if begun else current_source()):
+            with source_line(_begun_at(value) if have.pending else current_source()):
                 versions[want] = self.device.reshard(versions[have], value.shape, have, want)
             if not have.pending and self._bytes(value, want) > self._bytes(value, have):
                 self._gathered += self._bytes(value, want)
@@ -99,8 +110,32 @@ class _Shards:
             self._last_read[value, want] = self._gathered
         return versions[want]
 
+    def prepare(self, value: Value, want: Placement) -> None:
+        """Get a version now, and keep it until it has been read."""
+        self.get(value, want)
+        if (key := (value, _plain(want))) in self._last_read:
+            self._last_read[key] = math.inf
+
     def _bytes(self, value: Value, placement: Placement) -> float:
         return placement.shard_bytes(value.type, self.device.mesh)
+
+    def finish_together(self, sums: Values) -> None:
+        """Finish pending sums of one kind by one all-reduce."""
+        if len(sums) == 1:
+            return
+        terms = [next(iter(self._versions[value].items())) for value in sums]
+        have, start = terms[0][0]._replace(axes=((),)), 0
+        with source_line(_begun_at(sums[0])):
+            flat = concatenate([reshape(x, (x.type.size,)) for _, x in terms], 0)
+            flat = self.device.reshard(flat, flat.shape, have, have.settled)
+        for value, (placement, x) in zip(sums, terms, strict=True):
+            part = crop(flat, ((start, start := start + x.type.size),))
+            self._versions[value][placement.settled] = reshape(part, x.shape)
+
+
+def _begun_at(total: Value) -> str:
+    """A reduction is reported at the line that began the sum."""
+    return total.equation.source if isinstance(total, Var) and total.equation else current_source()
 
 
 def _plain(placement: Placement) -> Placement:

@@ -16,7 +16,7 @@ from gradmesh.backends.native.runtime.tape_chunks import Chunks
 from gradmesh.errors import CollectiveTimeout, raised_at
 from gradmesh.ir import NDArray, Primitive
 from gradmesh.primitives.communication.messages import Remote
-from gradmesh.runtime.messenger import Messenger
+from gradmesh.runtime.courier import Courier
 from gradmesh.runtime.threads import check_cancelled, stall_error
 
 Form = tuple[list[int], str, list[int]]
@@ -74,7 +74,7 @@ class Host:
             Chunks(number, [(partial(self._line, number, p), spills) for p, spills in own.tapes])
             for number, own in enumerate(image.threads)
         ]
-        self.messenger: Messenger | None = None
+        self.messenger: Courier | None = None
         self.contexts: NDArray
         # The last barrier that any thread was seen to have reached, and when that was first seen.
         self._reached = 0, 0.0
@@ -84,7 +84,8 @@ class Host:
 
     def __call__(self, thread: int, request: int, first: int, second: int) -> None:
         if request >= 0:
-            call = self._calls[thread][request]
+            # The members of a lone device's team make that device's calls.
+            call = self._calls[thread % len(self._calls)][request]
             op, arrays = call.op, call.arrays(first)
             if isinstance(op, Remote) and self.messenger:
                 self._trade(self.messenger, op, arrays[:second], arrays[second:])
@@ -106,13 +107,18 @@ class Host:
                 self._check_stall()
 
     def _trade(
-        self, messenger: Messenger, op: Remote, sent: Sequence[NDArray], received: Sequence[NDArray]
+        self, courier: Courier, op: Remote, sent: Sequence[NDArray], received: Sequence[NDArray]
     ) -> None:
         try:
-            messenger.trade(op, sent, received)
+            if op.phase == "start":
+                received[-1][...] = courier.start(op, sent, received[:-1])
+            else:
+                courier.finish(
+                    int(sent[0]) if op.phase == "finish" else courier.start(op, sent, received)
+                )
         except BaseException as error:
             # Other threads may be waiting for messages too.
-            messenger.fail(error)
+            courier.fail(error)
             raise
 
     def _check_stall(self) -> None:

@@ -1,0 +1,216 @@
+"""Hosts on links of 1 Gbit/s: training steps beside PyTorch's DDP, and collectives beside mpi4py.
+
+    python benchmarks/slow_links.py steps [--torch PYTHON]
+    python benchmarks/slow_links.py collectives --hosts 4
+
+The hosts are network namespaces on a bridge, so this needs Linux and root. They are removed at the
+end. A step's arithmetic is timed on one host alone, and its transfer with no arithmetic.
+"""
+
+import argparse
+import contextlib
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+from turns import median_time, report, show, take_turns
+
+WIDTH, LAYERS = 640, 8
+GRID = (96, 256, 256)
+SIZES = {"1 MiB": 1 << 20, "4 MiB": 1 << 22}
+KINDS = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "permute"]
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True)
+
+
+def address(host):
+    return f"192.0.2.{host + 1}"
+
+
+@contextlib.contextmanager
+def network(count):
+    """The names of some namespaces, whose one link each leads to a switch in another."""
+    switch, *hosts = names = [f"gradmesh-{os.getpid()}-{n}" for n in ("switch", *range(count))]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            ip("netns", "add", name)
+            stack.callback(ip, "netns", "delete", name)
+        ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
+        for number, host in enumerate(hosts):
+            port = f"port{number}"
+            ip("-n", switch, "link", "add", port, "type", "veth", "peer", "eth0", "netns", host)
+            ip("-n", switch, "link", "set", port, "master", "bridge0", "up")
+            ip("-n", host, "address", "add", f"{address(number)}/24", "dev", "eth0")
+            for device in ("eth0", "lo"):
+                ip("-n", host, "link", "set", device, "up")
+            limit = "qdisc add dev eth0 root tbf rate 1gbit burst 256kb latency 100ms"
+            subprocess.run(["tc", "-n", host, *limit.split()], check=True)
+        # A link takes a moment to come up.
+        time.sleep(1.2)
+        yield hosts
+
+
+def on_hosts(hosts, python, *arguments):
+    from gradmesh.cli.launch import find_mpiexec
+
+    # Without the first two, MPICH would find the shared memory.
+    command = ["env", "MPIR_CVAR_NOLOCAL=1", "UCX_TLS=tcp,self", "GLOO_SOCKET_IFNAME=eth0"]
+    command.append(find_mpiexec())
+    cores = sorted(os.sched_getaffinity(0))
+    for number, host in enumerate(hosts):
+        pin = ["taskset", "-c", cores[number % len(cores)]]
+        command += ["-n", "1", *pin, "ip", "netns", "exec", host, python, __file__, *arguments, ":"]
+    return command[:-1]
+
+
+def gradmesh_steps(options):
+    import gradmesh as gm
+
+    mesh, rng = gm.Mesh({"d": gm.process_count()}), np.random.default_rng(0)
+    rows, copies = gm.Layout(["d"], mesh), gm.Layout([], mesh)
+    shapes = [(WIDTH, WIDTH), (WIDTH,)] * LAYERS
+    weights = [(rng.normal(size=shape) / WIDTH**0.5).astype("f4") for shape in shapes]
+
+    def loss(weights, x):
+        for w, b in zip(weights[::2], weights[1::2], strict=True):
+            x = gm.tanh(x @ w + b)
+        return gm.mean(x * x)
+
+    def step(weights, x):
+        return [w - 0.01 * g for w, g in zip(weights, gm.grad(loss)(weights, x), strict=True)]
+
+    def smooth(u):
+        for _ in range(4):
+            p = gm.pad(u, 1)
+            across = p[1:-1, 1:-1, :-2] + p[1:-1, 1:-1, 2:] + p[1:-1, :-2, 1:-1] + p[1:-1, 2:, 1:-1]
+            u = gm.tanh(0.1 * (p[:-2, 1:-1, 1:-1] + p[2:, 1:-1, 1:-1] + across) + 0.4 * u)
+        return u
+
+    def timed(function, *arguments):
+        compiled = gm.compile(function)
+        return median_time(lambda: compiled(*arguments), count=7)
+
+    def alone(x):
+        return gm.asarray(np.array_split(x, mesh.size)[0])
+
+    figures = {}
+    for row, batch, layout in [
+        ("data parallel", options.batch, copies),
+        ("fully sharded", 3 * options.batch // 2, rows),
+    ]:
+        x = rng.normal(size=(batch * mesh.size, WIDTH)).astype("f4")
+        placed = [gm.relayout(w, layout if w.ndim > 1 else copies) for w in weights]
+        compiled, arguments = gm.compile(step), (placed, gm.relayout(x, rows))
+        nbytes = sum(
+            x.nbytes * (1 + (x.kind == "all_reduce")) * (mesh.size - 1) // mesh.size
+            for x in compiled.explain(*arguments).collectives
+        )
+        figures[row] = timed(step, weights, alone(x)), nbytes, timed(step, *arguments)
+    u = rng.normal(size=GRID)
+    halos = 4 * u[0].nbytes
+    figures["stencil"] = timed(smooth, alone(u)), halos, timed(smooth, gm.relayout(u, rows))
+
+    def transfer(comm, nbytes):
+        x, ring = np.zeros(nbytes, np.uint8), [(r, (r + 1) % comm.size) for r in range(comm.size)]
+        return median_time(lambda: comm.permute(x, ring), count=3)
+
+    for row, (arithmetic, nbytes, whole) in figures.items():
+        (wire,) = gm.run(lambda comm, nbytes=nbytes: transfer(comm, nbytes), mesh)
+        for column, seconds in {"Arithmetic": arithmetic, "Transfer": wire, "Step": whole}.items():
+            report(column, {row: seconds} if gm.process_index() == 0 else {})
+
+
+def torch_steps(options):
+    import torch
+    from torch import distributed, nn
+
+    rank, size = (int(os.environ[name]) for name in ("PMI_RANK", "PMI_SIZE"))
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"tcp://{address(0)}:29500", rank=rank, world_size=size)
+    layers = [layer for _ in range(LAYERS) for layer in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]
+    # Buckets of one layer let DDP overlap too; its default would hold this whole model.
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), bucket_cap_mb=1)
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(options.batch, WIDTH)
+
+    def step():
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    report("DDP", {"data parallel": median_time(step, count=7)})
+    distributed.destroy_process_group()
+
+
+def collectives(options):
+    from mpi4py import MPI
+
+    import gradmesh as gm
+
+    size, rank, world = gm.process_count(), gm.process_index(), MPI.COMM_WORLD
+    mesh, ring = gm.Mesh({"d": size}), [(r, (r + 1) % size) for r in range(size)]
+    rows = gm.Layout(["d"], mesh)
+
+    def slowest(call):
+        def sample():
+            for _ in range(4):
+                call()
+            world.Barrier()
+
+        return median_time(sample, count=3) / 4
+
+    def measure(kind, nbytes):
+        whole = np.ones(nbytes // 4 // size * size, np.float32)
+        part, out = whole[: len(whole) // size], np.empty_like(whole)
+        x = part if kind == "all_gather" else whole
+        plain = {
+            "all_reduce": lambda: world.Allreduce(x, out),
+            "reduce_scatter": lambda: world.Reduce_scatter_block(x, out[: len(part)]),
+            "all_gather": lambda: world.Allgather(x, out),
+            "all_to_all": lambda: world.Alltoall(x, out),
+            "broadcast": lambda: world.Bcast(x),
+            "permute": lambda: world.Sendrecv(x, (rank + 1) % size, 0, out, (rank - 1) % size),
+        }[kind]
+
+        def perform(comm, x):
+            return getattr(comm, kind)(x, *[ring] * (kind == "permute"))
+
+        compiled = gm.compile(gm.per_device(perform, [rows], rows))
+        placed, own = gm.pack([x], rows), gm.asarray(x)
+        return {
+            "mpi4py": slowest(plain),
+            "run": gm.run(lambda comm: slowest(lambda: perform(comm, own)), mesh)[0],
+            "compiled": slowest(lambda: compiled(placed)),
+        }
+
+    for kind in options.kinds:
+        for name in options.sizes:
+            for column, seconds in measure(kind, SIZES[name]).items():
+                report(column, {f"{kind}, {name}": seconds} if rank == 0 else {})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["steps", "collectives"])
+    parser.add_argument("--hosts", type=int, default=2)
+    parser.add_argument("--batch", type=int, default=448, help="examples on each host")
+    parser.add_argument("--torch", help="a Python with PyTorch")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--as", dest="contender", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    contenders = {"steps": gradmesh_steps, "torch": torch_steps, "collectives": collectives}
+    if options.contender:
+        return contenders[options.contender](options)
+    starts = [(sys.executable, options.what), (options.torch, "torch")]
+    with network(options.hosts) as hosts:
+        commands = [on_hosts(hosts, p, *sys.argv[1:], "--as", name) for p, name in starts if p]
+        return show("Milliseconds", take_turns(commands, options.rounds), 1e3)
+
+
+if __name__ == "__main__":
+    main()

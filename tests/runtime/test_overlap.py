@@ -1,0 +1,90 @@
+"""Transfers between processes: when they start, what they carry, and what they compute."""
+
+import numpy as np
+import pytest
+from helpers import assert_same, passes_in_job
+
+import gradmesh as gm
+from gradmesh.backends.lowered import Lowered
+from gradmesh.ir import ArrayType, trace
+from gradmesh.layout import job
+from gradmesh.primitives.communication.messages import Remote
+from gradmesh.transforms.collectives.to_messages import share_memory
+from gradmesh.transforms.simplify import simplify
+
+WIDTH, LAYERS = 192, 3
+SHAPES = [*[(WIDTH, WIDTH), (WIDTH,)] * LAYERS, (50, WIDTH)]
+
+
+def step(*arrays):
+    def loss(weights, x):
+        for w, b in zip(weights[::2], weights[1::2], strict=True):
+            x = gm.tanh(x @ w + b)
+        return gm.mean(x * x)
+
+    *weights, x = arrays
+    value, gradients = gm.value_and_grad(loss)(weights, x)
+    return [value, *(w - g for w, g in zip(weights, gradients, strict=True))]
+
+
+def layouts(mesh, is_sharded):
+    dims = tuple(mesh.dims)
+    return [gm.Layout(s, mesh) for s in [*[[dims] * is_sharded, []] * LAYERS, [dims]]]
+
+
+def outline(is_sharded, monkeypatch):
+    """The products and transfers of the last of 64 processes, in order."""
+    monkeypatch.setattr(job, "current", job.Job(63, 64))
+    shapes = [*SHAPES[:-1], (1 << 16, WIDTH)]
+    mesh, types = gm.Mesh({"d": 64}), [ArrayType(s, np.dtype("f4")) for s in shapes]
+    program, _ = trace(lambda *values: [x._read() for x in step(*map(gm.Array, values))], types)
+    lowered = Lowered(simplify(program), layouts(mesh, is_sharded), "step")
+    (own,) = share_memory(lowered.device_programs, mesh.local_device_ids)
+    return [
+        (op.phase, *(part.collective.kind for part in op.parts)) if isinstance(op, Remote) else "@"
+        for op in (equation.op for equation in own.equations)
+        if isinstance(op, Remote) or op.name == "Dot"
+    ]
+
+
+def test_large_gradients_travel_during_the_backward_pass_and_small_ones_together(monkeypatch):
+    events = outline(False, monkeypatch)
+    transfers = [event for event in events if event != "@"]
+    # Each weight, the loss, and all the biases.
+    assert sum(len(event) - 1 for event in transfers if event[0] != "finish") == LAYERS + 2
+    last_product = len(events) - events[::-1].index("@") - 1
+    assert set(events[:last_product]) == {"@", ("start", "all_reduce")}
+    assert events[:last_product].count(("start", "all_reduce")) == LAYERS
+
+
+def test_weights_are_gathered_one_product_ahead(monkeypatch):
+    events = outline(True, monkeypatch)
+    start, finish = ("start", "all_gather"), ("finish", "all_gather")
+    assert events[:8] == [start, start, finish, "@", start, finish, "@", finish]
+
+
+def check_steps(dims):
+    mesh, rng = gm.Mesh(dims), np.random.default_rng(0)
+    arrays = [rng.normal(size=shape) * 0.1 for shape in SHAPES]
+    expected = step(*map(gm.asarray, arrays))
+    for is_sharded in (False, True):
+        placed = map(gm.relayout, arrays, layouts(mesh, is_sharded))
+        assert_same(gm.compile(step)(*placed), expected)
+
+    def collectives(comm, x):
+        part = comm.along("b", "a").reduce_scatter(comm.along("a").all_gather(x, axis=1))
+        part = comm.along("b", "a").all_gather(part)[:, : x.shape[1]]
+        shared = comm.along("b").broadcast(comm.all_reduce(x, "max") + x, root=1)
+        return comm.all_to_all(comm.all_to_all(part + shared, 0, 1), 1, 0)
+
+    rows = gm.Layout([("a", "b")], mesh)
+    for length in (mesh.size, 9000):
+        x = rng.normal(size=(mesh.size, length, 2))
+        by_run = gm.run(lambda comm: collectives(comm, x[comm.rank]), mesh)
+        traced = gm.per_device(collectives, [rows], rows)
+        assert_same(gm.unpack(gm.compile(traced)(x.reshape(-1, 2))), by_run)
+
+
+@pytest.mark.parametrize(("processes", "dims"), [(3, {"a": 2, "b": 3})])
+def test_in_a_job(processes, dims):
+    passes_in_job(check_steps, dims, processes=processes)
