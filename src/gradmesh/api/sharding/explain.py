@@ -12,6 +12,7 @@ from gradmesh.layout import Layout, Mesh
 from gradmesh.primitives.communication.collectives import Collective
 from gradmesh.primitives.control.loop_switch import Loop
 from gradmesh.primitives.control.tape import NewTape, WriteTape
+from gradmesh.transforms.collectives.to_messages import share_memory
 from gradmesh.transforms.in_place import updated_operands
 from gradmesh.transforms.sharding.partition import partition
 lazy from gradmesh.backends.native.footprint import footprint
@@ -111,16 +112,21 @@ class Report:
 
     @cached_property
     def peak_bytes(self) -> int:
-        """The most memory that a device needs, as a process of its own: its shards of the inputs
-        and outputs, its scratch memory and its tapes. A loop of unknown length counts as one trip.
+        """The most memory that a device needs: its shards of the inputs and outputs, its scratch
+        memory and its tapes. A loop of unknown length counts as one trip.
 
         For XLA, whose compiler decides, it is what the values would need with no fusion.
         """
         lowered, needs = self._lowered, []
+        # Threads read each other's arrays, where a process needs room for what it receives.
+        mesh = lowered.mesh
+        is_shared = mesh.is_local and mesh.backend == "native" and len(self._programs) == mesh.size
+        threads = share_memory([*self._programs.values()], [*self._programs]) if is_shared else ()
         for device in dict.fromkeys(_examined(lowered.mesh, most=1)):
             program = self._programs[device]
             if lowered.mesh.backend == "native":
-                own = footprint(program, device, lowered.in_place)
+                talking = threads[device] if threads else share_memory([program], [device])[0]
+                own = footprint(talking, lowered.in_place)
             else:
                 own = _peak_bytes(program)
             inputs = sum(type.nbytes for type in program.input_types)

@@ -10,16 +10,14 @@ from gradmesh.backends.native.schedule import divide_among_cores
 from gradmesh.backends.native.schedule.arena import Arena
 from gradmesh.backends.shard_memory import row_major
 from gradmesh.ir import ArrayType, Program
-from gradmesh.transforms.collectives.to_messages import share_memory
 
 
 def _external(type: ArrayType) -> View:
     return View(type, Buffer(), row_major(type.shape))
 
 
-def footprint(program: Program, device: int, in_place: Mapping[int, int]) -> int:
+def footprint(program: Program, in_place: Mapping[int, int]) -> int:
     """The bytes of its new outputs and its arena. `in_place` maps outputs to inputs."""
-    (program,) = share_memory([program], [device])
     inputs = list(map(_external, program.input_types))
     new = {p: _external(type) for p, type in enumerate(program.output_types) if p not in in_place}
     outputs = [new.get(p) or inputs[in_place[p]] for p in range(len(program.outputs))]

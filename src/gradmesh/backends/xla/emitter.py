@@ -24,6 +24,7 @@ from gradmesh.primitives.arrays.scalar import add, multiply, power, subtract
 from gradmesh.primitives.control.callback import Callback
 from gradmesh.primitives.control.calls import Insist
 from gradmesh.primitives.control.tape import NewTape, ReadTape, WriteTape
+from gradmesh.primitives.linalg.dot import Dot
 from gradmesh.primitives.precision import working
 
 HOST_FAILURE = 1
@@ -89,7 +90,7 @@ class Emitter:
                 lax.optimization_barrier(x) if isinstance(value, Literal) else x
                 for x, value in zip(operands, equation.operands, strict=True)
             ]
-        if op.reads_halves:
+        if op.reads_halves and not (isinstance(op, Dot) and operands[0].dtype == operands[1].dtype):
             operands = [x.astype(working(x.dtype)) for x in operands]
         results = lower(op, *operands)
         if results is None:

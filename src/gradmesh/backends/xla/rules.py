@@ -158,6 +158,12 @@ def _dot(op: Dot, x: Array, y: Array) -> Array:
         for group in (inner, batch)
     )
     # By default a GPU rounds float32 operands to ten bits.
-    product = lax.dot_general(x, y, (contracted, batched), precision=lax.Precision.HIGHEST)
+    product = lax.dot_general(
+        x,
+        y,
+        (contracted, batched),
+        precision=lax.Precision.HIGHEST,
+        preferred_element_type=working(x.dtype),
+    )
     labels = [*batch, *(a for a in op.left if a in rows), *(a for a in op.right if a in columns)]
     return lax.transpose(product, [labels.index(label) for label in op.result])
