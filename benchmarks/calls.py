@@ -113,7 +113,7 @@ CALLS |= {
         "atleast_1d atleast_2d atleast_3d fliplr flipud rot90 ravel diagonal trace cumsum ptp "
         "minmax median nanmedian nanmax nanmin nanmean nanstd nanvar nansum nanprod nanargmax "
         "nanargmin nancumsum average ediff1d gradient trapezoid histogram histogram_bin_edges "
-        "sort_complex tril_indices_from triu_indices_from",
+        "i0 sort_complex tril_indices_from triu_indices_from",
         "xp.@(x)",
     ),
     **each(

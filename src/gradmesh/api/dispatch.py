@@ -40,6 +40,9 @@ def lookup(theirs: object) -> Any:
         return found[1]
     if isinstance(theirs, BuiltinMethodType) and isinstance(ufunc := theirs.__self__, np.ufunc):
         return getattr(lookup(ufunc), theirs.__name__, None)
+    if type(theirs) is np.vectorize and callable(theirs.pyfunc):
+        options = {name: getattr(theirs, name) for name in ("otypes", "excluded", "signature")}
+        return lookup(np.vectorize)(theirs.pyfunc, **options)
     return None
 
 

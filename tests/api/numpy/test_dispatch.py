@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from einops import array_api as einops
 
 import gradmesh as gm
 from gradmesh.api import dispatch
@@ -70,10 +71,30 @@ def test_dtype_names_serve_as_dtypes_and_as_types():
 
 
 def test_einops():
-    einops = pytest.importorskip("einops.array_api")
-
     def pooled(x):
         return einops.reduce(einops.rearrange(x, "a b -> b a"), "b (c 2) -> c b", "max")
 
     assert gm.compile(pooled)(HOST).tolist() == [[3, 0.5, 6]]
     assert gm.grad(lambda x: pooled(x).sum())(HOST).tolist() == [[1, 0, 0], [0, 1, 1]]
+
+
+def test_shuffling_keeps_every_row_and_is_never_frozen():
+    host = np.arange(40).reshape(20, 2)
+    x, shuffle = gm.asarray(host), gm.compile(lambda x: gm.random.shuffle(x))
+    np.random.seed(0)
+    gm.random.shuffle(x), shuffle(x), shuffle(x)
+    np.random.seed(0)
+    for _ in range(3):
+        np.random.shuffle(host)
+    assert x.tolist() == host.tolist()
+
+
+def test_functions_that_numpy_calls_may_branch():
+    def ramp(x):
+        return x if x > 0 else -0.5 * x
+
+    for module in (np, gm):
+        found = gm.compile(lambda x: module.vectorize(ramp)(x))(HOST)
+        assert found.tolist() == np.vectorize(ramp)(HOST).tolist()
+        rows = gm.compile(lambda x: module.apply_along_axis(lambda row: ramp(row[0]), 1, x))(HOST)
+        assert rows.tolist() == [3, 2]

@@ -1,5 +1,6 @@
 """Making arrays. `device` is a mesh, over which the array is replicated, or a layout."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
 from gradmesh.api.numpy.arguments import insisted, is_known, typed
 from gradmesh.api.numpy.orders import in_order, resolved
-from gradmesh.api.operands import as_lengths, common_dtype
+from gradmesh.api.operands import as_lengths, common_dtype, holds_arrays
 from gradmesh.api.standard import creation, elementary
 from gradmesh.api.standard.creation import Device, ShapeLike
 
@@ -230,7 +231,10 @@ def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = None, *, like: An
 
 def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, like: Any = None) -> Array:
     """A vector of an iterator's numbers."""
-    return asarray(np.fromiter(iter, dtype, count))
+    items = list(itertools.islice(iter, None if count < 0 else count))
+    if len(items) < count:
+        raise ValueError(f"fromiter needs {count} items, got {len(items)}")
+    return asarray(items, dtype) if holds_arrays(items) else asarray(np.fromiter(items, dtype))
 
 
 def frombuffer(

@@ -1,6 +1,5 @@
 """Grids of positions, and the objects that make arrays from slices."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +7,12 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported
-from gradmesh.api.numpy.arguments import arrayed, typed
+from gradmesh.api.numpy.arguments import arrayed, is_empty, typed
 from gradmesh.api.numpy.creation import array
 from gradmesh.api.numpy.ranges import arange, linspace
 from gradmesh.api.numpy.selection import flatnonzero
 from gradmesh.api.operands import as_shape, common_dtype
+from gradmesh.api.scope import invoke
 from gradmesh.api.standard import creation, manipulation
 from gradmesh.ir import BOOL, INDEX
 
@@ -51,13 +51,13 @@ def fromfunction(
     **kwargs: Any,
 ) -> Any:
     """The function of the positions along each axis."""
-    lines = [creation.arange(operator.index(length), dtype=dtype) for length in shape]
-    return function(*meshgrid(*lines, indexing="ij"), **kwargs)
+    lines = [creation.arange(length, dtype=dtype) for length in shape]
+    return invoke(function, *meshgrid(*lines, indexing="ij"), **kwargs)
 
 
 def ix_(*args: ArrayLike) -> tuple[Array, ...]:
     """The index of every combination of some positions, or masks, along each axis."""
-    lines = [x if x.size else typed(x, INDEX) for x in map(arrayed, args)]
+    lines = [x if not is_empty(x) else typed(x, INDEX) for x in map(arrayed, args)]
     if any(x.ndim != 1 for x in lines):
         raise ValueError(f"ix_ needs vectors, got shapes {[x.shape for x in lines]}")
     lines = [flatnonzero(x) if x.dtype == BOOL else x for x in lines]

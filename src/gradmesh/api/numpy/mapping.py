@@ -12,6 +12,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.autodiff.vmap import vmap
 from gradmesh.api.numpy.arguments import arrayed, fresh, typed
 from gradmesh.api.operands import as_axis, as_shape
+from gradmesh.api.scope import invoke
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import manipulation
 from gradmesh.ir import current_builder
@@ -38,7 +39,7 @@ def apply_along_axis(
         host = on_host("apply_along_axis", x).view()
         host.flags.writeable = False
         return arrayed(np.apply_along_axis(func1d, axis, host, *args, **kwargs))
-    mapped = _over_leading(lambda row: arrayed(func1d(row, *args, **kwargs)), x.ndim - 1)
+    mapped = _over_leading(lambda row: arrayed(invoke(func1d, row, *args, **kwargs)), x.ndim - 1)
     found = mapped(manipulation.moveaxis(x, axis, -1))
     own = range(x.ndim - 1, found.ndim)
     return fresh(manipulation.moveaxis(found, own, range(axis, axis + len(own))))
@@ -48,7 +49,7 @@ def apply_over_axes(func: Callable[..., Any], a: ArrayLike, axes: Any) -> Array:
     """`func(a, axis)` for each axis in turn, which stays with length 1 if it is reduced."""
     x = arrayed(a)
     for axis in [as_axis(own, x.ndim) for own in as_shape(axes)]:
-        found = arrayed(func(x, axis))
+        found = arrayed(invoke(func, x, axis))
         if found.ndim not in (x.ndim, x.ndim - 1):
             raise ValueError("apply_over_axes needs a function that removes at most one axis")
         x = found if found.ndim == x.ndim else manipulation.expand_dims(found, axis)
@@ -81,8 +82,8 @@ def vectorize(
 
         def call(*elements: Array) -> Any:
             own = given | dict(zip(varied, elements, strict=True))
-            return pyfunc(
-                *(own[n] for n in range(len(args))), **{name: own[name] for name in kwargs}
+            return invoke(
+                pyfunc, *(own[n] for n in range(len(args))), **{name: own[name] for name in kwargs}
             )
 
         arrays, count = _broadcast([arrayed(given[name]) for name in varied], signature)

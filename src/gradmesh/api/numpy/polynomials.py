@@ -12,10 +12,12 @@ from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.joining import trim_zeros
 from gradmesh.api.numpy.shapes import atleast_1d
 from gradmesh.api.numpy.sorting import sort
-from gradmesh.api.operands import as_lengths, common_dtype
+from gradmesh.api.operands import as_lengths, cast, common_dtype
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import creation, elementary, elementwise, linalg, manipulation
 from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.ir import FLOAT64, bind
+from gradmesh.primitives.linalg.decompositions import LeastSquares
 
 __all__ = [
     "poly", "polyadd", "polyder", "polydiv", "polyfit", "polyint", "polymul", "polysub", "polyval",
@@ -140,6 +142,13 @@ def roots(p: ArrayLike) -> Array:
     return manipulation.pad(found, (0, len(given) - len(x)))
 
 
+def _least_squares(matrix: Array, values: Array, cutoff: ArrayLike) -> tuple[Array, Array]:
+    """The solution, and the matrix's singular values."""
+    limit, sides = cast(cutoff, FLOAT64), values if values.ndim == 2 else values[:, None]
+    solution, singular = linalg.computed(lambda *x: bind(LeastSquares(), *x, limit), matrix, sides)
+    return solution if values.ndim == 2 else solution[:, 0], singular
+
+
 @direct
 def polyfit(
     x: ArrayLike,
@@ -167,14 +176,12 @@ def polyfit(
     # Columns of one length make the matrix much better conditioned.
     scale = elementary.sqrt(reductions.sum(matrix * matrix, 0))
     matrix = matrix / scale
-    inverse = linalg.pinv(matrix, rtol=cutoff)
-    scaled = inverse @ values
+    scaled, singular = _least_squares(matrix, values, cutoff)
     fit = scaled / lined_up(scale, 0, scaled.ndim)
     if not full and not cov:
         return fit
     residuals = atleast_1d(reductions.sum(abs(matrix @ scaled - values) ** 2, 0))
     if full:
-        singular = linalg.svdvals(matrix)
         rank = reductions.count_nonzero(singular > singular[0] * cutoff)
         is_unique = len(points) > count and on_host("polyfit with full=", rank) == count
         return (
@@ -186,6 +193,6 @@ def polyfit(
         )
     if cov != "unscaled" and len(points) <= count:
         raise ValueError("polyfit needs more points than coefficients to scale the covariance")
-    spread = inverse @ inverse.T / (scale[:, None] * scale)
+    spread = linalg.inv(matrix.T @ matrix) / (scale[:, None] * scale)
     factor = 1 if cov == "unscaled" else residuals / (len(points) - count)
     return fit, (spread if values.ndim == 1 else spread[..., None]) * factor

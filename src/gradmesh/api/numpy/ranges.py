@@ -15,6 +15,7 @@ from gradmesh.api.standard import creation, elementary, elementwise, manipulatio
 from gradmesh.api.standard.compile_when_large import made_together
 from gradmesh.api.standard.creation import Device
 from gradmesh.ir import FLOAT64
+from gradmesh.primitives.special import functions
 
 __all__ = [
     "arange", "bartlett", "blackman", "geomspace", "hamming", "hanning", "kaiser", "linspace",
@@ -152,6 +153,10 @@ def hanning(M: int) -> Array:
     return _cosines(M, 0.5, 0.5)
 
 
-def kaiser(M: int, beta: float) -> Array:
-    """Kaiser's window of `M` points. `beta` cannot be traced."""
-    return creation.asarray(np.kaiser(M, float(beta)))
+def kaiser(M: int, beta: ArrayLike) -> Array:
+    """Kaiser's window of `M` points."""
+
+    def i0(x: ArrayLike) -> Array:
+        return elementwise.apply(functions.i0, FLOAT64, x)
+
+    return _window(M, lambda x: i0(elementary.sqrt(1 - x * x) * beta) / i0(beta))

@@ -25,6 +25,7 @@ from gradmesh.api.numpy.orders import is_row_major
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.numpy.shapes import resize
 from gradmesh.api.operands import as_axis, as_shape, common_dtype, shape_of
+from gradmesh.api.scope import invoke
 from gradmesh.api.standard import (
     creation,
     elementwise,
@@ -169,7 +170,7 @@ def piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], *args: Any, 
         raise ValueError(f"piecewise needs {len(masks)} functions or one more, got {len(funclist)}")
     result = creation.zeros_like(x)
     for mask, piece in zip(masks, funclist, strict=True):
-        result[mask] = piece(x[mask], *args, **kw) if callable(piece) else piece
+        result[mask] = invoke(piece, x[mask], *args, **kw) if callable(piece) else piece
     return result
 
 

@@ -89,11 +89,11 @@ def _or_numpys(method: Function, name: str) -> Function:
         return method
     is_slow = method.__name__ not in ("at", "outer") and name not in ("add", "multiply")
 
-    @functools.wraps(method)
     def either(*args: Any, **options: Any) -> Any:
         found = by_numpy(theirs, args, options, math.inf) if is_slow else NotImplemented
         return dispatch.call(theirs, method, args, options) if found is NotImplemented else found
 
+    either.__name__, either.__doc__ = method.__name__, method.__doc__
     return either
 
 

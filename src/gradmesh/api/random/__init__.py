@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradmesh.api.array import Array
 from gradmesh.api.random.basic import (
     bernoulli,
     bits,
@@ -37,6 +38,7 @@ from gradmesh.api.random.distributions import (
     t,
     truncated_normal,
 )
+from gradmesh.api.scope import invoke
 
 __all__ = [
     "bernoulli", "beta", "bits", "categorical", "cauchy", "chisquare", "choice", "dirichlet",
@@ -48,8 +50,16 @@ __all__ = [
 # For `import gradmesh as np`. NumPy's other names would take a key for their first parameter.
 _NUMPYS = {
     "Generator", "MT19937", "PCG64", "Philox", "RandomState", "SeedSequence", "default_rng", "rand",
-    "randint", "randn", "random", "random_sample", "seed", "shuffle", "standard_normal",
+    "randint", "randn", "random", "random_sample", "seed", "standard_normal",
 }  # fmt: skip
+
+
+def shuffle(x: Any) -> None:
+    """`np.random.shuffle`, which itself would swap an array's rows through views, and lose some."""
+    if isinstance(x, Array):
+        x[...] = x[invoke(np.random.permutation, len(x))]
+    else:
+        invoke(np.random.shuffle, x)
 
 
 def __getattr__(name: str) -> Any:
