@@ -23,12 +23,10 @@ def logits(weights, images):
     # With a small enough norm the iteration contracts, and so ends.
     feedback = weights["feedback"] / gm.sqrt(1 + gm.sum(weights["feedback"] ** 2))
 
-    def settle(state):
-        hidden, _ = state
+    hidden, change = gm.zeros_like(drive), 1.0
+    while change > 1e-3:
         updated = gm.tanh(drive + hidden @ feedback)
-        return updated, gm.max(gm.abs(updated - hidden))
-
-    hidden, _ = gm.while_loop(lambda state: state[1] > 1e-3, settle, (gm.zeros_like(drive), 1.0))
+        hidden, change = updated, gm.max(gm.abs(updated - hidden))
     return hidden @ weights["output"]
 
 

@@ -32,16 +32,13 @@ def ring(comm, q, k, v):
         total = total * fade + gm.sum(weights, axis=2, keepdims=True)
         return higher, total, result * fade + weights @ v
 
-    def hop(state, owner):
-        running, k, v = state
-        k, v = comm.permute(k, onwards), comm.permute(v, onwards)
-        # A block from the future has nothing to add.
-        running = gm.cond(owner < comm.rank, lambda: absorb(running, k, v, owner), lambda: running)
-        return (running, k, v), None
-
     running = absorb((-gm.inf, 0, 0), k, v, comm.rank)
-    owners = (comm.rank - gm.arange(1, comm.size)) % comm.size
-    ((_, total, result), _, _), _ = gm.scan(hop, (running, k, v), owners)
+    for hop in range(1, comm.size):
+        k, v = comm.permute(k, onwards), comm.permute(v, onwards)
+        # The blocks that come later are from the future, and have nothing to add.
+        if hop <= comm.rank:
+            running = absorb(running, k, v, comm.rank - hop)
+    _, total, result = running
     return result / total
 
 

@@ -36,7 +36,7 @@ def laplacian(u):
     return p[:-2, 1:-1] + p[2:, 1:-1] + p[1:-1, :-2] + p[1:-1, 2:] - 4 * u
 
 
-def record(speed, source, receivers, checkpoints=None):
+def record(speed, source, receivers):
     """What the receivers hear, at each step, of a Ricker wavelet from one source."""
     size = len(speed)
     phase = (np.pi * (np.arange(3 * size) / PERIOD - 1.2)) ** 2
@@ -46,14 +46,13 @@ def record(speed, source, receivers, checkpoints=None):
     fade = np.exp(-0.1 * (depth / SPONGE) ** 2).astype(speed.dtype)
     sponge, stiffness = fade[:, None] * fade, speed**2
 
-    def step(state, pulse):
-        before, now = state
+    before = now = gm.zeros_like(speed)
+    heard = gm.zeros((len(wavelet), len(receivers[0])), speed.dtype)
+    for step, pulse in enumerate(wavelet):
         after = sponge * (2 * now - sponge * before + stiffness * laplacian(now))
-        after = gm.add_at(after, source, pulse)
-        return (now, after), after[receivers]
-
-    rest = gm.zeros_like(speed)
-    return gm.scan(step, (rest, rest), wavelet, checkpoints=checkpoints)[1]
+        before, now = now, gm.add_at(after, source, pulse)
+        heard[step] = now[receivers]
+    return heard
 
 
 def survey(speed, sources, receivers):
@@ -65,12 +64,14 @@ def misfit_and_gradient(speed, sources, receivers, observed, checkpoints):
     """Sums over the sources. One source's history is gone before the next one starts."""
 
     def misfit(speed, source, heard):
-        return gm.sum((record(speed, source, receivers, checkpoints) - heard) ** 2)
+        return gm.sum((record(speed, source, receivers) - heard) ** 2)
 
-    def add_shot(totals, shot):
-        return gm.tree.map(gm.add, totals, gm.value_and_grad(misfit)(speed, *shot)), None
-
-    return gm.scan(add_shot, (0.0, gm.zeros_like(speed)), (sources, observed))[0]
+    with_slope = gm.value_and_grad(gm.checkpoint(misfit, checkpoints=checkpoints))
+    total, slope = 0.0, gm.zeros_like(speed)
+    for row, column, heard in zip(*sources, observed, strict=True):
+        value, gradient = with_slope(speed, (row, column), heard)
+        total, slope = total + value, slope + gradient
+    return total, slope
 
 
 def invert(truth, layout, shots, iterations, checkpoints):

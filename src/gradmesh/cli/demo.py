@@ -17,21 +17,18 @@ EXAMPLES, BATCH, HIDDEN, DURATION, TOLERANCE = 1000, 256, 32, 1.5, 1e-3
 Weights = dict[str, Any]
 
 
-def solve(slope: Callable[[Any], Any], start: Any) -> Any:
+def solve(slope: Callable[[Any], Any], y: Any) -> Any:
     """Heun's method. Its difference from Euler's sets the step, so the data decides the trips."""
-
-    def attempt(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-        t, dt, y = state
-        dt = gm.minimum(dt, DURATION - t)
+    t, dt = 0.0, 0.1
+    while t < DURATION:
+        dt = min(dt, DURATION - t)
         first = slope(y)
         second = slope(y + dt * first)
-        error = gm.stop_gradient(gm.max(gm.abs(second - first)) * dt / (2 * TOLERANCE))
-        accepted = error <= 1
-        y = gm.where(accepted, y + dt / 2 * (first + second), y)
-        return gm.where(accepted, t + dt, t), dt * gm.clip(0.9 / gm.sqrt(error), 0.2, 4), y
-
-    zero = gm.zeros((), dtype=start.dtype)
-    return gm.while_loop(lambda state: state[0] < DURATION, attempt, (zero, 0.1, start))[2]
+        error: Any = gm.stop_gradient(gm.max(abs(second - first)) * dt / (2 * TOLERANCE))
+        if error <= 1:
+            t, y = t + dt, y + dt / 2 * (first + second)
+        dt *= min(max(0.9 / error**0.5, 0.2), 4)
+    return y
 
 
 def pendulum(y: Any) -> Any:

@@ -8,6 +8,7 @@ import types
 
 import numpy as np
 import pytest
+import scipy.sparse
 from api.python.agree import assert_close, compilations
 from helpers import split
 
@@ -90,6 +91,14 @@ def test_containers_that_libraries_read_are_current():
     assert compiled() == 142 and compilations(compiled) == 1
     parameters["c"] = X
     assert compiled() == 153
+
+
+def test_a_scipy_matrix_is_current():
+    matrix = scipy.sparse.csr_array(np.diag(X))
+    compiled = gm.compile(lambda x: matrix @ x + matrix.dot(x))
+    assert_close(compiled(X), 2 * X * X)
+    matrix.data[:] = 1
+    assert_close(compiled(X), 2 * X)
 
 
 class Optimizer:

@@ -327,6 +327,22 @@ def assigns_on_some_paths(x, n):
     return y
 
 
+@case
+def counts_in_a_list(x, n):
+    counts = [0] * 4
+    for value in x:
+        counts[int(abs(value))] += 1
+    return counts, sorted([x[2], x[0], 1.5], reverse=True), sorted(range(3), key=lambda i: x[i])
+
+
+@case
+def raises_to_negative_powers(x, n):
+    total = 0.0
+    for (i,), value in np.ndenumerate(x):
+        total += value * (-1) ** i * 2**-i
+    return total
+
+
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
 def test_a_function_gives_pythons_answer(function):
     agrees(function, (X, 2), (-X, 2), (X[::-1].copy(), 0))
@@ -343,6 +359,24 @@ def test_loops_stay_loops_and_integers_stay_inputs():
     assert compilations(agrees(relax, (X, 0), (X, 3), (X, 40))) == 1
     window = agrees(lambda x, i: x[i : i + 2].sum(), (X, 0), (X, 3), (X, 6))
     assert compilations(window) == 1
+    assert compilations(agrees(lambda x, n: x[:n].sum(), (X, 0), (X, 3), (X, 7))) == 1
+    agrees(lambda x, n: x[: 2 * n].reshape(n, 2).T.tolist(), (X, 1), (X, 3))
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+def test_a_loop_of_single_elements_moves_a_split_array_once(gradient):
+    def sweep(a):
+        for _ in range(5):
+            for i in range(1, len(a)):
+                for j in range(i):
+                    a[i, j] = np.sin(a[i - 1, j] + a[j, i])
+        return a.sum()
+
+    a = np.random.default_rng(0).normal(size=(20, 20))
+    function, given = gm.grad(sweep) if gradient else sweep, split(a, 3)
+    assert {own.depth for own in gm.compile(function).explain(given).collectives} == {0}
+    assert_close([gm.compile(function)(given), given], [gm.compile(function)(a), a])
+    assert given.layout == split(a, 3).layout
 
 
 def test_nested_loops_are_not_traced_exponentially_often(monkeypatch):

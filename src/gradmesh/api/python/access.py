@@ -19,13 +19,16 @@ from gradmesh.api.python import operators
 from gradmesh.api.python.branches import cells_of, choose, truth
 from gradmesh.api.python.deferred import Text, concretized, holds_traced
 from gradmesh.api.python.functions import is_library, is_users
-from gradmesh.api.python.outside import is_plain_object
+from gradmesh.api.python.outside import is_number, is_plain_object
 from gradmesh.api.python.session import Session, current_session
 from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, received, usable
+from gradmesh.api.standard.index_keys import positions
 from gradmesh.api.standard.manipulation import stack
 from gradmesh.ir import BOOL, INDEX
 
 _SEQUENCES = (list, tuple, deque)
+# A write at a traced position of a list takes an operation for each item.
+_MOST_SELECTED = 256
 
 
 def _outer(session: Session, holder: Any, name: str) -> Place:
@@ -224,18 +227,31 @@ def _place(session: Session, x: Any, key: Any) -> Item | None:
     return Item(x, position % len(x)) if -len(x) <= position < len(x) else None
 
 
-def _picked(session: Session, x: Any, key: Array) -> Array | None:
-    """`x[key]` for a list of numbers and an index that only the compiled code knows."""
-    if key.ndim or key.dtype.kind not in "biu" or session.known(key) is not None:
-        return None
+def _is_traced_index(session: Session, x: Any, key: Any) -> bool:
+    """Whether a list holds only numbers, of which only the compiled code knows which is meant."""
+    if isinstance(x, dict) or not isinstance(key, Array) or key.ndim or key.dtype.kind not in "biu":
+        return False
+    if not x or session.is_decided(key):
+        return False
+    return all(is_number(own) or isinstance(own, bool) or _is_scalar(own) for own in opened(x))
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, Array) and x._is_immutable
+
+
+def _stored_at(session: Session, x: Any, key: Array, value: Any) -> None:
+    position = Array(positions(Array(cast(key, INDEX)), len(x)))
+    for number, old in enumerate(list(opened(x))):
+        new = choose(truth(position == number), lambda: value, lambda: old)  # noqa: B023
+        session.store(Item(x, number), new)
+
+
+def _picked(x: Any, key: Array) -> Array | None:
     items = list(opened(x))
-    if not items or not all(np.isscalar(own) or getattr(own, "_is_immutable", 0) for own in items):
-        return None
-    if any(isinstance(own, str | bytes) for own in items):
-        return None
     if not any(isinstance(own, Array) for own in items):
         table = np.array(items)
-        if table.dtype not in SUPPORTED or len(set(map(type, items))) > 1:
+        if table.dtype not in SUPPORTED:
             return None
         found = as_array(table)
     else:
@@ -266,8 +282,7 @@ def item(x: Any, key: Any) -> Any:
 def plain_item(session: Session, x: Any, key: Any) -> Any:
     session.check(x)
     session.settle(x)
-    is_traced = isinstance(key, Array) and not isinstance(x, dict) and not session.is_decided(key)
-    if is_traced and (found := _picked(session, x, key)) is not None:
+    if _is_traced_index(session, x, key) and (found := _picked(x, key)) is not None:
         return found
     key = operators.as_key(key)
     if isinstance(key, slice) and not isinstance(x, dict):
@@ -282,6 +297,10 @@ def plain_item(session: Session, x: Any, key: Any) -> Any:
 
 def store_item(session: Session, x: Any, key: Any, value: Any) -> None:
     session.settle(x)
+    is_scalar = is_number(value) or isinstance(value, bool) or _is_scalar(value)
+    if is_scalar and len(x) <= _MOST_SELECTED and _is_traced_index(session, x, key):
+        _stored_at(session, x, key, value)
+        return
     key = operators.as_key(key)
     is_one = value is not UNBOUND and (isinstance(x, dict) or not isinstance(key, slice))
     place = _place(session, x, key) if is_one else None

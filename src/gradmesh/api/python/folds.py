@@ -1,4 +1,4 @@
-"""`sum`, `min`, `max`, `any` and `all`, as loops that may be traced."""
+"""`sum`, `min`, `max`, `any`, `all` and `sorted`, of items that may be traced."""
 
 import functools
 import math
@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from gradmesh.api import dispatch
 from gradmesh.api.array import Array
 from gradmesh.api.control.outlines import Exit, Jump, PerhapsBound
 from gradmesh.api.control.places import UNBOUND, Result
 from gradmesh.api.operands import cast
-from gradmesh.api.python import deferred, operators
+from gradmesh.api.python import access, deferred, operators
 from gradmesh.api.python.branches import Ending, Truth, choose, goes_on, if_, not_, truth
 from gradmesh.api.python.loops import for_
 from gradmesh.api.python.session import current_session, running_session
 from gradmesh.api.python.spans import Span
-from gradmesh.api.python.values import opened, usable
+from gradmesh.api.python.values import Exposure, opened, usable
 from gradmesh.api.standard import elementwise
+from gradmesh.api.standard.manipulation import stack
 from gradmesh.ir import FLOAT64
 
 type Function = Callable[..., Any]
@@ -107,6 +109,17 @@ def _any_or_all(plain: Function, items: Any) -> Truth:
     return _logical(plain, _feeding(items))
 
 
+def _sorted(items: Any, *, key: Function | None = None, reverse: bool = False) -> list[Any]:
+    session, items = running_session(), list(opened(items))
+    ranks = items if key is None else list(map(session.callee(key), items))
+    if not any(isinstance(x, Array) and not session.can_demand(x._read()) for x in ranks):
+        shown = deferred.concretized(Exposure(session, sees_objects=True)(ranks))
+        order = sorted(range(len(items)), key=shown.__getitem__, reverse=reverse)
+        return session.born([items[position] for position in order])
+    order = dispatch.lookup(np.argsort)(stack(ranks), stable=True, descending=reverse)
+    return session.born([access.item(items, position) for position in order])
+
+
 def fold(function: Any, feed: Feed) -> Any:
     """`function(generator)`, where `feed` runs the generator's loops."""
     if (session := current_session()) is None:
@@ -126,6 +139,7 @@ def fold(function: Any, feed: Feed) -> Any:
 
 FUNCTIONS: dict[Any, Function] = {
     sum: _sum,
+    sorted: _sorted,
     math.fsum: _fsum,
     math.prod: lambda items, start=1: _accumulated("mul", _feeding(items), start),
     **{plain: functools.partial(_min_or_max, plain) for plain in (min, max)},

@@ -17,6 +17,7 @@ from gradmesh.api.python.session import current_session
 from gradmesh.ir import BOOL, FLOAT64, INDEX, Value
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
+from gradmesh.primitives.base import is_literal
 
 # With steps of this size, 64 bits last for a million seconds at a step a nanosecond.
 _SMALL_STEP = 1 << 12
@@ -84,6 +85,14 @@ def _is_small_step(name: str, x: Bounds | None, y: Bounds | None) -> bool:
     return name in ("add", "sub") and step is not None and max(map(abs, step)) <= _SMALL_STEP
 
 
+def _is_negated(exponent: Any, bounds: Bounds | None) -> bool:
+    """Whether a power is a float, as `2**-i` is for all but one `i`."""
+    equation = getattr(exponent._read(), "equation", None) if isinstance(exponent, Array) else None
+    if equation is not None and equation.op is scalar.subtract:
+        return is_literal(equation.operands[0], 0)
+    return bounds is not None and bounds[1] < 0
+
+
 def binary(name: str, x: Any, y: Any) -> Any:
     """An operator on two numbers, of which one or both are traced."""
     function = getattr(operator, f"__{name}__")
@@ -94,7 +103,7 @@ def binary(name: str, x: Any, y: Any) -> Any:
     ):
         return function(x, y)
     ends = _bounds(x), _bounds(y)
-    if name == "pow" and ends[1] and ends[1][1] < 0:
+    if name == "pow" and _is_negated(y, ends[1]):
         return Array(cast(x, FLOAT64), weak=True) ** y
     x, y = (Array(cast(z, INDEX), weak=True) if isinstance(z, Array) else int(z) for z in (x, y))
     result, bounds = function(x, y)._read(), _result_bounds(name, *ends)

@@ -14,11 +14,12 @@ import numpy as np
 from gradmesh.api import dispatch, tree
 from gradmesh.api.array import Array
 from gradmesh.api.control.places import CONTAINERS
-from gradmesh.api.python import deferred, impure
+from gradmesh.api.python import deferred, impure, operators
 from gradmesh.api.python.functions import NUMERIC, is_library, package_of
-from gradmesh.api.python.outside import is_plain_object
+from gradmesh.api.python.outside import holds_data, is_plain_object
 from gradmesh.api.python.session import Session
 from gradmesh.api.python.values import Exposure, consume, opened, pin_closure, received
+from gradmesh.api.sharding.sparse import is_sparse
 
 # These only store their arguments.
 _HOLDERS = frozenset(["copy", "dataclasses", "collections", "types", "typing"])
@@ -34,7 +35,7 @@ _HARMFUL_NAMES = frozenset([
 ])  # fmt: skip
 # These take containers apart and put them together, without looking at the items.
 _STRUCTURAL = (list, tuple, dict, zip, enumerate, reversed, iter, next, map, filter, slice)
-_HIGHER_ORDER = (map, filter, sorted, functools.reduce, tree.map)
+_HIGHER_ORDER = (map, filter, functools.reduce, tree.map)
 # Made by the compiled code, where NumPy's would be stored with the program.
 _CREATORS = (np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.ndarray)
 # Of known arguments, these have a fixed shape.
@@ -113,11 +114,14 @@ def call(session: Session, function: Callable[..., Any], /, *args: Any, **option
         return received(session, function(*(opened(x, depth) for x in args), **options))
 
     shown = Exposure(session, sees_objects=not is_ours)
-    for x in filter(is_plain_object, (owner, function)):
-        shown(x)
+    for x in (owner, function):
+        if is_plain_object(x) or holds_data(x):
+            shown(x)
     args, options = tuple(map(shown, args)), {name: shown(x) for name, x in options.items()}
     if isinstance(owner, str) and function.__name__ == "format":
         return deferred.text(lambda own, named: function(*own, **named), args, options)
+    if is_sparse(owner) and function.__name__ == "dot" and shown.arrays:
+        return operators.binary("matmul", owner, *args)
     if (own := dispatch.lookup(function)) is not None:
         return received(session, _by_gradmesh(session, function, own, args, options, shown.arrays))
     needs_numbers = is_library(package) and not is_ours and package not in _HOLDERS

@@ -14,9 +14,10 @@ from gradmesh.api.operands import as_array
 from gradmesh.api.python import integers
 from gradmesh.api.python.branches import and_, not_, or_, truth
 from gradmesh.api.python.deferred import Text, concretized, holds_traced, text
-from gradmesh.api.python.outside import is_plain_object, is_tree_object
+from gradmesh.api.python.outside import holds_data, is_plain_object, is_tree_object
 from gradmesh.api.python.session import Session, current_session
 from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, received
+from gradmesh.api.sharding.sparse import SparseArray, is_sparse
 from gradmesh.errors import TraceError
 from gradmesh.ir import Literal
 
@@ -60,7 +61,10 @@ def binary(name: str, x: Any, y: Any) -> Any:
     if isinstance(x, COLLECTIONS) and not isinstance(y, Array):
         return session.born(_operator(name)(opened(x), opened(y)))
     shown = Exposure(session, sees_objects=True)
-    return received(session, _operator(name)(shown(x), shown(y)))
+    x, y = shown(x), shown(y)
+    if shown.arrays and name == "matmul":
+        x, y = (SparseArray(own) if is_sparse(own) and holds_data(own) else own for own in (x, y))
+    return received(session, _operator(name)(x, y))
 
 
 def _count(x: Any, other: Any) -> Any:

@@ -33,7 +33,7 @@ from gradmesh.api.control.places import (
 from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED, host_array
 from gradmesh.api.python.functions import is_users
 from gradmesh.api.scope import concrete, untraced
-from gradmesh.api.sharding.sparse import SparseArray
+from gradmesh.api.sharding.sparse import SparseArray, is_sparse
 from gradmesh.api.views.view import View
 from gradmesh.ir import Constant
 
@@ -92,9 +92,19 @@ def plain_number(x: Any) -> Any:
     return values.item() if x.weak else values[()]
 
 
-def _has_bits(x: Any, copy: Any) -> bool:
-    own = np.asarray(x)
-    return bool((own.shape, own.dtype, own.tobytes()) == copy)
+def holds_data(x: Any) -> bool:
+    """Whether it is another library's array, which can be changed in place."""
+    is_array = hasattr(type(x), "__array__") or is_sparse(x)
+    return is_array and not isinstance(x, Array | SparseArray | np.generic)
+
+
+def _bits(x: Any) -> list[Any]:
+    if is_sparse(x):
+        matrix = x.tocsr()
+        parts = [matrix.shape, matrix.data, matrix.indices, matrix.indptr]
+    else:
+        parts = [x]
+    return [(own.shape, own.dtype, own.tobytes()) for own in map(np.asarray, parts)]
 
 
 def _are_atoms(x: Any, copy: Any, types: list[type]) -> bool:
@@ -269,8 +279,7 @@ class Outside:
         if (key := f"{name} is frozen") not in self._required:
             self._required.add(key)
             with untraced():
-                own = np.asarray(x)
-            self.require(name, "has_bits({0}, {1})", (own.shape, own.dtype, own.tobytes()))
+                self.require(name, "bits({0}) == {1}", _bits(x))
 
     def has_keys(self, x: Any) -> bool:
         return f"{self._known[id(x)][0]} has keys" in self._required
@@ -333,7 +342,7 @@ _FEW = 32
 _HELPERS = {
     "Array": Array, "Attribute": Attribute, "Constant": Constant, "UNBOUND": UNBOUND,
     "are_atoms": _are_atoms, "attribute_names": attribute_names, "concrete": concrete,
-    "has_bits": _has_bits, "keys_of": keys_of, "same": are_same, "scalar_kind": _scalar_kind,
+    "bits": _bits, "keys_of": keys_of, "same": are_same, "scalar_kind": _scalar_kind,
     "plain_number": plain_number, "value": _value,
 }  # fmt: skip
 

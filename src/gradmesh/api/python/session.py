@@ -19,7 +19,7 @@ from gradmesh.api.control.places import (
     keys_of,
     refill,
 )
-from gradmesh.api.control.regions import ALL_INTEGERS, Bounds, Tracer
+from gradmesh.api.control.regions import ALL_INTEGERS, Bounds, LoopRegion, Tracer
 from gradmesh.api.python.functions import is_users
 from gradmesh.api.python.known import Evaluator
 from gradmesh.api.python.outside import Outside, is_tree_object, is_value
@@ -62,6 +62,8 @@ class Session(Tracer):
         self._evaluator = Evaluator(self)
         # The inputs for numbers among the arguments: their positions and present values.
         self.numbers: dict[Value, tuple[int, Any]] = {}
+        # Those of their positions that decide a run-time length.
+        self.in_lengths: set[int] = set()
         self.twins_of_functions: dict[FunctionType, FunctionType | None] = {}
         # The handlers of the `try` statements that are running.
         self.handlers: list[Callable[[], Any]] = []
@@ -283,14 +285,19 @@ class Session(Tracer):
         return self._evaluator.inputs_behind(x._read(), self.numbers.__contains__) == []
 
     def fix_length(self, part: slice) -> None:
-        """If numbers among the arguments decide a slice's length, trace again with those fixed."""
+        """In a loop, the numbers among the arguments that decide a slice's length are static."""
         ends = [x._read() if isinstance(x, Array) else None for x in (part.start, part.stop)]
         if not self.numbers or not any(ends):
             return
         terms = self._evaluator.difference(*ends)
         behind = [self._evaluator.inputs_behind(x, self.numbers.__contains__) for x in terms]
-        if None not in behind and any(behind):
-            self._given([var for own in behind for var in own or ()])
+        if None in behind:
+            return
+        inputs = [var for own in behind for var in own or ()]
+        # Once a call, a run-time length costs little, and spares compiling for each number.
+        if any(isinstance(own, LoopRegion) for own in self.regions):
+            self._given(inputs)
+        self.in_lengths |= {self.numbers[var][0] for var in inputs}
 
     def known(self, x: Array) -> Any:
         """An array's values, if they are quick to find from constants alone; otherwise None."""

@@ -151,6 +151,10 @@ def combined(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Spa
     if function is np.ndindex and not options:
         shape = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
         return _product([Span(0, operator.index(length)) for length in shape])
+    if function is np.ndenumerate and len(args) == 1 and isinstance(x := args[0], Array):
+        keys = _product([Span(0, operator.index(length)) for length in x.shape])
+        assert keys is not None
+        return replace(keys, item=lambda number: ((key := keys.at(number)), x[key]))
     if function is enumerate and args and (span := span_of(args[0])) is not None:
         first = as_integer(args[1] if args[1:] else options.get("start", 0))
         numbers = Span(first, _NEVER)
@@ -170,4 +174,12 @@ def combined(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Spa
     )
 
 
-COMBINERS = (zip, enumerate, reversed, itertools.count, itertools.product, np.ndindex)
+COMBINERS = (
+    zip,
+    enumerate,
+    reversed,
+    itertools.count,
+    itertools.product,
+    np.ndindex,
+    np.ndenumerate,
+)

@@ -9,7 +9,7 @@ import numpy as np
 from gradmesh.api.array import Array
 from gradmesh.api.python.calls import callee
 from gradmesh.api.python.outside import Outside, is_number, is_plain_object
-from gradmesh.api.python.session import Lessons, Session, current_session
+from gradmesh.api.python.session import Lessons, Retry, Session, current_session
 from gradmesh.api.python.values import COLLECTIONS
 from gradmesh.api.scope import Scope, current_scope
 from gradmesh.errors import TraceError
@@ -20,6 +20,11 @@ def observing(scope: Scope, session: Session) -> Iterator[Session]:
     outer, scope.observer, session.root = scope.observer, session, scope
     try:
         yield session
+    except TraceError:
+        if session.in_lengths <= session.lessons.static:
+            raise
+        session.lessons.static |= session.in_lengths
+        raise Retry from None
     except RecursionError as error:
         raise TraceError(
             "a function calls itself until a traced condition holds, which has no end while it "

@@ -12,7 +12,7 @@ from gradmesh.api.control.places import CONTAINERS, Variable, refill
 from gradmesh.api.dtypes import SUPPORTED
 from gradmesh.api.operands import cast, value_of
 from gradmesh.api.python.deferred import Text, raise_at_run_time
-from gradmesh.api.python.outside import is_plain_object, is_tree_object
+from gradmesh.api.python.outside import holds_data, is_plain_object, is_tree_object
 from gradmesh.api.python.session import Session, current_session
 from gradmesh.errors import TraceError
 from gradmesh.ir import INDEX
@@ -125,6 +125,8 @@ class Exposure:
             return self(x)
         if isinstance(x, MethodType | BuiltinMethodType):
             session.pin(x.__self__)
+        if session.outside is not None and x in session.outside and holds_data(x):
+            session.outside.freeze(session.outside.name_of(x) or "", x)
         if isinstance(x, set | Iterator | Text):
             return opened(x)
         is_tree = isinstance(x, COLLECTIONS) or is_tree_object(x)

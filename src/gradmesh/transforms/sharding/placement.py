@@ -33,6 +33,10 @@ class Placement(NamedTuple):
     def settled(self) -> Placement:
         return Placement(self.axes, placed=self.placed)
 
+    @property
+    def whole(self) -> Placement:
+        return Placement(((),) * len(self.axes), placed=self.placed)
+
     def joined(self, other: Placement) -> Placement:
         """This placement, with the splits of another wherever they fit in."""
         axes, used = list(self.axes), {*self.split_dims, *self.pending}

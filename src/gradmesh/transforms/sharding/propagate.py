@@ -20,6 +20,7 @@ from gradmesh.primitives.arrays.layout_constraints import LayoutLike
 from gradmesh.primitives.arrays.lifetimes import Widen
 from gradmesh.primitives.control.loop_switch import Loop, Switch
 from gradmesh.transforms.in_place import updated_inputs
+from gradmesh.transforms.sharding import small_trips
 from gradmesh.transforms.sharding.placement import Placement, refines
 
 # The mesh dimensions that split each factor.
@@ -28,13 +29,17 @@ Assignment = dict[int | None, tuple[str, ...]]
 
 @dataclass
 class Step:
-    """An equation, the placements in which it takes its operands, and those of its results."""
+    """An equation, the placements in which it takes its operands, and those of its results.
+
+    A loop that runs on gathered arrays has `resplit`, in which its readers find its results.
+    """
 
     equation: Equation
     operands: list[Placement]
     results: list[Placement]
     bodies: Sequence[Plan] = ()
     factors: Factors | None = None
+    resplit: list[Placement] | None = None
 
 
 @dataclass
@@ -125,7 +130,7 @@ class _Planner:
     def _step(self, equation: Equation, operands: list[Placement]) -> Step:
         op = equation.op
         if isinstance(op, Loop):
-            return self._loop(equation, op, operands)
+            return self._loop_split_or_whole(equation, op, operands)
         if isinstance(op, Switch):
             return self._switch(equation, op, operands)
         if fixed := op.fixed_layouts():
@@ -185,6 +190,18 @@ class _Planner:
             total += trips * made.shard_bytes(result.type, self.mesh)
         return total
 
+    def _loop_split_or_whole(self, equation: Equation, op: Loop, operands: list[Placement]) -> Step:
+        tapes = dict(self.tapes)
+        split = self._loop(equation, op, operands)
+        if not small_trips.is_better_whole(split, self.mesh):
+            return split
+        self.tapes = tapes
+        pairs = zip(equation.operands, operands, strict=True)
+        step = self._loop(equation, op, [p if x.type.tape else p.whole for x, p in pairs])
+        results = zip(equation.results, step.results, split.results, strict=True)
+        step.resplit = [own if x.type.tape else other.settled for x, own, other in results]
+        return step
+
     def _loop(self, equation: Equation, op: Loop, operands: list[Placement]) -> Step:
         state = [placement.settled for placement in operands[: op.carried]]
         constants = [placement.settled for placement in operands[op.carried :]]
@@ -241,7 +258,7 @@ def _as_read(step: Step, operands: Sequence[Placement]) -> list[Placement]:
     scattered back into the split of `ids`, so that the work after it stays divided.
     """
     if not (step.equation.op.reads_table and step.factors and step.results[0].pending):
-        return step.results
+        return step.resplit or step.results
     own = dict(zip(step.factors.operands[1], operands[1].axes, strict=True))
     scattered = step.results[0].settled.joined(Placement(_axes(step.factors.results[0], own)))
     return (
