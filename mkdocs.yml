@@ -7,6 +7,7 @@ nav:
   - Views: views.md
   - Layouts: layouts.md
   - Gradients: gradients.md
+  - What compiles: python.md
   - Compiling: compiling.md
   - Run-time lengths: lengths.md
   - Collectives: collectives.md

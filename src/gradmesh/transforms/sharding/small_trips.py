@@ -8,10 +8,11 @@ Reading a run-time position of a split axis takes a message, which costs more th
 import math
 from typing import TYPE_CHECKING
 
+from gradmesh.ir import Value
 from gradmesh.layout import Mesh
 from gradmesh.primitives.arrays.boxes import DynamicSlice, DynamicUpdate
 from gradmesh.primitives.control.loop_switch import Loop
-from gradmesh.transforms.sharding.placement import refines
+from gradmesh.transforms.sharding.placement import Placement, refines
 
 if TYPE_CHECKING:
     from gradmesh.transforms.sharding.propagate import Plan, Step
@@ -55,7 +56,7 @@ def _trips(op: Loop) -> int:
 
 def _gain(plan: Plan, mesh: Mesh, message: int) -> float:
     """What a plan saves by dividing its work, less what it spends on messages."""
-    held = dict(zip(plan.program.inputs, plan.inputs, strict=True))
+    held: dict[Value, Placement] = dict(zip(plan.program.inputs, plan.inputs, strict=True))
     total = 0.0
     for step in plan.steps:
         op = step.equation.op
