@@ -49,7 +49,7 @@ def _as_number(length: Integer) -> int:
 class Array(Cell, Methods):
     """An array on a mesh. Make one with `asarray`, `relayout` or a creation function."""
 
-    __slots__ = ("__weakref__", "_is_boxed", "weak")
+    __slots__ = ("__weakref__", "_is_boxed", "_lock", "weak")
 
     def __init__(self, value: Value, weak: bool = False) -> None:
         self._value = value

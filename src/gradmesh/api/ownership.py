@@ -1,5 +1,6 @@
-"""Finding out, by reference counts, that nothing else can see an array or its memory."""
+"""Who can see an array's memory, by reference counts, and who is writing to it."""
 
+import threading
 from sys import getrefcount
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,15 @@ from gradmesh.runtime.memory import owns_memory
 # What `getrefcount(x.field)` gives if only `x` holds the object. It differs between versions.
 _probe = SimpleNamespace(field=object())
 ONE_HOLDER = getrefcount(_probe.field)
+_making_lock = threading.Lock()
+
+
+def write_lock(cell: Any) -> threading.RLock:
+    """Threads may write to different parts of one array, and each write may replace all of it."""
+    if (lock := getattr(cell, "_lock", None)) is None:
+        with _making_lock:
+            lock = cell._lock = getattr(cell, "_lock", None) or threading.RLock()
+    return lock
 
 
 def _is_plain(block: NDArray) -> bool:

@@ -1,7 +1,9 @@
 """What is a view in NumPy is one here."""
 
 import pickle
+import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -109,6 +111,26 @@ def test_an_eager_write_does_not_copy_the_array(place):
     tracemalloc.stop()
     assert peak < a.nbytes / 10
     assert float(a.sum()) == 3000 + 3000 - 3
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_threads_write_to_their_own_parts(place):
+    a = place(np.zeros((200, 64)))
+
+    def work(column):
+        a[:, column] = np.ones(200)
+        a[:, column] += 1.0
+        a[:, column] **= 2
+        a[np.arange(100), column] = a.copy()[:100, column] + 1
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(64)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert_same(a, np.repeat([[5.0], [4.0]], 100, axis=0) * np.ones(64))
 
 
 def test_an_update_of_one_element_traces_to_few_operations():

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array
+from gradmesh.api.ownership import write_lock
 from gradmesh.api.standard.host_keys import mesh_in_memory, on_host, renew
-from gradmesh.api.views.view import View, can_write_in_place
+from gradmesh.api.views.view import can_write_in_place
 from gradmesh.backends.eager.by_device import THREADED_BYTES
 from gradmesh.ir import FLOAT32, FLOAT64, Constant, current_builder
 from gradmesh.ir.source_lines import watching
@@ -54,6 +55,21 @@ def binary(ufunc: np.ufunc, general: Operator, reflected: bool = False) -> Opera
     return method
 
 
+def _update(ufunc: np.ufunc, target: Array, other: Any) -> bool:
+    cell = target._cell
+    with write_lock(cell):
+        if watching.get() or not can_write_in_place(cell):
+            return False
+        x = on_host(target, mesh := mesh_in_memory(cell))
+        if x is None or (target is cell and x.nbytes >= THREADED_BYTES):
+            return False
+        if (y := _operand(other, target, mesh)) is None:
+            return False
+        _silent.copy().run(ufunc, x, y, x)
+        renew(cell)
+        return True
+
+
 def in_place(ufunc: np.ufunc, out_of_place: Operator, general: Operator) -> Operator:
     def method(self: Array, other: Any) -> Array:
         shape, dtype, _ = self._value.type
@@ -61,18 +77,6 @@ def in_place(ufunc: np.ufunc, out_of_place: Operator, general: Operator) -> Oper
             return general(self, other)
         if not shape:
             return out_of_place(self, other) if self._is_scalar() else general(self, other)
-        cell = self._cell
-        if (
-            not watching.get()
-            and can_write_in_place(cell)
-            and (x := on_host(self, mesh := mesh_in_memory(cell))) is not None
-        ):
-            is_worth = x.nbytes < THREADED_BYTES or type(self._value) is View
-            if is_worth and (y := _operand(other, self, mesh)) is not None:
-                _silent.copy().run(ufunc, x, y, x)
-                renew(cell)
-                return self
-            del x
-        return general(self, other)
+        return self if _update(ufunc, self, other) else general(self, other)
 
     return method

@@ -12,6 +12,7 @@ from gradmesh.api.lengths.masks import read_where, write_where
 from gradmesh.api.lengths.runs import Run, read_runs, write_runs
 from gradmesh.api.lengths.symbolic import capacity, low
 from gradmesh.api.operands import as_axis, as_lengths, cast, common_dtype, value_of
+from gradmesh.api.ownership import write_lock
 from gradmesh.api.scope import current_scope
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.host_keys import has_ellipsis, is_plain, read_on_host, write_on_host
@@ -126,8 +127,12 @@ def write(x: Array, key: Any, update: ArrayLike) -> None:
     """`x[key] = update`."""
     if x.weak:
         raise TypeError("a number cannot be written to; make it an array with gm.asarray")
-    if (type(key) is int or is_plain(key)) and write_on_host(x, key, update):
-        return
+    with write_lock(x._cell):
+        if not ((type(key) is int or is_plain(key)) and write_on_host(x, key, update)):
+            _write(x, key, update)
+
+
+def _write(x: Array, key: Any, update: ArrayLike) -> None:
     entries = entries_of(key, x._value.shape)
     if is_basic(entries):
         _write_view(x._as_view().followed_by(pick(entries)), update, has_ellipsis(key))

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
-from gradmesh.api.ownership import is_private
+from gradmesh.api.ownership import is_private, write_lock
 from gradmesh.api.views.steps import Regroup, Step, Strides, merged, row_major
 from gradmesh.backends.plan_cache import Cache
 from gradmesh.ir import ArrayType, Builder, Constant, NDArray, Value, building, current_builder
@@ -157,6 +157,10 @@ class View(Value):
 
     def write(self, part: Value) -> None:
         require_writable(self)
+        with write_lock(self.cell):
+            self._write(part)
+
+    def _write(self, part: Value) -> None:
         in_place = self.runs_on_host and can_write_in_place(self.cell)
         is_small = in_place and self.type.size < self.cell._value.type.size
         if is_small and write_in_place(self.cell, self.steps, part):
