@@ -41,6 +41,10 @@ class SpoiledArray(Error):
     """A compiled call failed after it had begun to overwrite its arrays."""
 
 
+class OutOfRoom(Error):
+    """A loop's state has outgrown its capacity. A compiled call then runs again with more."""
+
+
 class CheckpointError(Error):
     """A checkpoint is damaged, incomplete or from a newer release."""
 

@@ -90,7 +90,9 @@ class Array(Cell, Methods):
     def _take_cell(self) -> None:
         """If this eager view is all that is left of its cell, become a cell, which is faster."""
         view = self._value
-        if type(view) is not View or sys.getrefcount(view.cell) != ONE_HOLDER:
+        if type(view) is not View or type(view.cell) is not Array:
+            return
+        if sys.getrefcount(view.cell) != ONE_HOLDER:
             return
         is_all = view.type.size == view.cell._value.type.size
         if is_all and current_builder() is None and view.is_writable and view.is_row_major:
@@ -111,7 +113,7 @@ class Array(Cell, Methods):
             return constant
         if is_eager() and isinstance(value, Var):
             raise escaped_error(value)
-        if (constant := demanded(value) or settled(value)) is not None:
+        if (constant := settled(value) or demanded(value)) is not None:
             return constant
         raise TraceError(
             f"{use} needs the value of a traced {value.type} array, which exists only when the "

@@ -14,7 +14,7 @@ from gradmesh.api.lengths import bounded, rules, symbolic
 from gradmesh.api.lengths.checks import insist
 from gradmesh.api.lengths.integers import integer
 from gradmesh.api.lengths.symbolic import Integer, Symbolic
-from gradmesh.api.scope import is_eager, known
+from gradmesh.api.scope import demanded, is_eager, known
 from gradmesh.api.views.steps import ReadOnly, Step
 from gradmesh.ir import INDEX, Constant, DType, Literal, Shape, Value, literal
 from gradmesh.ir.builder import set_length_rule
@@ -28,6 +28,7 @@ from gradmesh.runtime import memory
 _PYTHON_INTEGERS = frozenset([int])
 
 set_length_rule(rules.apply)
+symbolic.set_demand(demanded)
 
 
 def is_weak(x: ArrayLike) -> bool:

@@ -78,6 +78,9 @@ class Shared:
     def __init__(self) -> None:
         self.has_lengths = False
         self.integers: dict[Hashable, Any] = {}
+        # The factor on each guess of a capacity, and whether the program relies on one.
+        self.room = 1
+        self.may_run_out = False
 
 
 class Builder:

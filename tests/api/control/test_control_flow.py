@@ -129,7 +129,7 @@ def test_writes_into_a_long_buffer_tape_one_element_a_trip():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda h: {"h": h[:2]}, r"state\[1\]\['h'\].*float64\[2\] and float64\[3\]"),
+        (lambda h: {"h": h[None]}, r"state\[1\]\['h'\].*float64\[1, 3\] and float64\[3\]"),
         (lambda h: {"h": gm.astype(h, gm.float32)}, r"state\[1\]\['h'\].*float32"),
         (lambda h: {"g": h}, "one structure for state.*'g'"),
     ],

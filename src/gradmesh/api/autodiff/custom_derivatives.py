@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,7 +49,8 @@ def checkpoint(fn: Callable[..., Any], *, checkpoints: int | None = None) -> Cal
         def run(*values: Value) -> Values:
             with Scope("a function under checkpoint").entered(), checkpointing(slots):
                 own_args, own_kwargs = given.holding(values)
-                results.append(State.of(invoke(fn, *own_args, **own_kwargs)))
+                found = State.of(invoke(fn, *own_args, **own_kwargs))
+                results.append(found.padded("a result of checkpoint"))
             return results[0].values
 
         outputs: Values
@@ -86,12 +88,17 @@ class _Invocation:
 
     def primal(self, *values: Value) -> Values:
         with self.scope.entered():
-            self.result = State.of(invoke(self.owner.function, *self.arguments(values)))
+            found = State.of(invoke(self.owner.function, *self.arguments(values)))
+            self.result = found.padded(f"a result of {self.owner.what}")
         return self.result.values
 
     def like_result(self, found: Any, name: str) -> Values:
         """The values of what a rule gave in place of the function's result."""
         state = State.of(found)
+        if state.structure == self.result.structure:
+            state = state.holding(
+                list(itertools.starmap(self.result.fitted, enumerate(state.values)))
+            )
         shapes = [[value.shape for value in own.values] for own in (self.result, state)]
         if state.structure != self.result.structure or shapes[0] != shapes[1]:
             raise TypeError(
@@ -210,7 +217,7 @@ class custom_vjp(_CustomFunction):
         leaves, structure = tree.flatten(arguments)
         pairs = zip(leaves, tree.spread(tuple(found), structure, "the cotangents"), strict=True)
         arrays = [(x, cotangent) for x, cotangent in pairs if isinstance(x, Array)]
-        like = State.of([x for x, _ in arrays])
+        like = State.of([x for x, _ in arrays]).padded()
         given = [x if cotangent is None else cotangent for x, cotangent in arrays]
         values = directions(f"the cotangents from {self.what}", given, like)
         kept = [None if own is None else v for v, (_, own) in zip(values, arrays, strict=True)]

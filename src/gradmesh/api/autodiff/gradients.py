@@ -8,6 +8,7 @@ from typing import Any
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.control.state import State
+from gradmesh.api.lengths import carrying
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import Scope, invoke, is_eager
 from gradmesh.errors import TraceError
@@ -45,7 +46,7 @@ class Traced:
     def __init__(
         self, what: str, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool
     ) -> None:
-        self.primals = State.of(tuple(primals))
+        self.primals = State.of(tuple(primals)).padded()
         eager = is_eager()
         builder = RunningBuilder() if eager else Builder()
         self._lifetime = BuilderLifetime(builder) if eager else None
@@ -59,9 +60,11 @@ class Traced:
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"{what} with has_aux=True needs a function that returns a pair")
             output = result[0] if has_aux else result
-            self.outputs = State.of(output)
+            self.outputs = State.of(output).padded(f"a result under {what}")
             self._aux, self._aux_structure = tree.flatten(result[1] if has_aux else None)
             extras = [value_of(leaf) for leaf in self._aux if isinstance(leaf, Array)]
+            self._ports = [carrying.Port(carrying.seen_from_outside(x.shape)) for x in extras]
+            extras = carrying.flattened(self._ports, extras)
             program, captured = builder.finish([*self.outputs.values, *extras])
         self.program = program if eager else after("primal", simplify(program, keep_calls=True))
         self.inputs = [*self.primals.values, *captured]
@@ -69,7 +72,7 @@ class Traced:
 
     def results(self, values: Values) -> tuple[Any, Any]:
         """The output and the auxiliary tree."""
-        extras = iter(values[len(self.wanted) :])
+        extras = iter(carrying.rebuilt(self._ports, iter(values[len(self.wanted) :])))
         aux = [Array(next(extras), x.weak) if isinstance(x, Array) else x for x in self._aux]
         output = self.outputs.holding(values[: len(self.wanted)]).tree()
         return output, tree.unflatten(self._aux_structure, aux)
@@ -82,7 +85,9 @@ def directions(what: str, given: Any, like: State) -> list[Tangent]:
         raise TypeError(f"{what} must have the structure {like.structure}, got {structure}")
     directions: list[Tangent] = []
     for position, (leaf, primal) in enumerate(zip(leaves, like.values, strict=True)):
-        direction = cast(leaf, primal.dtype) if is_inexact(primal.dtype) else None
+        direction = (
+            like.fitted(position, cast(leaf, primal.dtype)) if is_inexact(primal.dtype) else None
+        )
         if direction and direction.shape != primal.shape:
             name = tree.paths(structure, what)[position]
             raise ValueError(f"{name} must have shape {primal.shape}, got {direction.shape}")

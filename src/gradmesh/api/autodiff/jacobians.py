@@ -9,7 +9,8 @@ from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.autodiff.gradients import Traced, trace_arguments
 from gradmesh.api.autodiff.vmap import vmap
-from gradmesh.api.operands import value_of
+from gradmesh.api.lengths.bounded import Axis, bounded, guarded
+from gradmesh.api.operands import shape_of, value_of
 from gradmesh.ir import Value, Values, is_inexact
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
@@ -54,6 +55,11 @@ def _rows(traced: Traced, mode: str) -> list[list[Value]]:
     return _blocks(lambda given: filled(pull(given, [None] * len(primals)), primals), outputs)
 
 
+def _block(values: Value, x: Array, y: Array) -> Array:
+    axes = list(map(Axis, shape_of(y) + shape_of(x)))
+    return Array(guarded(bounded(reshape(values, tuple(axis.room for axis in axes)), axes)))
+
+
 def jacobian(
     fn: Callable[..., Any], argnums: int | Sequence[int] = 0, *, mode: str = "auto"
 ) -> Callable[..., Any]:
@@ -78,9 +84,8 @@ def jacobian(
             if not is_inexact(value.dtype) or value.dtype.kind == "c":
                 raise TypeError(f"jacobian needs real floating-point arrays, got {value.type}")
         inner = []
-        for y, row in zip(outputs.values, _rows(traced, mode), strict=True):
-            pairs = zip(row, primals.values, strict=True)
-            blocks = [Array(reshape(block, (*y.shape, *x.shape))) for block, x in pairs]
+        for y, row in zip(outputs.arrays(), _rows(traced, mode), strict=True):
+            blocks = [_block(*pair, y) for pair in zip(row, primals.arrays(), strict=True)]
             chosen = tree.unflatten(primals.structure, blocks)
             inner.append(chosen[0] if isinstance(argnums, int) else chosen)
         return tree.unflatten(outputs.structure, inner)

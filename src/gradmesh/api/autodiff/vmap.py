@@ -9,14 +9,28 @@ import numpy as np
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.control.state import State
+from gradmesh.api.lengths.bounded import (
+    Axis,
+    axes_of,
+    bounded,
+    data_of,
+    guarded,
+    packed,
+    repeating_first,
+    with_length,
+)
+from gradmesh.api.lengths.integers import has_symbols
+from gradmesh.api.lengths.symbolic import capacity
 from gradmesh.api.operands import as_array, as_axis, is_weak, value_of
 from gradmesh.api.scope import Scope, invoke, is_eager
+from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Lane, Primitive, Value, Values, building
 from gradmesh.ir.builder import PartialBuilder
 from gradmesh.primitives.arrays.movement import move_axis
 from gradmesh.transforms.autodiff.eager_recording import BuilderLifetime
 from gradmesh.transforms.batching.batch import batch
 from gradmesh.transforms.dependence import output_sources
+from gradmesh.transforms.effects import has_callbacks
 from gradmesh.transforms.simplify import prune
 
 
@@ -57,21 +71,39 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
             raise ValueError("vmap cannot map a scalar; give it None in in_axes")
         values = {p: move_axis(x, as_axis(axes[p], x.ndim), 0) for p, x in values.items()}
         sizes = {value.shape[0] for value in values.values()}
-        if len(sizes) != 1:
+        if len(sizes) != 1 and not has_symbols(tuple(sizes)):
             raise ValueError(f"vmap needs mapped axes of one length, got {sorted(sizes) or 'none'}")
+        size = next(iter(values.values())).shape[0]
+        values = {p: packed(with_length(x, 0, size)) for p, x in values.items()}
         lifetime = BuilderLifetime(_MappedOnly() if is_eager() else Builder())
         builder = lifetime.builder
         with building(builder), Scope("a function under vmap").entered():
             for position, x in values.items():
-                example = builder.input(x.type.with_shape(x.shape[1:]))
+                data = data_of(x)
+                example = bounded(
+                    builder.input(data.type.with_shape(data.shape[1:])), axes_of(x)[1:]
+                )
                 leaves[position] = Array(example, is_weak(leaves[position]))
             # As under compile, so that a mapped value can index them.
             own = [as_array(x) if isinstance(x, np.ndarray) else x for x in leaves]
             own_args, own_kwargs = tree.unflatten(structure, own)
-            result = State.of(invoke(fn, *own_args, **own_kwargs))
+            result = State.of(invoke(fn, *own_args, **own_kwargs)).padded("a result of vmap")
         program, captured = builder.finish(result.values)
-        inputs = [*(Lane(x, True) for x in values.values()), *(Lane(x, False) for x in captured)]
-        outputs = batch(prune(program), inputs, sizes.pop())
+        if has_callbacks(program) and has_symbols(size):
+            raise TraceError(
+                "vmap cannot make callbacks along an axis whose length is known only when the "
+                "compiled code runs; use a for loop"
+            )
+        # Lanes beyond a run-time length repeat the first, so that none can fail.
+        lanes = [Lane(repeating_first(x, [0]), True) for x in values.values()]
+        batched = batch(
+            prune(program), [*lanes, *(Lane(x, False) for x in captured)], capacity(size)
+        )
+        shapes = result.shapes or [x.shape for x in result.values]
+        outputs = [
+            guarded(bounded(x, list(map(Axis, (size, *shape)))), [0])
+            for x, shape in zip(batched, shapes, strict=True)
+        ]
         places = tree.spread(out_axes, result.structure, "out_axes")
         for position in (p for p, axis in enumerate(places) if axis is None):
             if output_sources(program, derivative=False)[position] % (1 << len(values)):

@@ -4,15 +4,16 @@ import functools
 import re
 import types
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
-from gradmesh.api.compile import aliases
-from gradmesh.api.compile.asynchronous import current_queue
+from gradmesh.api.compile import aliases, growing
+from gradmesh.api.compile.asynchronous import current_queue, synchronous
+from gradmesh.api.compile.dynamic import DynamicAxes, from_padded
 from gradmesh.api.compile.signature import (
     Static,
     difference,
@@ -49,6 +50,8 @@ _USUAL_LEAVES = frozenset([Array, np.ndarray, int, float])
 _MOST_VARIANTS = 64
 _LEAF = re.compile(r"leaves\[(\d+)](?:\.value)?")
 
+type Prepared = tuple[Specialization, Sequence[Any], list[Constant], Sequence[Any]]
+
 
 def _are_tangled(captured: Sequence[Any], shared: Sequence[Any]) -> bool:
     """Whether arrays from outside, which are inputs like any other, share what is written."""
@@ -69,11 +72,18 @@ class Compiled:
 
     is_traced_inline = True
 
-    def __init__(self, function: Callable[..., Any], static: Sequence[str], outputs: Any) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: Sequence[str],
+        outputs: Any,
+        axes: Mapping[str, Any] | None = None,
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name: str = getattr(function, "__name__", "a compiled function")
         self._function = function
         self._outputs = outputs
+        self._dynamic = DynamicAxes(function, axes) if axes else None
         self._static = frozenset(static)
         self._static_positions = static_positions(function, self._static) if static else frozenset()
         self._cache: Cache[Hashable, Specialization] = Cache(MOST_PROGRAMS)
@@ -101,13 +111,13 @@ class Compiled:
             builder = current_builder()
             if builder is not None and not is_eager():
                 return tracing.inlined(lambda: self._inlined(args, kwargs))
-            found, leaves, inputs, objects = self._specialize(*self._flatten(args, kwargs))
-            if builder is None:
-                result = found(leaves, inputs)
-            elif found.differentiable:
-                result = found.under_derivative(leaves)
-            else:
+            found, leaves, inputs, objects = self._prepared(args, kwargs)
+            if builder is not None and not found.differentiable:
                 return self._inlined(args, kwargs)
+            if found.journal is not None:
+                found, result, objects = self._with_enough_room(args, kwargs)
+            else:
+                result = found.under_derivative(leaves) if builder else found(leaves, inputs)
             if found.changes is None:
                 return result
             waits = builder is None and current_queue() is None
@@ -115,6 +125,27 @@ class Compiled:
         except Exception as error:
             error.__traceback__ = brief_traceback(error)
             raise
+
+    def _prepared(self, args: Sequence[Any], kwargs: dict[str, Any], room: int = 1) -> Prepared:
+        leaves, structure, orders = self._flatten(args, kwargs)
+        orders = orders if room == 1 else (orders, room)
+        if self._dynamic is None:
+            return self._specialize(
+                leaves, structure, orders, self._run_outermost if room > 1 else None
+            )
+        leaves, structure = self._dynamic.padded(leaves, structure)
+        return self._specialize(leaves, structure, orders, from_padded(self._run_outermost))
+
+    def _with_enough_room(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def attempt(room: int, entries: list[growing.Results]) -> Any:
+            with growing.room.set(room):
+                found, leaves, inputs, objects = self._prepared(args, kwargs, room)
+            with (found.journal or growing.Journal()).replaying(entries), synchronous():
+                is_plain = current_builder() is None
+                result = found(leaves, inputs) if is_plain else found.under_derivative(leaves)
+            return found, result, objects
+
+        return growing.with_enough_room(attempt)
 
     def _inlined(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call the Python function within another trace, on the caller's containers if it can."""
@@ -131,11 +162,11 @@ class Compiled:
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """The layouts, communication and memory of such a call, without running it."""
-        return Report(self._specialize(*self._flatten(args, kwargs))[0].lowered)
+        return Report(self._prepared(args, kwargs)[0].lowered)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Run such a call with timers. Its results and writes are dropped."""
-        specialization, _, inputs, _ = self._specialize(*self._flatten(args, kwargs))
+        specialization, _, inputs, _ = self._prepared(args, kwargs)
         return Profile(specialization.lowered, specialization.inputs(inputs))
 
     def _flatten(
@@ -155,7 +186,7 @@ class Compiled:
         orders: Hashable,
         function: Callable[..., Any] | None = None,
         pinned: Hashable = None,
-    ) -> tuple[Specialization, Sequence[Any], list[Constant], Sequence[Any]]:
+    ) -> Prepared:
         """The program for a call, the leaves to call it with, their values, and the caller's
         objects that it changes. With `pinned`, arrays from outside count by their identity."""
         inputs: list[Constant] = []
@@ -224,8 +255,8 @@ class Compiled:
                 names = leaf_names(self._function, signature[0])
                 reason = _LEAF.sub(lambda found: names[int(found[1])], changed) + " changed"
             warnings.warn(
-                f"{self._name} has been compiled {MANY_TRACES} times, now because {reason}; pad "
-                "arrays to a few shapes, and pass values that change as arguments, not in static=",
+                f"{self._name} has been compiled {MANY_TRACES} times, now because {reason}; name "
+                "axes that change in dynamic=, and keep values that change out of static=",
                 RuntimeWarning,
                 stacklevel=4,
             )
@@ -242,15 +273,21 @@ class Compiled:
 
 
 def compile(
-    fn: Callable[..., Any], *, static: str | Sequence[str] = (), outputs: Any = None
+    fn: Callable[..., Any],
+    *,
+    static: str | Sequence[str] = (),
+    dynamic: Mapping[str, int | Sequence[int]] | None = None,
+    outputs: Any = None,
 ) -> Compiled:
     """Trace `fn` once for each signature, and run it as machine code.
 
     Args:
         fn: A function of trees of arrays and numbers. Bools, strings and `None` are static.
         static: The names of parameters whose values are fixed when tracing.
+        dynamic: For a parameter's name, the axis or axes of its arrays whose lengths may change
+            between calls. It compiles once for each power of two.
         outputs: A layout, or a tree of them, for the results.
     """
     if not callable(fn):
         raise TypeError(f"compile needs a function, got {fn!r}")
-    return Compiled(fn, [static] if isinstance(static, str) else static, outputs)
+    return Compiled(fn, [static] if isinstance(static, str) else static, outputs, dynamic)

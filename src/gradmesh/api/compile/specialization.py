@@ -10,7 +10,7 @@ import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
-from gradmesh.api.compile import aliases
+from gradmesh.api.compile import aliases, growing
 from gradmesh.api.compile.asynchronous import current_queue
 from gradmesh.api.compile.signature import Static, is_static, unwrapped
 from gradmesh.api.operands import as_array, is_weak, value_of
@@ -22,13 +22,14 @@ from gradmesh.api.scope import CompileScope, concrete, untraced
 from gradmesh.api.views.view import View, forget_reads, require_writable
 from gradmesh.backends.build import build
 from gradmesh.backends.lowered import Executable, Lowered
-from gradmesh.errors import TraceError
+from gradmesh.errors import OutOfRoom, TraceError
 from gradmesh.ir import Builder, Constant, Value, Values, building
 from gradmesh.ir.stages import after
 from gradmesh.ir.values import Spoiled
 from gradmesh.runtime.deadlines import compiling
 from gradmesh.runtime.memory import copied
 from gradmesh.transforms.autodiff.reverse_calls import compiled_call
+from gradmesh.transforms.early_exit import with_early_exit
 from gradmesh.transforms.effects import has_callbacks
 from gradmesh.transforms.simplify import simplify
 lazy from gradmesh.backends.native.executable import NativeExecutable
@@ -86,9 +87,13 @@ class Specialization:
             layouts += [x.layout for x in self._fixed]
             program = simplify(after("trace", self._program))
             # A callback could look at an array that is half written.
-            replaced = {} if has_callbacks(program) else self._replaced
+            # So could a call that runs again.
+            replaced = {} if has_callbacks(program) or self.journal else self._replaced
             self.lowered = Lowered(program, layouts, name, replaced)
             self.mesh = self.lowered.mesh
+            self._reports_room = self.journal is not None and not self.mesh.is_local
+            if self._reports_room:
+                self.lowered = Lowered(with_early_exit(program, OutOfRoom), layouts, name, {})
         # The last one with the same signature, for other values from outside.
         self.previous: Specialization | None = None
 
@@ -101,6 +106,7 @@ class Specialization:
         inputs: Sequence[Constant],
     ) -> None:
         builder = Builder()
+        builder.shared.room = growing.room.get()
         scope = CompileScope(builder)
         with building(builder), scope.entered(), tracing.observing(scope, session):
             given = (builder.input(x.type, like=x.layout) for x in inputs)
@@ -154,6 +160,10 @@ class Specialization:
         self._replaced = dict(enumerate(changed, len(outputs)))
         self._program, fixed = builder.finish([*outputs, *(final[p] for p in changed)])
         self._fixed = list(map(concrete, fixed))
+        # Only a program whose loops may run out of room has one.
+        self.journal = growing.Journal() if builder.shared.may_run_out else None
+        if self.journal:
+            self._program = self.journal.kept(self._program)
 
     @cached_property
     def _executable(self) -> Executable:
@@ -193,6 +203,10 @@ class Specialization:
             inputs.clear()
         else:
             outputs = self._executable(self.inputs(arguments))
+        if self._reports_room:
+            *outputs, ran_out = outputs
+            if ran_out.whole():
+                raise OutOfRoom
         # A view's value holds its cell's memory, which could then not be written in place.
         arguments.clear()
         return self._finish(outputs, targets, leaves)

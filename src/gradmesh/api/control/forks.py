@@ -1,5 +1,6 @@
 """A traced choice between pieces of Python, after which every place holds what the chosen left."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
@@ -9,6 +10,7 @@ from gradmesh.api.control import outlines, sharing
 from gradmesh.api.control.outlines import Leaf, Outline, Same
 from gradmesh.api.control.places import UNUSED, Place
 from gradmesh.api.control.regions import Region
+from gradmesh.api.lengths import carrying
 from gradmesh.api.scope import Cell, current_scope, demanded
 from gradmesh.errors import TraceError
 from gradmesh.ir import BOOL, INDEX, Value, Values, bind, evaluate, is_inexact
@@ -129,7 +131,7 @@ class Fork:
         for values, own_flags in zip(outputs, flags, strict=True):
             values += [own_flags.get(pair, (None, sharing.NO))[1] or sharing.NO for pair in exact]
 
-        chosen = iter(self._emitted(outputs))
+        chosen = iter(self._chosen(outputs))
         given = [next(chosen) for _ in (results[0] if results else ())]
         for cell in cells:
             _assign(cell, next(chosen))
@@ -147,6 +149,18 @@ class Fork:
             sharing.link(arrays[pair[0]], partner, known.get(pair), self._shared_objection)
         self._store(shapes, arrays, parts)
         return given
+
+    def _chosen(self, outputs: Sequence[Values]) -> Values:
+        shapes, flat = [], []
+        for arm, values in zip(self.arms, outputs, strict=True):
+            with arm.building():
+                shapes.append([carrying.seen_from_outside(x.shape) for x in values])
+        columns = zip(*shapes, strict=True)
+        ports = [carrying.Port(functools.reduce(carrying.joined, own)) for own in columns]
+        for arm, values in zip(self.arms, outputs, strict=True):
+            with arm.building():
+                flat.append(carrying.flattened(ports, values))
+        return carrying.rebuilt(ports, iter(self._emitted(flat)))
 
     def _emitted(self, outputs: Sequence[Values]) -> Values:
         op, operands = switch_of([arm.builder for arm in self.arms], outputs)

@@ -12,6 +12,10 @@ from gradmesh.api.control.branches import one_value
 from gradmesh.api.control.memory_guard import MemoryGuard
 from gradmesh.api.control.repeats import Carry, Repeat
 from gradmesh.api.control.state import State
+from gradmesh.api.lengths import carrying, symbolic
+from gradmesh.api.lengths.bounded import with_length
+from gradmesh.api.lengths.integers import has_symbols
+from gradmesh.api.lengths.symbolic import capacity
 from gradmesh.api.operands import cast
 from gradmesh.api.scope import Scope, current_scope, entering, invoke, is_eager
 from gradmesh.api.standard.manipulation import stack
@@ -102,7 +106,7 @@ class LoopBody:
                 inputs = [builder.input(x.type, like=x) for x in self.init.values]
                 before = self.init.holding(inputs)
                 state, outputs = body(before.tree(), *[builder.input(type) for type in extras])
-                after = State.of(state).joined(before, what, "state").placed_like(before)
+                after = State.of(state).joined(before, what, "state", False).placed_like(before)
                 self.outputs = State.of(outputs)
                 self._program, self._captured = builder.finish(
                     [*after.values, *self.outputs.values]
@@ -119,8 +123,9 @@ class LoopBody:
 class _Carried:
     """A loop with a state of its own, beside what its body writes to."""
 
-    def __init__(self, what: str, body: Callable[..., Any], init: Any) -> None:
-        self._what, self.init = what, State.of(init)
+    def __init__(self, what: str, body: Callable[..., Any], init: Any, trips: int | None) -> None:
+        self._what, self.init, self._trips = what, State.of(init), trips
+        self._shapes = [x.shape for x in self.init.values]
         self._builder, self._scope = current_builder(), current_scope()
         self.repeat = Repeat(f"the body of {what}", getattr(body, "__code__", what))
 
@@ -130,11 +135,26 @@ class _Carried:
         with building(self._builder), entering(self._scope):
             yield
 
+    def flattened(self, state: State) -> list[Value]:
+        return carrying.flattened(list(map(carrying.Port, self._shapes)), state.values)
+
+    def rebuilt(self, values: Iterator[Value]) -> State:
+        return self.init.holding(carrying.rebuilt(list(map(carrying.Port, self._shapes)), values))
+
     def advanced(self, carry: Carry, step: Callable[[Any], Any]) -> State | None:
-        """The next state, or None if its weak numbers have just found their dtypes."""
-        before = self.init.holding(list(map(carry, self.init.values)))
+        """The next state, or None if its dtypes or its room have just changed."""
+        with self.outside():
+            first = self.flattened(self.init)
+        before = self.rebuilt(map(carry, first))
         after = State.of(step(before.tree())).joined(before, self._what, "state")
-        if after.signature == self.init.signature:
+        old, self._shapes = (
+            self._shapes,
+            [
+                carrying.widened(shape, carrying.seen_from_outside(x.shape), self._trips)
+                for shape, x in zip(self._shapes, after.values, strict=True)
+            ],
+        )
+        if after.signature == self.init.signature and self._shapes == old:
             return after.placed_like(before)
         with self.outside():
             values = map(cast, self.init.arrays(), [value.dtype for value in after.values])
@@ -190,7 +210,8 @@ def while_loop(
             guard.check()
         return state.tree()
 
-    loop = _Carried("while_loop", body, init)
+    most = maximum_iterations if isinstance(maximum_iterations, int) else None
+    loop = _Carried("while_loop", body, init, most)
 
     def trip(carry: Carry) -> Values | None:
         with loop.outside(), Scope("the condition of while_loop").entered():
@@ -200,15 +221,17 @@ def while_loop(
         if (state := loop.advanced(carry, lambda x: invoke(body, x))) is None:
             return None
         with Scope("the condition of while_loop").entered():
-            return [goes_on(state, trips), trips, *state.values]
+            return [goes_on(state, trips), trips, *loop.flattened(state)]
 
     loop.repeat.trace(trip)
-    return loop.init.holding(loop.repeat.emit(None, slots, swap_memory)[2:]).tree()
+    return loop.rebuilt(iter(loop.repeat.emit(None, slots, swap_memory)[2:])).tree()
 
 
 def _scan_length(xs: State, length: int | None) -> int:
     lengths = {x.shape[0] if x.ndim else None for x in xs.values}
     lengths |= set() if length is None else {operator.index(length)}
+    if has_symbols(tuple(lengths)) and None not in lengths:
+        return operator.index(length) if length is not None else xs.values[0].shape[0]
     found = lengths.pop() if len(lengths) == 1 else None
     if found is None or found < 0:
         raise ValueError(
@@ -248,11 +271,14 @@ def scan(
     rows = State.of(xs)
     count = _scan_length(rows, length)
 
+    rows = rows.holding([with_length(x, 0, count) for x in rows.values]).padded()
+    each = State(rows.structure, [], rows.weak, rows.shapes and [n[1:] for n in rows.shapes])
+
     def rows_at(position: Value) -> list[Value]:
         return [row(x, position) for x in rows.values]
 
     def call(carry: Any, *current: Value) -> tuple[Any, Any]:
-        result = invoke(body, carry, rows.holding(current).tree())
+        result = invoke(body, carry, each.holding(current).tree())
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"scan's body must return (carry, y), got {result!r}")
         return result[0], result[1]
@@ -266,38 +292,42 @@ def scan(
             guard.check()
         return state.tree(), tree.map(lambda *y: stack(y), *(ys[::-1] if reverse else ys))
 
-    if not count:
+    if not capacity(count):
         step = LoopBody("scan", call, init, [x.type.with_shape(x.shape[1:]) for x in rows.values])
-        return step.init.tree(), _arrays(step.outputs, _stacks(step.outputs, 0))
-    loop, outputs = _Carried("scan", body, init), list[State]()
+        return step.init.tree(), _stacked(step.outputs, _stacks(step.outputs, 0), 0)
+    loop, outputs = _Carried("scan", body, init, capacity(count)), list[State]()
+    total = symbolic.value(count)
 
     def trip(carry: Carry) -> Values | None:
-        carry(literal(True, BOOL))
+        with loop.outside():
+            first = scalar.less(0, total)
+        carry(first)
         trips = carry(literal(0, INDEX))
-        position = scalar.subtract(count - 1, trips) if reverse else trips
+        position = scalar.subtract(scalar.subtract(total, 1), trips) if reverse else trips
 
         def step(state: Any) -> Any:
             state, y = call(state, *rows_at(position))
-            outputs[:] = [State.of(y)]
+            outputs[:] = [State.of(y).padded("an output of scan")]
             return state
 
         if (state := loop.advanced(carry, step)) is None:
             return None
         with loop.outside():
-            empty = _stacks(outputs[0], count)
+            empty = _stacks(outputs[0], capacity(count))
         pairs = zip(map(carry, empty), outputs[0].values, strict=True)
         stacks = [with_row(stacked, position, y, "fresh") for stacked, y in pairs]
         done = scalar.add(trips, 1)
-        return [scalar.less(done, count), done, *state.values, *stacks]
+        return [scalar.less(done, total), done, *loop.flattened(state), *stacks]
 
     loop.repeat.trace(trip)
-    final, carried = loop.repeat.emit(count, slots)[2:], len(loop.init.values)
-    return loop.init.holding(final[:carried]).tree(), _arrays(outputs[0], final[carried:])
+    final = iter(loop.repeat.emit(None if has_symbols(count) else count, slots)[2:])
+    return loop.rebuilt(final).tree(), _stacked(outputs[0], list(final), count)
 
 
 def _stacks(outputs: State, count: int) -> list[Value]:
     return [full(y.type.with_shape((count, *y.shape)), 0) for y in outputs.values]
 
 
-def _arrays(like: State, values: Values) -> Any:
-    return tree.unflatten(like.structure, map(Array, values))
+def _stacked(like: State, values: Values, count: int) -> Any:
+    shapes = [(count, *shape) for shape in like.shapes or [y.shape for y in like.values]]
+    return State(like.structure, values, [False] * len(values), shapes).tree()

@@ -7,7 +7,7 @@ The leaves are what the compiled code carries.
 
 import enum
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,8 +16,10 @@ from gradmesh.api.array import Array
 from gradmesh.api.control.places import UNBOUND, UNUSED, are_same, is_record
 from gradmesh.api.control.regions import ALL_INTEGERS, Tracer
 from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED, promote
+from gradmesh.api.lengths import carrying
+from gradmesh.api.lengths.integers import has_symbols
 from gradmesh.api.operands import cast
-from gradmesh.ir import INDEX, ArrayType, Value
+from gradmesh.ir import INDEX, ArrayType, Shape, Value
 from gradmesh.primitives.arrays.movement import full
 
 # Small steps from below this cannot overflow in any time that a program runs.
@@ -110,7 +112,13 @@ def _leaf(tracer: Tracer, x: Any) -> Leaf | None:
     if isinstance(x, Array):
         bounds = tracer.bounds_of(x._value) if x.weak and x.dtype == INDEX else None
         is_far = bounds is not None and max(map(abs, bounds)) > _FAR
-        return Leaf(x._value.type, x.weak, not x._is_immutable, is_far)
+        own = x._value.type
+        return Leaf(
+            own.with_shape(carrying.seen_from_outside(own.shape)),
+            x.weak,
+            not x._is_immutable,
+            is_far,
+        )
     if isinstance(x, np.ndarray | np.generic) and x.dtype in SUPPORTED:
         return Leaf(ArrayType(x.shape, x.dtype), False, isinstance(x, np.ndarray))
     return None
@@ -179,12 +187,17 @@ def _may_be_unbound(outline: Outline) -> bool:
 def _joined_leaves(x: Leaf, y: Leaf, widens: bool) -> Leaf | None:
     dtype = promote((x.type.dtype, x.is_weak), (y.type.dtype, y.is_weak))
     changes = any(not own.is_weak and own.type.dtype != dtype for own in (x, y))
-    if x.type.shape != y.type.shape or (changes and (x.type.shape or not widens)):
+    if x.type.ndim != y.type.ndim or (changes and (x.type.shape or not widens)):
         return None
     is_weak = x.is_weak and y.is_weak
     may_overflow = is_weak and dtype == INDEX and (x.may_overflow or y.may_overflow)
     is_mutable = x.is_mutable and y.is_mutable
-    return Leaf(x.type._replace(dtype=dtype), is_weak, is_mutable, may_overflow)
+    return Leaf(
+        ArrayType(carrying.joined(x.type.shape, y.type.shape), dtype),
+        is_weak,
+        is_mutable,
+        may_overflow,
+    )
 
 
 def _fits(outline: Outline, leaf: Leaf) -> bool:
@@ -223,6 +236,24 @@ def joined(tracer: Tracer, x: Outline, y: Outline, widens: bool, depth: int = 0)
     return Conflict(f"{_described(first)} or {_described(second)}")
 
 
+def regrown(
+    tracer: Tracer, old: Outline, new: Outline, rule: Callable[[Shape, Shape], Shape | None]
+) -> Outline:
+    """`new`, which is `old` joined with another, with the shapes that a rule gives, if it does."""
+    if not isinstance(new, Leaf | Node) or new == old:
+        return new
+    match _opened(tracer, old), new:
+        case Leaf() as before, Leaf() as after:
+            if (shape := rule(before.type.shape, after.type.shape)) is None:
+                return Conflict(f"{before.type} or another shape")
+            return replace(after, type=after.type.with_shape(shape))
+        case Node(_, earlier), Node(cls, later) if list(earlier) == list(later):
+            children = {key: regrown(tracer, earlier[key], x, rule) for key, x in later.items()}
+            conflicts = (own for own in children.values() if isinstance(own, Conflict))
+            return (cls is not Exit and next(conflicts, None)) or Node(cls, children)
+    return new
+
+
 def parts(tracer: Tracer, outline: Outline, x: Any) -> Iterator[tuple[Leaf | Node, Any]]:
     """What a value has at each leaf and node of an outline that suits it, children first."""
     if isinstance(outline, Node):
@@ -236,7 +267,9 @@ def parts(tracer: Tracer, outline: Outline, x: Any) -> Iterator[tuple[Leaf | Nod
 
 
 def value_for(leaf: Leaf, x: Any) -> Value:
-    return full(leaf.type, 0) if x is UNUSED else cast(x, leaf.type.dtype)
+    if x is UNUSED:
+        return full(leaf.type.with_shape(carrying.empty(leaf.type.shape)), 0)
+    return cast(x, leaf.type.dtype)
 
 
 def array_for(tracer: Tracer, leaf: Leaf, value: Value) -> Array:
@@ -311,4 +344,4 @@ def is_portable(outline: Outline) -> bool:
     if isinstance(outline, Same):
         x = outline.value
         return x is None or isinstance(x, int | float | str | enum.Enum | Jumps)
-    return isinstance(outline, Leaf)
+    return isinstance(outline, Leaf) and not has_symbols(outline.type.shape)

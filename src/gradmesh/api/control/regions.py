@@ -17,6 +17,7 @@ from gradmesh.api.control.places import (
     keys_of,
     refill,
 )
+from gradmesh.api.lengths.bounded import data_of, packed, with_data
 from gradmesh.api.scope import Cell, Observer, Scope, current_scope
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Literal, Value, Var, building
@@ -236,8 +237,11 @@ class LoopRegion(Region):
         if not self.is_open or (isinstance(array, Array) and array._is_immutable):
             return Scope.read(self, array)
         if id(array) not in self.latest:
-            outer = Scope.read(self, array)
-            var = self.latest[id(array)] = Var(outer.type, self.builder)
+            with building(self.builder.parent):
+                whole = packed(Scope.read(self, array))
+            outer = data_of(whole)
+            var = Var(outer.type, self.builder)
+            self.latest[id(array)] = with_data(whole, var)
             self.builder.models[var] = outer
             self.inputs[id(array)] = array, var, outer
             self.tracer.entries[var] = self, array

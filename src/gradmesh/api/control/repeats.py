@@ -14,8 +14,10 @@ from gradmesh.api.control.loop_sharing import LoopSharing
 from gradmesh.api.control.outlines import Leaf, Outline, Same
 from gradmesh.api.control.places import Place
 from gradmesh.api.control.regions import LoopRegion, Tracer, Uncarried, Unsettled
+from gradmesh.api.lengths import carrying
+from gradmesh.api.lengths.bounded import data_of, packed, with_data
 from gradmesh.errors import TraceError
-from gradmesh.ir import Literal, Program, Value, Values, Var, bind
+from gradmesh.ir import Literal, Program, Shape, Value, Values, Var, bind
 from gradmesh.ir.source_lines import current_source
 from gradmesh.primitives.control.loop_switch import Loop
 
@@ -37,6 +39,8 @@ class Repeat:
         variables: The places of the function's own frame that the body may assign.
         is_strict: Whether the body is plain Python, whose effects must all happen.
         retry: Called, before an error, if tracing the loop in another way may avoid that.
+        stretches: Whether an array whose fixed lengths change gets run-time ones.
+        trips: A bound on the number of trips, if there is one.
     """
 
     def __init__(
@@ -46,7 +50,10 @@ class Repeat:
         variables: Iterable[Place] = (),
         is_strict: bool = False,
         retry: Callable[[], None] = lambda: None,
+        stretches: bool = True,
+        trips: int | None = None,
     ) -> None:
+        self._stretches, self._trips = stretches, trips
         self._what, self._is_strict, self._retry = what, is_strict, retry
         self._variables = list(variables)
         self._source = current_source()
@@ -119,6 +126,15 @@ class Repeat:
             for place, outline in self._outlines.items()
         }
 
+    def _flattened(self, leaves: list[tuple[Leaf, Any]]) -> list[Value]:
+        return carrying.flattened(self._ports, list(itertools.starmap(outlines.value_for, leaves)))
+
+    def _regrown(self, old: Shape, new: Shape) -> Shape | None:
+        lengths: Any = [n for before, n in zip(old, new, strict=True) if isinstance(before, int)]
+        if not self._stretches and any(getattr(n, "joins_fixed", False) for n in lengths):
+            return None
+        return carrying.widened(old, new, self._trips)
+
     def _traced(self, trip: Trip) -> bool:
         """Trace the body once, and say whether its state was as that assumed."""
         tracer = self._tracer
@@ -127,13 +143,17 @@ class Repeat:
         body.memories = self._memory.setdefault("inner", {})
         self._first_parts = self._parts(self._first)
         self._leaves = [(leaf, x) for leaf, x in self._first_parts if isinstance(leaf, Leaf)]
-        self._starts = list(itertools.starmap(outlines.value_for, self._leaves))
+        self._ports = [carrying.Port(leaf.type.shape) for leaf, _ in self._leaves]
+        self._starts = self._flattened(self._leaves)
         self._inputs = [Var(value.type, body.builder) for value in self._starts]
         body.builder.models.update(zip(self._inputs, self._starts, strict=True))
+        lengths = iter(self._inputs[len(self._leaves) :])
         # A mutable array's cell is outside the body, which therefore sees how it is used.
         self._entering = [
-            outlines.array_for(tracer, leaf, start if leaf.is_mutable else var)
-            for (leaf, _), start, var in zip(self._leaves, self._starts, self._inputs, strict=True)
+            outlines.array_for(tracer, leaf, port.whole(start if leaf.is_mutable else var, lengths))
+            for (leaf, _), port, start, var in zip(
+                self._leaves, self._ports, self._starts, self._inputs, strict=False
+            )
         ]
         body.slots = {id(x) for x in self._entering if not x._is_immutable}
         self._copies: list[Any] = []
@@ -169,6 +189,7 @@ class Repeat:
             with body.building():
                 own = outlines.outline_of(tracer, body.after[place], is_inner)
                 new = outlines.joined(tracer, old, own, widens=False)
+                new = outlines.regrown(tracer, old, new, self._regrown)
             if new != old:
                 self._outlines[place], has_settled = new, False
         return has_settled
@@ -207,7 +228,7 @@ class Repeat:
         with body.building():
             self._last_parts = self._parts(body.after)
             last = [(leaf, x) for leaf, x in self._last_parts if isinstance(leaf, Leaf)]
-            self._ends = list(itertools.starmap(outlines.value_for, last))
+            self._ends = self._flattened(last)
             self._sharing.settle(body, [last[p][1] for p in self._mutable])
         holders = {id(place.holder) for place in body.changes()} | body.changed_twins
         copied = {
@@ -252,7 +273,8 @@ class Repeat:
         cells = [outer.pop(key) for key in body.written if key in outer]
         with body.building():
             first_flags, flags, next_flags = self._sharing.flags(body)
-        ends = [*self._outputs, *self._ends, *(body.latest[id(x)] for x, _, _ in cells)]
+            written = [packed(body.latest[id(x)]) for x, _, _ in cells]
+        ends = [*self._outputs, *self._ends, *map(data_of, written)]
         outputs = list(map(builder.lift, [*ends, *next_flags]))
         inputs = [*builder.inputs, *inputs, *(var for _, var, _ in cells), *flags]
         inputs += [*(var for _, var, _ in outer.values()), *builder.captured.values()]
@@ -263,9 +285,10 @@ class Repeat:
         results = iter(bind(Loop(program, trips, checkpoints, spills), *operands))
 
         given = [next(results) for _ in self._given]
-        arrays = [outlines.array_for(self._tracer, leaf, next(results)) for leaf, _ in self._leaves]
-        for cell, _, _ in cells:
-            cell._write(next(results))
+        last = zip(self._leaves, carrying.rebuilt(self._ports, results), strict=True)
+        arrays = [outlines.array_for(self._tracer, leaf, value) for (leaf, _), value in last]
+        for (cell, _, _), model in zip(cells, written, strict=True):
+            cell._write(with_data(model, next(results)))
         for x, objection in body.stale.values():
             sharing.make_stale(x, objection)
         has_run = self._given[0] == sharing.YES

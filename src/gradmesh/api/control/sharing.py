@@ -8,6 +8,7 @@ Where they may only overlap there is no flag, and a write makes the other *stale
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
+from gradmesh.api.lengths.bounded import held_like, packed
 from gradmesh.api.scope import Cell, Scope, current_scope
 from gradmesh.errors import TraceError
 from gradmesh.ir import BOOL, Value, literal
@@ -79,7 +80,8 @@ def either(x: Value, y: Value) -> Value:
 def assign_if(is_same: Value, cell: Cell, value: Value) -> None:
     """Write to one cell alone."""
     scope = next(scopes())
-    old = scope.value_of(cell)
+    old = packed(scope.value_of(cell))
+    value = held_like(value, old)
     new = value if is_same == YES else scalar.where(is_same, value, old)
     scope.assign(cell, LayoutLike(optional=True)(new, old))
 

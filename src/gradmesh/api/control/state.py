@@ -7,19 +7,31 @@ import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
-from gradmesh.api.operands import as_array, cast, common_dtype, value_of
+from gradmesh.api.lengths.bounded import Axis, Bounded, bounded, data_of, packed
+from gradmesh.api.lengths.carrying import fixed_for_outside
+from gradmesh.api.lengths.integers import has_symbols
+from gradmesh.api.operands import as_array, cast, common_dtype, shape_of, value_of
 from gradmesh.errors import TraceError
-from gradmesh.ir import Values
+from gradmesh.ir import Shape, Value, Values
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.primitives.arrays.movement import broadcast_to
 
 
 class State:
     """A tree of arrays as values. Each `tree()` has new boxes, so that writes stay local."""
 
-    def __init__(self, structure: tree.Structure, values: Values, weak: Sequence[bool]) -> None:
+    def __init__(
+        self,
+        structure: tree.Structure,
+        values: Values,
+        weak: Sequence[bool],
+        shapes: Sequence[Shape] | None = None,
+    ) -> None:
         self.structure = structure
         self.values = values
         self.weak = weak
+        # The arrays' own shapes, if the values are padded.
+        self.shapes = shapes
 
     @staticmethod
     def of(nested: Any) -> State:
@@ -28,19 +40,39 @@ class State:
         return State(structure, list(map(value_of, arrays)), [x.weak for x in arrays])
 
     def holding(self, values: Values) -> State:
-        return State(self.structure, values, self.weak)
+        return State(self.structure, values, self.weak, self.shapes)
+
+    def padded(self, leaving: str | None = None) -> State:
+        """With fixed shapes, to pass into a function, or out of the one named by `leaving`."""
+        if Bounded not in map(type, self.values):
+            return self
+        values = [x if leaving is None else fixed_for_outside(x, leaving) for x in self.values]
+        data = [data_of(packed(x)) for x in values]
+        return State(self.structure, data, self.weak, [x.shape for x in values])
+
+    def fitted(self, position: int, x: Value) -> Value:
+        """An array of one leaf's shape, held as that leaf is."""
+        shape = self.values[position].shape if self.shapes is None else self.shapes[position]
+        if x.ndim != len(shape) or not has_symbols((x.shape, shape)):
+            return x
+        return data_of(packed(broadcast_to(x, shape)))
 
     def arrays(self) -> list[Array]:
-        return list(map(Array, self.values, self.weak))
+        values = self.values
+        if self.shapes is not None:
+            values = [
+                bounded(x, list(map(Axis, n))) for x, n in zip(values, self.shapes, strict=True)
+            ]
+        return list(map(Array, values, self.weak))
 
     def tree(self) -> Any:
         return tree.unflatten(self.structure, self.arrays())
 
     @property
     def signature(self) -> list[object]:
-        return [(value.type, weak) for value, weak in zip(self.values, self.weak, strict=True)]
+        return [(value.dtype, weak) for value, weak in zip(self.values, self.weak, strict=True)]
 
-    def joined(self, other: State, what: str, root: str) -> State:
+    def joined(self, other: State, what: str, root: str, stretches: bool = True) -> State:
         """These values, with weak ones in the dtype that they share with the other state's."""
         if other.structure != self.structure:
             raise TraceError(
@@ -49,11 +81,12 @@ class State:
         values, weak = [], []
         for position, (x, y) in enumerate(zip(self.arrays(), other.arrays(), strict=True)):
             dtype = common_dtype(x, y)
-            if x.shape != y.shape or any(not z.weak and z.dtype != dtype for z in (x, y)):
+            is_alike = x.ndim == y.ndim if stretches else shape_of(x) == shape_of(y)
+            if not is_alike or any(not z.weak and z.dtype != dtype for z in (x, y)):
                 raise TraceError(
-                    f"{what} needs one shape and dtype for "
+                    f"{what} needs one {'rank' if stretches else 'shape'} and dtype for "
                     f"{tree.paths(self.structure, root)[position]} when compiled, got "
-                    f"{x._value.type} and {y._value.type}; use astype, or a buffer of fixed size"
+                    f"{x._value.type} and {y._value.type}; use astype or reshape"
                 )
             values.append(cast(x, dtype))
             weak.append(x.weak and y.weak)
@@ -83,7 +116,7 @@ class Arguments:
         kinds = (Array, np.ndarray, np.inexact, float, complex) if numbers else (Array,)
         self._leaves, self._structure = tree.flatten(nested)
         self._places = [p for p, leaf in enumerate(self._leaves) if isinstance(leaf, kinds)]
-        self._state = State.of([self._leaves[place] for place in self._places])
+        self._state = State.of([self._leaves[place] for place in self._places]).padded()
         self.values = self._state.values
 
     def holding(self, values: Values) -> Any:

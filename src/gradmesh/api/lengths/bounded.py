@@ -15,7 +15,7 @@ from gradmesh.api.lengths.symbolic import Integer, Symbolic, capacity, high, low
 from gradmesh.ir import INDEX, Literal, Shape, Value, current_builder, is_inexact, literal
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.cumulative import Cumulative
-from gradmesh.primitives.arrays.elementwise import convert
+from gradmesh.primitives.arrays.elementwise import StopGradient, convert
 from gradmesh.primitives.arrays.gather_scatter import Scatter
 from gradmesh.primitives.arrays.movement import full, reshape
 from gradmesh.primitives.arrays.ranges import MaskDerivative, in_range
@@ -95,6 +95,16 @@ def bounded(data: Value, axes: Sequence[Axis]) -> Value:
     return data if all(axis.is_fixed for axis in axes) else Bounded(data, axes)
 
 
+def with_data(x: Value, data: Value) -> Value:
+    """Other data for the same axes."""
+    return Bounded(data, x.axes) if isinstance(x, Bounded) else data
+
+
+def held_like(x: Value, model: Value) -> Value:
+    """`x` with the lengths of a packed model, for where the two are known to be one array."""
+    return x if x.shape == model.shape else bounded(data_of(packed(x)), axes_of(model))
+
+
 def with_axis(x: Value, data: Value, position: int, axis: Axis) -> Value:
     axes = axes_of(x)
     axes[position] = axis
@@ -113,6 +123,15 @@ def masked(x: Value, fill: Any, axes: Iterable[int] | None = None) -> Value:
     for position, axis in _loose(x, axes):
         data = scalar.where(axis.counts(data.shape, position), data, fill)
     return data
+
+
+def repeating_first(x: Value, axes: Iterable[int] | None = None) -> Value:
+    """A packed array's data, with padding that cannot make a factorisation fail, or make NaN."""
+    for position, axis in _loose(x, axes):
+        if axis.room:
+            first = StopGradient()(crop_axis(data_of(x), position, 0, 1))
+            x = with_data(x, masked(x, first, [position]))
+    return data_of(x)
 
 
 def guarded_data(data: Value, counts: Iterable[Value]) -> Value:

@@ -25,32 +25,26 @@ from gradmesh.api.lengths.bounded import (
     guarded_data,
     masked,
     packed,
+    repeating_first,
     with_axis,
     with_length,
 )
 from gradmesh.api.lengths.checks import checked
-from gradmesh.api.lengths.integers import has_symbols, symbols_in
+from gradmesh.api.lengths.integers import has_symbols, substituted
 from gradmesh.api.lengths.reshapes import reshaped
 from gradmesh.api.lengths.runs import Run, read_runs, write_runs
-from gradmesh.api.lengths.symbolic import Integer, Symbolic, capacity, value
-from gradmesh.errors import TraceError
+from gradmesh.api.lengths.symbolic import Integer, capacity, value
 from gradmesh.ir import DType, Primitive, Shape, Value, Values, bind, current_builder, is_inexact
 from gradmesh.ir.source_lines import watching
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.cumulative import Cumulative
-from gradmesh.primitives.arrays.elementwise import (
-    OUT_OF_BOUNDS,
-    CheckIndex,
-    Elementwise,
-    Pointwise,
-    StopGradient,
-)
+from gradmesh.primitives.arrays.elementwise import OUT_OF_BOUNDS, CheckIndex, Elementwise, Pointwise
 from gradmesh.primitives.arrays.gather_scatter import Gather, Scatter
 from gradmesh.primitives.arrays.layout_constraints import Constraint
 from gradmesh.primitives.arrays.movement import Broadcast, Flip, Iota, Reshape, broadcast_to, full
 from gradmesh.primitives.arrays.reduction import Reduce, identity, reduce
 from gradmesh.primitives.arrays.sorting import Search, Sort
-from gradmesh.primitives.arrays.window import Concatenate, Stride, Window, crop_axis
+from gradmesh.primitives.arrays.window import Concatenate, Stride, Window
 from gradmesh.primitives.linalg.dot import Dot
 
 
@@ -66,9 +60,8 @@ def apply(op: Primitive, operands: Values) -> Values:
 @functools.singledispatch
 def translate(op: Primitive, *operands: Value) -> Value | Values:
     """The results of an operation, of which an operand or a field has a run-time length."""
-    for length in symbols_in(() if op.bodies else op):
-        symbolic.fixed(length, op.name)
-        raise TraceError(f"{op.name} needs fixed lengths; use gm.dynamic_slice")
+    if not op.bodies:
+        op = substituted(op, functools.partial(symbolic.fixed, use=op.name))
     factors = op.factors(*(data_of(x).type for x in operands))
     free = {label for labels in factors.results for label in labels} - factors.shifted - {None}
     given = list(operands)
@@ -80,20 +73,11 @@ def translate(op: Primitive, *operands: Value) -> Value | Values:
                 given[number] = with_axis(x, data_of(x), position, size)
     given = given if op.cheap else list(map(packed, given))
     given, axes = aligned(given, [[x if x in free else None for x in y] for y in factors.operands])
-    results = bind(op, *map(data_of if op.cheap else _repeating_first, given))
+    results = bind(op, *map(data_of if op.cheap else repeating_first, given))
     return [
         guarded(bounded(x, [axes.get(a, Axis(n)) for a, n in zip(labels, x.shape, strict=True)]))  # type: ignore[arg-type]
         for x, labels in zip(results, factors.results, strict=True)
     ]
-
-
-def _repeating_first(x: Value) -> Value:
-    """Data whose padding cannot make a factorisation fail, or a weight's gradient NaN."""
-    for position, length in enumerate(x.shape):
-        if isinstance(length, Symbolic) and capacity(length):
-            first = StopGradient()(crop_axis(data_of(x), position, 0, 1))
-            x = bounded(masked(x, first, [position]), axes_of(x))
-    return data_of(x)
 
 
 def _stretched(x: Value, shape: Shape) -> tuple[Value, list[int | None]]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from gradmesh.api.lengths.checks import insist
 from gradmesh.errors import TraceError
-from gradmesh.ir import INDEX, Value, current_builder, is_eager, literal
+from gradmesh.ir import INDEX, Constant, Value, current_builder, is_eager, literal
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
 
@@ -25,6 +25,13 @@ type Monomial = tuple[Atom, ...]
 # How many minima and maxima a proof looks into. Two serve a slice of a slice.
 _PROOF_DEPTH = 2
 _serials = itertools.count()
+_demanded: Callable[[Value], Constant | None]
+
+
+def set_demand(demanded: Callable[[Value], Constant | None]) -> None:
+    """Name what works out a traced value while tracing, where it does not depend on the data."""
+    global _demanded
+    _demanded = demanded
 
 
 @dataclass(frozen=True, order=True)
@@ -247,6 +254,8 @@ def fixed(x: Integer, use: str) -> int:
     if isinstance(x, int):
         return x
     if (expected := usual(x)) is None:
+        if (found := _demanded(value(x))) is not None:
+            return int(found.whole())
         raise TraceError(
             f"{use} needs a fixed length, but got one that is known only when the compiled code "
             "runs; use gm.where in place of a mask or slice, or do this outside compile"

@@ -46,6 +46,8 @@ from gradmesh.primitives.arrays import scalar
 _SHORT, _MOST_COPIES = 3, 9
 # `a, b = b, x` settles after two.
 _MOST_PEELED = 2
+# A loop whose arrays change their shapes, as a multigrid's do, is unrolled up to this many trips.
+_MOST_RESHAPED = 32
 # A loop on known numbers alone runs in Python, with its unbounded integers, for this many trips.
 _PYTHON_TRIPS = 1000
 # Beyond these, unrolled code would take minutes to compile, or the loop may have no end.
@@ -152,7 +154,10 @@ class _Loop:
                 raise Retry from None
         ending = Result(NEXT)
         places = [*self.variables.places, ending]
-        repeat = Repeat("a traced loop", self._site, places, True, self._retry)
+        trips = self.trips()
+        is_last_resort = self._peeled == _MOST_PEELED or self._complaints == 2
+        stretches = is_last_resort and (trips is None or trips > _MOST_RESHAPED)
+        repeat = Repeat("a traced loop", self._site, places, True, self._retry, stretches, trips)
         try:
             with checkpointing(None):
                 repeat.trace(functools.partial(self._trip, repeat, cast(holds, BOOL), ending))

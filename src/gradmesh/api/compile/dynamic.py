@@ -1,0 +1,156 @@
+"""`compile(dynamic=)`: one program for all the lengths up to a power of two.
+
+    f(tokens[37])   ->   f(tokens padded to [64], length 37, which tracing knows to be 33 to 64)
+
+The padded array is a view of the caller's, so writes and results reach the right memory.
+"""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradmesh.api import tree
+from gradmesh.api.array import Array
+from gradmesh.api.compile.signature import Static, is_static
+from gradmesh.api.lengths.bounded import Axis, as_shape, bounded, data_of, packed, resized
+from gradmesh.api.lengths.integers import assume, has_symbols
+from gradmesh.api.lengths.results import cut_short
+from gradmesh.api.lengths.runs import Run, read_runs
+from gradmesh.api.operands import as_axes, value_of
+from gradmesh.api.scope import concrete
+from gradmesh.api.views.steps import Pick, Step, Strides, row_major
+from gradmesh.api.views.view import is_in_memory
+from gradmesh.ir import INDEX, ArrayType, Constant, Shape, Value
+from gradmesh.primitives.arrays.movement import reshape
+
+# For each padded leaf, its position and, for each of its dynamic axes, the number of its length.
+type Plan = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
+_MOST_REMEMBERED = 64
+_static = functools.lru_cache(_MOST_REMEMBERED)(Static)
+
+
+@dataclass(frozen=True)
+class _Resize(Step):
+    """Add padding, or drop it."""
+
+    source: Shape
+    shape: Shape
+    runs_on_host = False
+
+    def then(self, outer: Step) -> Step | None:
+        if isinstance(outer, _Resize) and outer.shape == self.source and not has_symbols(outer):
+            return Pick.arranging(self.source, range(len(self.source)))
+        return None
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        return x.with_shape(self.shape)
+
+    def strides(self, strides: Strides) -> Strides:
+        return row_major(self.shape)
+
+    def read(self, x: Value) -> Value:
+        return _with_shape(x, self.shape)
+
+    def write(self, x: Callable[[], Value], part: Value) -> Value:
+        return _with_shape(data_of(packed(part)), self.source)
+
+
+def _with_shape(x: Value, shape: Shape) -> Value:
+    if has_symbols(shape):
+        return bounded(x, list(map(Axis, shape)))
+    if all(map(operator.le, shape, x.shape)):
+        return cut_short(x, shape)
+    if not isinstance(x, Constant) or not is_in_memory(x.layout.mesh):
+        return resized(x, shape)
+    # An operation would be planned anew for each length.
+    padded = np.zeros(shape, x.dtype)
+    padded[tuple(map(slice, x.shape))] = x.whole()
+    return Constant.of(padded, x.layout)
+
+
+class _Host(Array):
+    """A copy of a NumPy argument, to which the call's writes go on."""
+
+    __slots__ = ("original",)
+    original: Any
+
+    def _write(self, value: Value) -> None:
+        if (original := self.original) is not None:
+            self.original = None
+            original[...] = concrete(value).whole()
+        super()._write(value)
+
+
+def _capacity(length: int) -> int:
+    return 1 << max(length - 1, 0).bit_length()
+
+
+class DynamicAxes:
+    """The axes of a function's parameters whose lengths may change between calls."""
+
+    def __init__(self, function: Callable[..., Any], axes: Mapping[str, Any]) -> None:
+        self._axes = dict(axes)
+        self._signature = inspect.signature(function)
+        if unknown := self._axes.keys() - self._signature.parameters.keys():
+            raise ValueError(
+                f"dynamic= names {sorted(unknown, key=str)}, but the function's parameters are "
+                f"{list(self._signature.parameters)}"
+            )
+        self._outline = functools.lru_cache(_MOST_REMEMBERED)(self._outline_of)
+
+    def _outline_of(self, structure: tree.Structure) -> tuple[list[Any], tree.Structure]:
+        """The position and parameter of each dynamic leaf, and the padded call's structure."""
+        call: Any = structure.unflatten(range(structure.num_leaves))
+        args, kwargs = call
+        given = self._signature.bind(*args, **kwargs).arguments
+        places = [(p, name) for name in self._axes for p in tree.leaves(given.get(name))]
+        return places, tree.flatten((call, 0, 0))[1]
+
+    def padded(
+        self, leaves: Sequence[Any], structure: tree.Structure
+    ) -> tuple[list[Any], tree.Structure]:
+        """A call of `from_padded(function)` that stands for a call of `function`.
+
+        Equal lengths share a number, so that the program need not compare them.
+        """
+        leaves, plan, lengths = list(leaves), [], dict[int, int]()
+        places, outline = self._outline(structure)
+        for position, name in places:
+            x = leaves[position]
+            if is_static(x) or not np.ndim(x):
+                continue
+            try:
+                axes = as_axes(self._axes[name], x.ndim)
+            except np.exceptions.AxisError:
+                raise ValueError(
+                    f"dynamic= names axis {self._axes[name]} of {name}, which has shape {x.shape}"
+                ) from None
+            if not isinstance(x, Array):
+                x = _Host(value_of(x))
+                x.original = leaves[position]
+            shape = tuple(_capacity(n) if a in axes else n for a, n in enumerate(x.shape))
+            leaves[position] = x._viewed(_Resize(x.shape, shape), begins=False)
+            numbers = [lengths.setdefault(x.shape[axis], len(lengths)) for axis in axes]
+            plan.append((position, tuple(zip(axes, numbers, strict=True))))
+        return [*leaves, np.array(list(lengths), INDEX), _static(tuple(plan))], outline
+
+
+def from_padded(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(arguments: Any, lengths: Array, plan: Plan) -> Any:
+        leaves, structure = tree.flatten(arguments)
+        for position, axes in plan:
+            room = leaves[position].shape
+            shape: list[Any] = list(room)
+            for axis, number in axes:
+                length = reshape(read_runs(value_of(lengths), [Run(number, 1)]), ())
+                least = room[axis] // 2 + 1 if room[axis] > 1 else 0
+                shape[axis] = assume(length, least, room[axis])
+            leaves[position] = leaves[position]._viewed(_Resize(room, as_shape(shape)))
+        return function(*structure.unflatten(leaves))
+
+    return call
