@@ -50,6 +50,8 @@ CALLS = {
         "xp.@(m)",
     ),
     **each("fft.fft2 fft.ifft2 fft.irfft2", "xp.@(z)"),
+    **each("lgamma digamma erfc erfcinv erfcx erfinv i0e i1 i1e j0 j1 k0 k1 y0 y1", "xp.@(x)"),
+    "polygamma": "xp.polygamma(1, x)",
     "fft.rfft2": "xp.fft.rfft2(x)",
     **each(
         "linalg.bicgstab linalg.cg linalg.gmres",
@@ -230,6 +232,10 @@ def numpy_update(x, update, starts):
     return x
 
 
+def last_softmax(x):
+    return scipy.special.softmax(x, -1)
+
+
 def public(module):
     return {name: getattr(module, name) for name in dir(module) if not name.startswith("_")}
 
@@ -244,11 +250,9 @@ LINALG = SimpleNamespace(
     **{name: functools.partial(scipy_iteration, name) for name in ("bicgstab", "cg", "gmres")},
 )
 NUMPY = SimpleNamespace(
-    **public(np) | {"linalg": LINALG},
-    erf=scipy.special.erf,
+    **public(scipy.special) | public(np) | {"linalg": LINALG, "softmax": last_softmax},
+    lgamma=scipy.special.gammaln,
     sigmoid=scipy.special.expit,
-    logsumexp=scipy.special.logsumexp,
-    softmax=lambda x: scipy.special.softmax(x, -1),
     add_at=numpy_add_at,
     dynamic_slice=numpy_slice,
     dynamic_update_slice=numpy_update,

@@ -4,7 +4,9 @@ import inspect
 
 import numpy as np
 import pytest
+import scipy.fft
 import scipy.linalg
+import scipy.sparse.linalg
 from api.standard.cases import agrees, draw
 from helpers import assert_same, modes
 
@@ -59,6 +61,32 @@ def test_every_function_takes_numpys_parameters(module):
         ours = inspect.signature(getattr(own, name)).parameters
         for parameter in inspect.signature(getattr(module, name)).parameters.values():
             assert parameter.kind is parameter.POSITIONAL_ONLY or parameter.name in ours, name
+
+
+def test_a_batch_whose_length_is_traced():
+    a, b = np.eye(3) + draw(np.random.default_rng(0), 5, 3, 3) / 9, np.arange(3.0)
+    a[3:] = 0
+
+    def totals(a, n):
+        la, own = gm.linalg, a[:n]
+        return [x.sum(0) for x in (la.inv(own), la.solve(a[0], own), la.lstsq(own, b)[0])]
+
+    assert_same(gm.compile(totals)(a, np.array(3)), totals(a, 3))
+
+
+def test_scipys_spelling_in_a_compiled_function():
+    a, b = system(np.random.default_rng(0), float, True)
+    places = np.nonzero(a)
+
+    def solutions(a, b):
+        sparse = scipy.sparse.coo_array((a.reshape(-1), places)).tocsr()
+        return [
+            scipy.linalg.solve(a, b, assume_a="pos"),
+            scipy.sparse.linalg.cg(sparse, b, rtol=1e-13)[0],
+            scipy.fft.rfft(b, workers=2),
+        ]
+
+    assert_same(gm.compile(solutions)(a, b), solutions(a, b))
 
 
 def test_least_squares_without_full_rank():

@@ -10,11 +10,13 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
 from gradmesh.api.lengths.bounded import broadcast_shapes
+from gradmesh.api.lengths.symbolic import capacity
 from gradmesh.api.operands import as_array, as_axis, cast, shape_of, value_of
 from gradmesh.api.random import basic
 from gradmesh.api.random.basic import ShapeLike, as_key, check_broadcast, draw, float_dtype
 from gradmesh.api.scope import known
 from gradmesh.api.standard import elementary, elementwise, indexing, linalg, searching, statistics
+from gradmesh.api.standard.compile_when_large import made_together
 from gradmesh.api.standard.elementary import exp, log
 from gradmesh.api.standard.elementwise import where
 from gradmesh.ir import FLOAT64, INDEX, DType, Literal, Value, literal
@@ -72,7 +74,8 @@ def _sample(
         return cast(make(words), dtype)
 
     lengths = broadcast_shapes(*map(shape_of, parameters)) if shape is None else shape
-    return draw(what, key, lengths, finish)
+    size = math.prod(map(capacity, basic.as_shape(what, lengths)))
+    return made_together(size, lambda: draw(what, key, lengths, finish))
 
 
 def _by_inversion(

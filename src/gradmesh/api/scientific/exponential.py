@@ -25,7 +25,7 @@ def expm(A: ArrayLike) -> Array:
     """The exponential of square matrices."""
 
     def exponential(value: Value) -> list[Value]:
-        return [value_of(_exponential(Array(value))) if value.type.size else value]
+        return [value_of(_exponential(Array(value))) if 0 not in value.shape else value]
 
     return linalg.computed(exponential, linalg.matrices("expm", A))[0]
 

@@ -20,6 +20,7 @@ from gradmesh.api.scientific.solvers import (
     tensorinv,
     tensorsolve,
 )
+from gradmesh.api.sharding.sparse import SparseArray
 from gradmesh.api.standard.linalg import (
     cholesky,
     cross,
@@ -67,13 +68,35 @@ def _scipy_cholesky(a: ArrayLike, lower: bool = False, **hints: Any) -> Array:
     return cholesky(a, upper=not lower)
 
 
-def _plain(function: Callable[..., Array], count: int) -> Callable[..., Array]:
-    """For one of SciPy's functions that is NumPy's as long as it gets only its arrays."""
+def _scipy_solve(
+    a: ArrayLike,
+    b: ArrayLike,
+    lower: bool = False,
+    *,
+    assume_a: str | None = None,
+    transposed: bool = False,
+    **hints: Any,
+) -> Array:
+    if transposed or assume_a not in (None, "gen", "general", "pos", "positive definite"):
+        raise dispatch.Unsupported("solve takes only general and positive definite matrices")
+    return cho_solve(cho_factor(a, lower), b) if (assume_a or "")[:1] == "p" else solve(a, b)
+
+
+def _scipy_sparse(entries: Any, shape: Any = None, dtype: Any = None) -> Any:
+    """SciPy's constructors keep their own meaning, unless the values are gradmesh's."""
+    if not (isinstance(entries, tuple) and len(entries) == 2 and isinstance(entries[0], Array)):
+        raise dispatch.Unsupported("a sparse matrix needs (values, (rows, columns))")
+    matrix = SparseArray(entries, shape)
+    return matrix if dtype is None else matrix.astype(dtype)
+
+
+def _plain(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For one of SciPy's functions that is NumPy's as long as it gets only its matrix."""
 
     def call(*args: Any, **options: Any) -> Array:
         others = [name for name in options if not name.startswith(("overwrite", "check_finite"))]
-        if others or len(args) != count:
-            raise dispatch.Unsupported(f"{function.__name__} takes only its {count} arrays")
+        if others or len(args) != 1:
+            raise dispatch.Unsupported(f"{function.__name__} takes only its matrix")
         return function(*args)
 
     return call
@@ -87,9 +110,12 @@ dispatch.register(
     "scipy.linalg",
     {
         **{own.__name__: own for own in (cho_factor, cho_solve, expm, solve_triangular)},
-        **{own.__name__: _plain(own, 1) for own in (det, inv, pinv, svdvals)},
+        **{own.__name__: _plain(own) for own in (det, eigvalsh, inv, pinv, svdvals)},
         "cholesky": _scipy_cholesky,
-        "solve": _plain(solve, 2),
+        "solve": _scipy_solve,
     },
+)
+dispatch.register(
+    "scipy.sparse", dict.fromkeys(["coo_array", "csc_array", "csr_array"], _scipy_sparse)
 )
 dispatch.register("scipy.sparse.linalg", {"bicgstab": bicgstab, "cg": cg, "gmres": gmres})

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.lengths.bounded import broadcast_shapes
 from gradmesh.api.numpy.outputs import stored
-from gradmesh.api.operands import as_array, as_axes, cast, value_of
+from gradmesh.api.operands import as_array, as_axes, cast, shape_of, value_of
 from gradmesh.api.scope import is_eager
 from gradmesh.api.standard import elementwise, linalg, manipulation, statistics
 from gradmesh.api.standard.linalg import OnFailure, computed, gives_nan, matrices, solve_by
@@ -87,7 +88,7 @@ def lstsq(
     (rows, columns), sides = a.shape[-2:], b[:, None] if b.ndim == 1 else b
     if sides.ndim < 2 or sides.shape[-2] != rows:
         raise np.linalg.LinAlgError(f"lstsq needs {rows} rows on the right, got shape {b.shape}")
-    batch = np.broadcast_shapes(a.shape[:-2], sides.shape[:-2])
+    batch = broadcast_shapes(shape_of(a)[:-2], shape_of(sides)[:-2])
     a, sides = (manipulation.broadcast_to(x, batch + x.shape[-2:]) for x in (a, sides))
     limit = Array(cast(_EPSILON * max(rows, columns) if rcond is None else rcond, FLOAT64))
     # LAPACK takes any other tolerance to mean the unit of rounding.

@@ -22,6 +22,7 @@ from gradmesh.api.sharding.sparse_pattern import (
     shard_rows,
 )
 from gradmesh.backends.transfer import move
+from gradmesh.errors import TraceError
 from gradmesh.ir import INDEX, ArrayType, Constant, DType, NDArray, Shape, Value
 from gradmesh.layout import UNPLACED, Layout, box_shape
 from gradmesh.primitives.arrays.elementwise import convert
@@ -55,7 +56,13 @@ def _added_at(shape: Shape, x: Value, *places: NDArray) -> Value:
 
 
 def _coordinates(coords: Any, shape: Any, count: Shape) -> tuple[Shape, NDArray, NDArray]:
-    rows, columns = hosts = [np.asarray(x) for x in coords]
+    try:
+        rows, columns = hosts = [np.asarray(x) for x in coords]
+    except TraceError:
+        raise TraceError(
+            "the rows and columns of a SparseArray must be known while compiling; read them from "
+            "outside the function, or pass a SparseArray in and call its with_data"
+        ) from None
     if any(
         x.shape != count or len(count) != 1 or (x.size and x.dtype.kind not in "iu") for x in hosts
     ):
@@ -201,6 +208,8 @@ class SparseArray:
 
     def copy(self) -> SparseArray:
         return self._holding(self.values.copy())
+
+    tocoo = tocsc = tocsr = copy
 
     def __neg__(self) -> SparseArray:
         return self._holding(-self.values)

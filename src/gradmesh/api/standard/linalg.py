@@ -14,12 +14,15 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported
+from gradmesh.api.lengths.bounded import broadcast_shapes
+from gradmesh.api.lengths.integers import has_symbols
 from gradmesh.api.operands import (
     as_array,
     as_axes,
     cast,
     common_dtype,
     read_only,
+    shape_of,
     value_of,
     viewable,
 )
@@ -151,8 +154,9 @@ def solve_by(
         raise ValueError(f"{what} needs {a.shape[-1]} rows on the right, got shape {b.shape}")
     if b.ndim == 1:
         return solve_by(what, method, a, b[:, None])[..., 0]
-    shared = max(0, b.ndim - a.ndim)
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shapes(shape_of(a)[:-2], shape_of(b)[:-2])
+    # A length that is known only at run time cannot be merged with the columns.
+    shared = 0 if has_symbols(batch) else max(0, b.ndim - a.ndim)
     a, b = broadcast_to(a, batch[shared:] + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:])
 
     def solved(matrix: Value, sides: Value) -> list[Value]:

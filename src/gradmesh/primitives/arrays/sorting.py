@@ -29,6 +29,10 @@ class Sort(Primitive):
     def evaluate(self, x: NDArray) -> Sequence[NDArray]:
         return [np.argsort(x, self.axis, stable=True) if self.positions else np.sort(x, self.axis)]
 
+    def arithmetic(self, x: ArrayType) -> int:
+        # NumPy's stable sort of positions is ten times as slow as its sort of values.
+        return x.size * 32 * self.positions
+
     def factors(self, x: ArrayType) -> Factors:
         labels = [None if axis == self.axis else axis for axis in range(x.ndim)]
         return Factors([labels], [labels])

@@ -121,15 +121,23 @@ class Adjugate(_OfMatrix):
 
 @dataclass(frozen=True)
 class Eigen(_OfMatrix, Fallible):
-    """The eigenvalues and maybe `vectors`. Of a `hermitian` matrix it reads one `triangle`."""
+    """The eigenvalues and maybe `vectors`. Of a `hermitian` matrix it reads one `triangle`.
+
+    With `any_signs`, the vectors need not have LAPACK's signs.
+    """
 
     hermitian: bool
     vectors: bool
     triangle: Literal["L", "U"] = "L"
+    any_signs: bool = False
 
     def infer(self, a: ArrayType) -> Sequence[ArrayType]:
         a = a if self.hermitian else ArrayType(a.shape, complex_dtype(a.dtype))
         return [sized(a, a.shape[-1], real=self.hermitian), *[a] * self.vectors]
+
+    @property
+    def is_generated(self) -> bool:
+        return self.hermitian and (self.any_signs or not self.vectors)
 
     def compute(self, a: NDArray) -> Sequence[NDArray]:
         if self.hermitian:
@@ -139,7 +147,8 @@ class Eigen(_OfMatrix, Fallible):
         return [x.astype(complex_dtype(a.dtype)) for x in found]
 
     def derivative(self, a: Matrix, da: Matrix, *results: Value) -> Sequence[Value | Matrix]:
-        values, vectors = results if self.vectors else bind(replace(self, vectors=True), a.value)
+        both = replace(self, vectors=True, any_signs=True)
+        values, vectors = results if self.vectors else bind(both, a.value)
         v, da = Matrix(vectors), Matrix(convert(da.value, vectors.dtype))
         da = da.H if self.triangle == "U" else da
         inner = v.H @ da.hermitian() @ v if self.hermitian else solve(v, da @ v, self.gives_nan)
@@ -182,6 +191,10 @@ class Svd(_OfMatrix, Fallible):
         return (
             [values] if self.mode == "values" else [sized(a, m, left), values, sized(a, right, n)]
         )
+
+    @property
+    def is_generated(self) -> bool:
+        return self.mode == "values"
 
     def compute(self, a: NDArray) -> Sequence[NDArray]:
         if self.mode == "values":
@@ -250,6 +263,10 @@ class PseudoInverse(_OfMatrix, Fallible):
     def infer(self, a: ArrayType, tolerance: ArrayType) -> Sequence[ArrayType]:
         return [sized(a, a.shape[-1], a.shape[-2])]
 
+    @property
+    def is_generated(self) -> bool:
+        return False
+
     def compute(self, a: NDArray, tolerance: NDArray) -> Sequence[NDArray]:
         return [np.linalg.pinv(a, tolerance)]
 
@@ -269,6 +286,10 @@ class LeastSquares(Fallible):
 
     def infer(self, a: ArrayType, b: ArrayType, tolerance: ArrayType) -> Sequence[ArrayType]:
         return [sized(a, a.shape[-1], b.shape[-1]), sized(a, min(a.shape[-2:]), real=True)]
+
+    @property
+    def is_generated(self) -> bool:
+        return False
 
     def compute(self, a: NDArray, b: NDArray, tolerance: NDArray) -> Sequence[NDArray]:
         types = self.infer(*(ArrayType(x.shape, x.dtype) for x in (a, b, tolerance)))

@@ -1,5 +1,6 @@
 """Operations that a numerical library does on the last two axes of its operands."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,12 +11,24 @@ from gradmesh.ir import ArrayType, Factors, NDArray, Primitive, Shape, Site, Val
 from gradmesh.primitives.base import sample
 from gradmesh.primitives.precision import real_dtype
 
+# For matrices up to this order, NumPy's time goes into calling LAPACK, at about this cost for each.
+_SMALL_ORDER, _CALL_COST = 8, 512
+
 
 class Library(Primitive):
     """All but the last two axes of the first operand are a batch, which all arrays share."""
 
     # A factorisation does at least eight times the work of an addition on each byte.
     cheap, eager_work = False, 8
+
+    @property
+    def is_generated(self) -> bool:
+        """Whether small matrices get code of their own, and not LAPACK's."""
+        return True
+
+    def arithmetic(self, a: ArrayType, *others: ArrayType) -> int:
+        is_small = self.is_generated and max(a.shape[-2:]) <= _SMALL_ORDER
+        return math.prod(a.shape[:-2]) * _CALL_COST * is_small
 
     def factors(self, *types: ArrayType) -> Factors:
         batch = types[0].ndim - 2

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,17 @@ class Special(Elementwise):
     Attributes:
         formula: Takes a `Math` and the operands. Without one, machine code calls SciPy's function
             of the same name for each element.
+        eager_cost: The multiplications for an element, where NumPy has to follow the formula.
     """
 
     formula: Callable[..., Any] | None = field(default=None, repr=False)
+    eager_cost: int = field(default=0, repr=False)
 
     def __post_init__(self) -> None:
         SPECIAL_OPS[self.label] = self
+
+    def arithmetic(self, *types: ArrayType) -> int:
+        return self.infer(*types)[0].size * self.eager_cost
 
     def accepts(self, *types: ArrayType) -> bool:
         return len(types) == len(self.partials)
@@ -85,7 +90,7 @@ def _by_formula(
         found = formula(ArrayMath(), *(x.reshape(-1) for x in spread))
         return np.asarray(found.reshape(spread[0].shape))
 
-    return _record(label, formula, *slopes, function=function)
+    return replace(_record(label, formula, *slopes, function=function), eager_cost=100)
 
 
 def _unknown(what: str) -> Callable[..., Value]:

@@ -89,6 +89,20 @@ def test_a_gradient_reuses_the_factors(batch, order, dtype, run_by_numpy):
     assert not run_by_numpy
 
 
+@pytest.mark.parametrize(("order", "dtype"), [(3, np.float32), (8, complex)])
+def test_rotations(order, dtype, run_by_numpy):
+    a, b, _ = inputs((9,), order, dtype)
+    a[0], a[1], a[2], b[3] = 0, np.eye(order), 1, b[3, :, :1]
+
+    def values(xp, a, b):
+        return [xp.linalg.eigvalsh(a, "U"), xp.linalg.svdvals(a), xp.linalg.svdvals(b.mT)]
+
+    assert_same(gm.compile(lambda *x: values(gm, *x))(a, b), values(np, a, b))
+    gradient = gm.grad(lambda a: gm.sum(gm.linalg.eigvalsh(a) ** 3))
+    assert_same(gm.compile(gradient)(a), gradient(a), tolerance(dtype))
+    assert not run_by_numpy
+
+
 def test_many_right_hand_sides(run_by_numpy):
     a, b = draw(np.random.default_rng(0), 3, 3), draw(np.random.default_rng(1), 50, 3, 2)
     assert_same(gm.compile(gm.linalg.solve)(a, split(b, 3)), np.linalg.solve(a, b))

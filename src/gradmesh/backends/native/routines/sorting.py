@@ -34,6 +34,8 @@ from gradmesh.primitives.precision import real_dtype
 
 # Beyond this length, a network's extra comparisons cost more than a call for each line.
 LONGEST_NETWORK = 64
+# Up to this length, its keys fit in the registers.
+LONGEST_UNROLLED = 16
 
 
 def _key(x: Register, merges_zeros: bool) -> Register:
@@ -118,6 +120,13 @@ class SortingNetwork(_Lines):
             slot(i).store(_key(read(i), merges_zeros=self.positions))
         if self.positions:
             return self._rank(code, slot, dtype, give)
+        if self.length <= LONGEST_UNROLLED:
+            keys = [slot(i).load(dtype, lanes) for i in range(self.length)]
+            for i, j in _network(self.length):
+                keys[i], keys[j] = (keys[i].intrinsic(end, keys[j]) for end in ("smin", "smax"))
+            for i, key in enumerate(keys):
+                give(i, _from_key(key, self.dtype))
+            return None
         pairs = np.array(list(_network(self.length)), INT32)
         for number in span(code, 0, pairs.size, 2):
             ends = (code.table(pairs).at(number + n, INT32).load(INT32) for n in (0, 1))

@@ -35,6 +35,15 @@ def radices(length: int) -> list[int] | None:
     return sorted((radix for radix in evens + primes[primes.count(2) :] if radix > 1), reverse=True)
 
 
+def chirp(length: int, sign: int) -> NDArray:
+    return roots(np.arange(length) ** 2 % (2 * length), 2 * length, sign)
+
+
+def convolved_length(length: int) -> int:
+    """An easy length at which a circular convolution does not wrap."""
+    return min(odd << ((2 * length - 2) // odd).bit_length() for odd in (1, 3, 5))
+
+
 def _turned(z: Number, sign: int) -> Number:
     return z.turned() if sign > 0 else -z.turned()
 

@@ -2,7 +2,8 @@
 
 A task copies its lines to scratch memory in digit-reversed order, with real and imaginary parts in
 vectors of their own, runs the passes of Cooley and Tukey there in place, and copies them out. A
-real signal of even length is transformed as a complex one of half that length.
+real signal of even length is transformed as a complex one of half that length. A length with a
+large prime factor becomes a convolution, which runs the passes twice.
 """
 
 import math
@@ -11,11 +12,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+lazy import scipy.fft
 
 from gradmesh.backends.native.ir.recipes import Recipe
 from gradmesh.backends.native.llvm.writer import INT32, Function, Register
 from gradmesh.backends.native.math.numbers import Number
-from gradmesh.backends.native.routines.fourier.butterflies import butterfly, radices, roots
+from gradmesh.backends.native.routines.fourier.butterflies import (
+    butterfly,
+    chirp,
+    convolved_length,
+    radices,
+    roots,
+)
 from gradmesh.backends.native.routines.lanes import (
     Batch,
     load_lanes,
@@ -54,16 +62,25 @@ class Transform(Recipe):
         return self.length // 2 if self.is_halved else self.length
 
     @property
+    def padded(self) -> int:
+        """The length that the passes transform."""
+        return convolved_length(self.points) if radices(self.points) is None else self.points
+
+    @property
+    def rounds(self) -> int:
+        return 1 if self.padded == self.points else 2
+
+    @property
     def tasks(self) -> int:
         return self.batch.tasks
 
     @property
     def work(self) -> int:
-        return self.tasks * self.points * (16 + 2 * sum(radices(self.points) or ()))
+        return self.tasks * self.rounds * self.padded * (16 + 2 * sum(radices(self.padded) or ()))
 
     @property
     def scratch_bytes(self) -> int:
-        return self.points * self.batch.lanes * complex_dtype(self.dtypes[0]).itemsize
+        return self.rounds * self.padded * self.batch.lanes * complex_dtype(self.dtypes[0]).itemsize
 
     def write(self, code: Function, task: Register, scratch: Register, *arrays: Register) -> None:
         *offsets, number = self.batch.offsets(task)
@@ -73,7 +90,7 @@ class Transform(Recipe):
                 arrays, offsets, self.dtypes, self.strides, self.batch.steps, strict=False
             )
         )
-        writer = _Writer(self, scratch)
+        writer = (_Writer if self.rounds == 1 else _Convolver)(self, scratch)
         writer.read(source)
         writer.run_passes()
         writer.deliver(target, writer.twister(number))
@@ -122,8 +139,8 @@ class _Writer:
         self.recipe, self.scratch, self.code = recipe, scratch, scratch.code
         self.dtype, self.lanes = real_dtype(recipe.dtypes[0]), recipe.batch.lanes
         self.sign = 1 if recipe.kind in ("ifft", "irfft") else -1
-        self.radices = radices(recipe.points) or [1]
-        places = np.arange(recipe.points, dtype=INT32).reshape(self.radices[::-1]).T
+        self.radices = radices(recipe.padded) or [1]
+        places = np.arange(recipe.padded, dtype=INT32).reshape(self.radices[::-1]).T
         self.places = self.code.table(np.ascontiguousarray(places))
 
     def __getitem__(self, position: Any) -> Number:
@@ -182,7 +199,7 @@ class _Writer:
         for radix in self.radices:
             exponents = np.outer(np.arange(done), np.arange(1, radix))
             table = self._table(roots(exponents, done * radix, self.sign)) if done > 1 else None
-            for block in span(self.code, 0, self.recipe.points, done * radix):
+            for block in span(self.code, 0, self.recipe.padded, done * radix):
                 for j in span(self.code, 0, done):
                     first = self._at(self._at(self.scratch, block), j)
                     places = [self._at(first, t * done) for t in range(radix)]
@@ -231,3 +248,34 @@ class _Writer:
             return
         for k in span(self.code, 0, points // 2 + 1 if recipe.kind == "rfft" else points):
             (target.set_pair if recipe.is_halved else give)(k, scaled(self[k]))
+
+
+class _Convolver(_Writer):
+    """`j * k` is `(j**2 + k**2 - (k - j)**2) / 2`, whose last term makes a convolution."""
+
+    def __init__(self, recipe: Transform, scratch: Register) -> None:
+        super().__init__(recipe, scratch)
+        points, padded = recipe.points, recipe.padded
+        turns = chirp(points, self.sign)
+        weights = np.concatenate([turns, np.zeros(padded - 2 * points + 1), turns[:0:-1]]).conj()
+        spectrum = (scipy.fft.ifft if self.sign > 0 else scipy.fft.fft)(weights)
+        self._chirp = self._table(turns)
+        self._spectrum = self._table(spectrum if self.sign > 0 else spectrum / padded)
+
+    def _enter(self, position: Any, z: Number) -> None:
+        super()._enter(position, z * self._entry(self._chirp, position))
+
+    def __getitem__(self, position: Any) -> Number:
+        return super().__getitem__(position).conj() * self._entry(self._chirp, position)
+
+    def run_passes(self) -> None:
+        padded, zero = self.recipe.padded, self.code.constant(0, self.dtype, self.lanes)
+        for j in span(self.code, self.recipe.points, padded):
+            super()._enter(j, Number(zero, zero))
+        super().run_passes()
+        # The inverse transform is the same one between two conjugations.
+        first, self.scratch = self.scratch, self._at(self.scratch, padded)
+        for k in span(self.code, 0, padded):
+            product = self._load(self._at(first, k)) * self._entry(self._spectrum, k)
+            super()._enter(k, product.conj())
+        super().run_passes()

@@ -4,7 +4,7 @@
 | --- | --- |
 | Enough to fill the vectors, and short enough for the cache | One `Transform` |
 | Few or long | As a matrix: its columns, a twist, then its rows (Bailey's four steps, 1990) |
-| A length with a large prime factor | A convolution of an easier length (Bluestein, 1970) |
+| Long, with a large prime factor | A convolution of an easier length (Bluestein, 1970) |
 
 The choice goes by shapes alone, so that replicas get the same bits.
 """
@@ -20,12 +20,12 @@ from gradmesh.backends.native.lower import rules
 from gradmesh.backends.native.lower.frame import Frame
 from gradmesh.backends.native.routines.base import add_routine
 from gradmesh.backends.native.routines.expansion import expand
-from gradmesh.backends.native.routines.fourier.butterflies import radices
+from gradmesh.backends.native.routines.fourier.butterflies import convolved_length, radices
 from gradmesh.backends.native.routines.fourier.lines import Transform
 from gradmesh.backends.native.routines.lanes import Batch
 from gradmesh.backends.native.target import current_target
 from gradmesh.backends.shard_memory import row_major
-from gradmesh.ir import FLOAT64, ArrayType, Shape, Value, Var
+from gradmesh.ir import FLOAT64, ArrayType, DType, Shape, Value, Var
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.movement import Flip, Iota, move_axis
@@ -41,13 +41,18 @@ SHORTEST_MATRIX = 128
 
 @rules.lower.register
 def _fourier(op: Fourier, frame: Frame, result: Var, x: Tensor) -> Tensor:
-    if radices(op.length) is None:
+    lines = x.size // x.shape[op.axis]
+    if radices(op.length) is None and (op.length > LONGEST_LINE or not _fills(lines, x.dtype)):
         return expand(frame, partial(_by_convolution, op), [x])
     target = frame.place_for(result)
     order = [*(axis for axis in range(result.ndim) if axis != op.axis), op.axis]
-    lines = (_as_view(tensors.transposed(own, order)) for own in (frame.view(x), target))
-    _transform(frame, op.kind, op.length, op.scale, *lines)
+    views = (_as_view(tensors.transposed(own, order)) for own in (frame.view(x), target))
+    _transform(frame, op.kind, op.length, op.scale, *views)
     return target
+
+
+def _fills(lines: int, dtype: DType) -> bool:
+    return lines >= current_target().lanes(real_dtype(dtype))
 
 
 def _as_view(x: Tensor) -> View:
@@ -90,7 +95,7 @@ def _transform(frame: Frame, kind: str, length: int, scale: float, x: View, targ
     """Along the last axis."""
     batch, dtype = x.shape[:-1], complex_dtype(x.dtype)
     is_real = kind in ("rfft", "irfft")
-    fills = math.prod(batch) >= current_target().lanes(real_dtype(dtype))
+    fills = _fills(math.prod(batch), dtype)
     if length <= (LONGEST_LINE * (1 + is_real) if fills else SHORTEST_MATRIX):
         return _add_lines(frame, kind, length, scale, x, target)
     # A real signal's columns cost half as much if their length is even.
@@ -132,9 +137,9 @@ def _transform(frame: Frame, kind: str, length: int, scale: float, x: View, targ
 
 
 def _by_convolution(op: Fourier, given: Value) -> Value:
-    """`j * k` is `(j**2 + k**2 - (k - j)**2) / 2`, and the last term makes a convolution."""
+    """As a `Transform` does it, but on whole arrays."""
     length, last, dtype = op.length, given.ndim - 1, complex_dtype(given.dtype)
-    padded = min(odd << ((2 * length - 2) // odd).bit_length() for odd in (1, 3, 5))
+    padded = convolved_length(length)
     x = convert(move_axis(given, op.axis, last), dtype)
     if op.kind == "irfft":
         mirror = Flip(last)(crop_axis(x, last, 1, length - x.shape[last] + 1))

@@ -24,8 +24,8 @@ class Generated(Workspace):
         """Around code that changes only the lanes in which a condition holds."""
         return self.code.when(condition.any())
 
-    def cholesky(self, a: Grid) -> None:
-        order = a.shape[0]
+    def cholesky(self, given: Stored) -> Any:
+        a, order = self.copy(given), given.shape[0]
         for k in self.span(0, order):
             square = a[k, k].real
             self.fail_if(~(square > 0))
@@ -37,6 +37,7 @@ class Generated(Workspace):
                 factor = -a[j, k].conj()
                 for i in self.span(j, order):
                     a[i, j] = a[i, j].plus_product(a[i, k], factor)
+        return a
 
     def lu(self, a: Grid) -> Any:
         order = a.shape[0]
@@ -99,10 +100,13 @@ class Generated(Workspace):
 
         for step in self.span(0, order):
             k = row(step)
-            for j in self.span(0, columns):
-                b[k, j] = known = b[k, j] if unit else b[k, j] / a[k, k]
-                for i in map(row, self.span(step + 1, order)):
-                    b[i, j] = b[i, j].plus_product(a[(k, i) if transposed else (i, k)], -known)
+            pivot = a[k, k]
+            for j in self.span(0, 0 if unit else columns):
+                b[k, j] = b[k, j] / pivot
+            for i in map(row, self.span(step + 1, order)):
+                factor = -a[(k, i) if transposed else (i, k)]
+                for j in self.span(0, columns):
+                    b[i, j] = b[i, j].plus_product(b[k, j], factor)
 
     def qr(self, a: Stored, q: Stored, r: Stored) -> None:
         both, count = self.copy(a), min(a.shape)

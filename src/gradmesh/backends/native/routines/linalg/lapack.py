@@ -70,16 +70,19 @@ class Lapack(Workspace):
     def finite_copy(self, a: Stored) -> Stored:
         """The iterations might never end on other numbers, so such a matrix fails at once."""
         copy = self.reserve(a.shape[0], a.shape[1])
-        for index in self.each(a.shape):
+        for index in self.each(a.shape, a, copy):
             copy[index] = element = a[index]
             for part in element.parts:
                 self.fail_if(~(abs(part) < math.inf))
         return copy
 
-    def cholesky(self, a: Stored) -> None:
-        self.fail_if(self.call("potrf", "L", a.shape[0], [a]))
+    def cholesky(self, given: Stored) -> Stored:
+        # The upper factor of the transpose spares row-major matrices two transposing copies.
+        a: Stored = self.copy(given.T)
+        self.fail_if(self.call("potrf", "U", a.shape[0], [a]))
         for k in self.span(0, a.shape[0]):
             self.fail_if(~(a[k, k].real > 0))
+        return a.T
 
     def lu(self, a: Stored) -> Stored:
         pivots = self.reserve(a.shape[0], 1, INT32)
@@ -115,7 +118,7 @@ class Lapack(Workspace):
     def eigh(self, a: Stored, with_vectors: bool, triangle: str) -> tuple[Stored, Stored]:
         order = a.shape[0]
         vectors, values = self.reserve(order, order), self.reserve(order, 1, FLOAT64)
-        for i, j in self.each(a.shape):
+        for i, j in self.each(a.shape, a, vectors):
             vectors[i, j] = element = a[i, j]
             self.fail_if(~(element.size() < math.inf) & (i >= j if triangle == "L" else i <= j))
         length, integers, *reals = self._lengths("syevd", order, compute_v=with_vectors, lower=1)

@@ -4,7 +4,8 @@
 | --- | --- |
 | Tiny | `Unrolled`: straight-line code, a matrix in each lane |
 | Small, or medium in a batch | `Generated`: the same algorithms as loops |
-| The rest, and all eigenvalues and singular values | `Lapack` |
+| Small, for eigenvalues and singular values whose vectors' signs are not seen | `Jacobi` |
+| The rest | `Lapack` |
 
 A routine marks the matrices that it cannot do. If there are any, NumPy runs the operation again,
 and so decides whether to raise.
@@ -26,6 +27,7 @@ from gradmesh.backends.native.math.numbers import Number
 from gradmesh.backends.native.routines.base import add_routine
 from gradmesh.backends.native.routines.lanes import Batch
 from gradmesh.backends.native.routines.linalg.generated import Generated, Unrolled
+from gradmesh.backends.native.routines.linalg.jacobi import Jacobi
 from gradmesh.backends.native.routines.linalg.lapack import BatchedLapack, Lapack
 from gradmesh.backends.native.routines.linalg.workspace import Stored, Workspace
 from gradmesh.backends.native.target import current_target
@@ -49,6 +51,8 @@ from gradmesh.primitives.long_sums import doubled
 MOST_UNROLLED = 5
 # LAPACK's blocks beat scalar loops above the first order, and full vectors above the second.
 MOST_ALONE, MOST_BATCHED = 12, 40
+# Jacobi's method does several times the arithmetic of LAPACK's.
+MOST_ROTATED = 8
 # OpenBLAS starts no threads for a matrix of fewer elements.
 _THREADED_SIZE = 1024
 # LAPACK counts its work space, up to eight times the matrix, in 32 bits.
@@ -63,8 +67,7 @@ def _steps(op: Primitive, work: Any, *arrays: Stored) -> None:
 
 @_steps.register
 def _cholesky(op: Cholesky, work: Workspace, a: Stored, result: Stored) -> None:
-    work.cholesky(factor := work.copy(a))
-    work.give_triangle(result, factor, lower=True)
+    work.give_triangle(result, work.cholesky(a), lower=True)
 
 
 @_steps.register
@@ -135,7 +138,7 @@ def _adjugate(op: Adjugate, work: Workspace, a: Stored, result: Stored) -> None:
     # The product is accurate even if the inverse is not (Stewart, "On the adjugate matrix", 1998).
     work.fail_if(~((size > 2.0**-1000) & (size < math.inf)))
     work.substitute(factors, pivots, inverse := work.identity(*a.shape))
-    work.give(result, lambda i, j: inverse[i, j] * (sign * size))
+    work.give(result, lambda i, j: inverse[i, j] * (sign * size), inverse)
 
 
 @_steps.register
@@ -191,7 +194,8 @@ class Factorisation(Recipe):
     def work(self) -> int:
         order = min(self.arrays[0].shape)
         each = sum(math.prod(x.shape) for x in self.arrays) * (order // 3 + 2 * self.batch.lanes)
-        return self.tasks * (each * 8 + 2000 if issubclass(self.workspace, Lapack) else each)
+        is_direct = self.workspace in (Generated, Unrolled)
+        return self.tasks * (each if is_direct else each * 8 + 2000)
 
     @functools.cached_property
     def scratch_bytes(self) -> int:
@@ -220,10 +224,12 @@ def _workspace(op: Library, count: int, arrays: Sequence[Strided]) -> type[Works
     """This goes by shapes alone, so that replicas get the same bits."""
     a, longest = arrays[0], max(length for x in arrays for length in x.shape)
     size = math.prod(a.shape)
-    is_direct = not isinstance(op, Eigen | Svd | PseudoInverse | LeastSquares)
-    if is_direct and longest <= MOST_UNROLLED - 2 * (a.dtype.kind == "c"):
+    if isinstance(op, Eigen | Svd):
+        if op.is_generated and longest <= (MOST_ROTATED if count >= 4 else MOST_ROTATED // 2):
+            return Jacobi
+    elif op.is_generated and longest <= MOST_UNROLLED - 2 * (a.dtype.kind == "c"):
         return Unrolled
-    if is_direct and longest <= (MOST_BATCHED if count >= 4 else MOST_ALONE):
+    elif op.is_generated and longest <= (MOST_BATCHED if count >= 4 else MOST_ALONE):
         return Generated
     return BatchedLapack if count > 1 and size >= _THREADED_SIZE else Lapack
 
@@ -254,7 +260,7 @@ def _lower(
     arrays = [*operands, *results]
     if isinstance(op, TriangularSolve | FactoredSolve):
         order, columns = results[0].shape[-2:]
-        if order <= MOST_BATCHED and columns > (1 if not batch else MOST_UNROLLED):
+        if order <= MOST_BATCHED and columns > (1 if math.prod(batch) < 4 else MOST_BATCHED):
             sides = (1, len(operands))
             arrays = [_by_columns(x, len(batch), columns, n in sides) for n, x in enumerate(arrays)]
             batch = (*batch, columns)

@@ -125,15 +125,20 @@ class Workspace(ABC):
     def span(self, start: Any, stop: Any) -> Iterator[Any]:
         return span(self.code, start, stop)
 
-    def each(self, shape: Shape) -> Iterator[tuple[Any, Any]]:
-        """A loop over the elements of a matrix."""
+    def each(self, shape: Shape, *grids: Any) -> Iterator[tuple[Any, Any]]:
+        """A loop over the elements of a matrix, in an order that suits the memory of some."""
         rows, columns = shape
-        if rows <= 4 * _STRIP or columns == 1:
+        by_rows = {
+            abs(x.strides[0]) > abs(x.strides[1]) > 0 for x in grids if isinstance(x, Stored)
+        }
+        if by_rows == {True}:
+            yield from ((i, j) for i in self.span(0, rows) for j in self.span(0, columns))
+        elif True not in by_rows or rows <= 4 * _STRIP:
             yield from ((i, j) for j in self.span(0, columns) for i in self.span(0, rows))
-            return
-        for top in span(self.code, 0, rows, _STRIP):
-            bottom = (top + _STRIP).intrinsic("smin", rows)
-            yield from ((i, j) for j in self.span(0, columns) for i in self.span(top, bottom))
+        else:
+            for top in span(self.code, 0, rows, _STRIP):
+                bottom = (top + _STRIP).intrinsic("smin", rows)
+                yield from ((i, j) for j in self.span(0, columns) for i in self.span(top, bottom))
 
     def reserve(self, rows: int, columns: int = 1, dtype: DType | None = None) -> Stored:
         """Memory for a matrix, column after column."""
@@ -148,7 +153,7 @@ class Workspace(ABC):
         """A copy that may be overwritten, in the corner of a matrix of this shape."""
         rows, columns = shape or source.shape
         target = self.matrix(rows, columns, dtype)
-        for index in self.each(source.shape):
+        for index in self.each(source.shape, source, target):
             target[index] = source[index]
         return target
 
@@ -158,10 +163,12 @@ class Workspace(ABC):
             target[i, j] = self.number(self.constant(j - i).equals(0).select(self.constant(1), 0))
         return target
 
-    def give(self, target: Stored, source: Grid | Callable[[Any, Any], Number]) -> None:
-        """Write a result."""
+    def give(
+        self, target: Stored, source: Grid | Callable[[Any, Any], Number], *read: Grid
+    ) -> None:
+        """Write a result. A function comes with the matrices that it reads."""
         failed = self.failed
-        for index in self.each(target.shape):
+        for index in self.each(target.shape, target, source, *read):
             value = source(*index) if callable(source) else source[index]
             target[index] = value.unless(failed, math.nan) if self.gives_nan else value
 
@@ -169,11 +176,11 @@ class Workspace(ABC):
         def element(i: Any, j: Any) -> Number:
             return source[i, j].unless(self.constant(j - i if lower else i - j) > 0, 0)
 
-        self.give(target, element)
+        self.give(target, element, source)
 
     @abstractmethod
-    def cholesky(self, a: Any) -> None:
-        """Replace the lower triangle by its factor."""
+    def cholesky(self, given: Stored) -> Any:
+        """A matrix whose lower triangle is the factor."""
 
     @abstractmethod
     def lu(self, a: Any) -> Any:
