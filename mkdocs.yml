@@ -4,6 +4,7 @@ nav:
   - Tour: index.md
   - Arrays: arrays.md
   - NumPy's own functions: numpy.md
+  - Scientific toolbox: scientific.md
   - Views: views.md
   - Layouts: layouts.md
   - Gradients: gradients.md
