@@ -64,7 +64,7 @@ def compiled_by_jax(name, given):
     """None if JAX lacks the function, or cannot compile it."""
     try:
         return jax.jit(lambda given: call(name, JAX, given)).lower(given).compile()
-    except AttributeError, NotImplementedError, TypeError, ValueError:
+    except AttributeError, IndexError, NotImplementedError, TypeError, ValueError:
         return None
 
 

@@ -10,6 +10,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy.arguments import (
     along,
     arrayed,
+    differ,
     flat,
     flat_unless,
     fresh,
@@ -168,10 +169,13 @@ def piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], *args: Any, 
         masks.append(~statistics.any(manipulation.stack(masks), 0))
     if len(funclist) != len(masks):
         raise ValueError(f"piecewise needs {len(masks)} functions or one more, got {len(funclist)}")
-    result = creation.zeros_like(x)
+    # A mask on one axis needs only one array of positions.
+    is_whole = not any(differ(mask, x) for mask in masks)
+    elements, masks = (flat(x), list(map(flat, masks))) if is_whole else (x, masks)
+    result = creation.zeros_like(elements)
     for mask, piece in zip(masks, funclist, strict=True):
-        result[mask] = invoke(piece, x[mask], *args, **kw) if callable(piece) else piece
-    return result
+        result[mask] = invoke(piece, elements[mask], *args, **kw) if callable(piece) else piece
+    return fresh(result.reshape(x.shape))
 
 
 def write_flat(target: Array, key: Any, values: ArrayLike) -> None:

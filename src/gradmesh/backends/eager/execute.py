@@ -81,7 +81,7 @@ def execute(op: Primitive, operands: Sequence[Any]) -> Values:
 def execute_together(function: Callable[[], Value], what: str, compiles: bool = False) -> Value:
     """Run a function's operations as one program, so that its last layout reaches the first.
 
-    One that `compiles` does so only if it makes large arrays.
+    One that `compiles` does so only if it makes large arrays, or reads them twice.
     """
     program, captured = trace(lambda: [function()], [])
     inputs = [value for value in captured if isinstance(value, Constant)]
@@ -90,7 +90,9 @@ def execute_together(function: Callable[[], Value], what: str, compiles: bool = 
     if not compiles:
         return _by_device(Lowered(program, [x.layout for x in inputs], what))(inputs)[0]
     working = [e for e in program.equations if not e.op.is_view(*(x.type for x in e.operands))]
-    if all(x.type.size < FUSED_SIZE for equation in working for x in equation.results):
+    made = sum(x.type.size >= FUSED_SIZE for e in working for x in e.results)
+    passes = sum(any(x.type.size >= FUSED_SIZE for x in e.operands) for e in working)
+    if not made and passes < 2:
         return evaluate(program, inputs)[0]
     program, numbers = _with_numbers_as_inputs(program)
     inputs += numbers
