@@ -62,7 +62,11 @@ def test_signatures_are_numpys():
     wrong = []
     for name, own in OWN.items():
         theirs = getattr(np, name, None)
-        if not inspect.isfunction(own) or isinstance(theirs, np.ufunc | type):
+        if (
+            not inspect.isfunction(own)
+            or hasattr(own, "nin")
+            or isinstance(theirs, np.ufunc | type)
+        ):
             continue
         ours = inspect.signature(own).parameters
         for place, given in enumerate(inspect.signature(theirs).parameters.values()):

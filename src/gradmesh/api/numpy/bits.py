@@ -11,7 +11,7 @@ from gradmesh.api.numpy.arguments import flat_unless, fresh, one_of, typed
 from gradmesh.api.numpy.direct import direct
 from gradmesh.api.operands import as_axis, value_of
 from gradmesh.api.standard import manipulation, statistics
-from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.api.standard.compile_when_large import fused, made_together
 from gradmesh.api.views.steps import ReadOnly
 from gradmesh.ir import BOOL, ArrayType, DType, Value
 from gradmesh.primitives.arrays import scalar
@@ -52,7 +52,6 @@ def packbits(a: ArrayLike, /, axis: int | None = None, bitorder: str = "big") ->
 
 
 @direct
-@fused
 def unpackbits(
     a: ArrayLike, /, axis: int | None = None, count: int | None = None, bitorder: str = "big"
 ) -> Array:
@@ -61,10 +60,14 @@ def unpackbits(
     if x.dtype != np.uint8:
         raise TypeError(f"unpackbits needs uint8, got {x.dtype}")
     axis = as_axis(axis or 0, x.ndim)
-    bits = _ungrouped((manipulation.moveaxis(x, axis, -1)[..., None] >> _shifts(bitorder)) & 1)
-    missing = max(0, (count or 0) - bits.shape[-1])
-    bits = manipulation.pad(bits[..., :count], [(0, 0)] * (x.ndim - 1) + [(0, missing)])
-    return fresh(manipulation.moveaxis(bits, -1, axis))
+
+    def make() -> Array:
+        bits = _ungrouped((manipulation.moveaxis(x, axis, -1)[..., None] >> _shifts(bitorder)) & 1)
+        missing = max(0, (count or 0) - bits.shape[-1])
+        bits = manipulation.pad(bits[..., :count], [(0, 0)] * (x.ndim - 1) + [(0, missing)])
+        return fresh(manipulation.moveaxis(bits, -1, axis))
+
+    return made_together(8 * x.size, make)
 
 
 def _reinterpreted(x: Array, dtype: DType) -> Array:

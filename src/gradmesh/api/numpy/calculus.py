@@ -17,7 +17,7 @@ from gradmesh.api.numpy.arguments import (
     lined_up,
     typed,
 )
-from gradmesh.api.numpy.direct import direct
+from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.numpy.outputs import require_cast
 from gradmesh.api.operands import as_axes, as_axis, common_dtype
 from gradmesh.api.standard import elementwise, indexing, manipulation, searching, statistics
@@ -29,6 +29,7 @@ from gradmesh.ir import FLOAT64
 __all__ = ["diff", "ediff1d", "gradient", "interp", "trapezoid", "unwrap"]
 
 
+@direct_when_small
 def diff(
     a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
 ) -> Array:

@@ -12,6 +12,7 @@ from gradmesh.api.numpy.arguments import insisted, is_known, typed
 from gradmesh.api.numpy.orders import in_order, resolved
 from gradmesh.api.operands import as_lengths, common_dtype, holds_arrays
 from gradmesh.api.standard import creation, elementary
+from gradmesh.api.standard.compile_when_large import made_together
 from gradmesh.api.standard.creation import Device, ShapeLike
 
 __all__ = [
@@ -108,7 +109,8 @@ def full(
     like: Any = None,
 ) -> Array:
     """An array that repeats one value."""
-    return in_order(creation.full(shape, fill_value, dtype, device=device), order)
+    x = creation.full(shape, fill_value, dtype, device=device)
+    return x if order == "C" else in_order(x, order)
 
 
 def zeros(
@@ -226,7 +228,13 @@ def identity(n: int, dtype: Any = None, *, like: Any = None) -> Array:
 def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = None, *, like: Any = None) -> Array:
     """Ones on and below diagonal `k`, and zeros above it."""
     rows, columns = as_lengths("tri", (N, N if M is None else M))
-    return typed(creation.arange(columns) - k <= creation.arange(rows)[:, None], as_dtype(dtype))
+
+    def make() -> Array:
+        return typed(
+            creation.arange(columns) - k <= creation.arange(rows)[:, None], as_dtype(dtype)
+        )
+
+    return made_together(rows * columns, make)
 
 
 def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, like: Any = None) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import reductions
 from gradmesh.api.numpy.arguments import adopted, arrayed, flat, written
-from gradmesh.api.numpy.direct import direct
+from gradmesh.api.numpy.direct import direct, direct_when_small, writes_directly
 from gradmesh.api.numpy.selection import put
 from gradmesh.api.numpy.shapes import resize
 from gradmesh.api.scope import untraced
@@ -30,6 +30,7 @@ def diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> A
     return linalg.diagonal(manipulation.moveaxis(a, (axis1, axis2), (-2, -1)), offset=offset)
 
 
+@direct_when_small
 def trace(
     a: ArrayLike,
     offset: int = 0,
@@ -68,6 +69,7 @@ def _one_length(what: str, shape: Sequence[int]) -> int:
     return shape[0]
 
 
+@writes_directly
 def fill_diagonal(a: ArrayLike, val: ArrayLike, wrap: bool = False) -> None:
     """Write values, repeated as needed, to the main diagonal."""
     target = written("fill_diagonal", a)
@@ -85,11 +87,13 @@ def _matrix(m: ArrayLike) -> Array:
     return manipulation.broadcast_to(x, x.shape * 2) if x.ndim == 1 else x
 
 
+@direct_when_small
 def tril(m: ArrayLike, k: int = 0) -> Array:
     """The matrices with zeros above diagonal `k`."""
     return creation.tril(_matrix(m), k)
 
 
+@direct_when_small
 def triu(m: ArrayLike, k: int = 0) -> Array:
     """The matrices with zeros below diagonal `k`."""
     return creation.triu(_matrix(m), k)

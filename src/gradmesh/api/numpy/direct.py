@@ -5,7 +5,7 @@ Each eager operation costs microseconds and a pass over memory, which NumPy's ro
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,10 +14,13 @@ from gradmesh.api.dtypes import SUPPORTED
 from gradmesh.api.operands import holds_arrays
 from gradmesh.api.sharding.defaults import current_default
 from gradmesh.backends.eager.execute import FUSED_SIZE
-from gradmesh.ir import Constant, current_builder
-from gradmesh.ir.types import BFLOAT16
+from gradmesh.ir import Constant, NDArray, current_builder
+from gradmesh.ir.types import HALVES
 
-_NUMPYS = SUPPORTED - {BFLOAT16}
+# NumPy rounds float16 at each step, where gradmesh rounds once.
+_NUMPYS = SUPPORTED.difference(HALVES)
+# Below this many elements, the cost of a short composition is that of its Python.
+SMALL = 1 << 14
 
 
 class _Unsuited(Exception):
@@ -63,18 +66,51 @@ def by_numpy(
         keywords = {name: _host(x, limit) for name, x in options.items()}
         with np.errstate(all="ignore"):
             return _own(function(*hosts, **keywords))
-    except _Unsuited, TypeError, ValueError:
+    except _Unsuited, OverflowError, TypeError, ValueError:
         # The composition writes to out=, takes the array API's spellings, and words the errors.
         return NotImplemented
 
 
-def direct[F: Callable[..., Any]](function: F) -> F:
-    """For a function with the name of NumPy's that returns no view, and is faster when large."""
+def _shortcut[F: Callable[..., Any]](function: F, limit: int) -> F:
     theirs = getattr(np, function.__name__)
 
     @functools.wraps(function)
     def shortcut(*args: Any, **options: Any) -> Any:
-        found = by_numpy(theirs, args, options, FUSED_SIZE)
-        return function(*args, **options) if found is NotImplemented else found
+        # With `correction=`, the array API's corner cases hold.
+        if "correction" not in options:
+            found = by_numpy(theirs, args, options, limit)
+            if found is not NotImplemented:
+                return found
+        return function(*args, **options)
 
-    return shortcut  # type: ignore[return-value]
+    return cast(F, shortcut)
+
+
+def direct[F: Callable[..., Any]](function: F) -> F:
+    """For a function with the name of NumPy's that returns no view, and is compiled when large."""
+    return _shortcut(function, FUSED_SIZE)
+
+
+def direct_when_small[F: Callable[..., Any]](function: F) -> F:
+    """The same for a short composition, which threads or pooled memory make faster than NumPy."""
+    return _shortcut(function, SMALL)
+
+
+def writes_directly[F: Callable[..., None]](function: F) -> F:
+    """The same for a function that changes its first argument."""
+    theirs = getattr(np, function.__name__)
+
+    def changed(target: NDArray, *args: Any, **options: Any) -> NDArray:
+        theirs(target := target.copy(), *args, **options)
+        return target
+
+    @functools.wraps(function)
+    def shortcut(*args: Any, **options: Any) -> None:
+        is_array = bool(args) and type(args[0]) is Array
+        found = by_numpy(changed, args, options, SMALL) if is_array else NotImplemented
+        if found is NotImplemented:
+            function(*args, **options)
+        else:
+            args[0][...] = found
+
+    return cast(F, shortcut)

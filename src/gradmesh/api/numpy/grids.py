@@ -9,6 +9,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported
 from gradmesh.api.numpy.arguments import arrayed, is_empty, typed
 from gradmesh.api.numpy.creation import array
+from gradmesh.api.numpy.direct import by_numpy
 from gradmesh.api.numpy.ranges import arange, linspace
 from gradmesh.api.numpy.selection import flatnonzero
 from gradmesh.api.operands import as_shape, common_dtype
@@ -18,6 +19,9 @@ from gradmesh.ir import BOOL, INDEX
 
 __all__ = ["c_", "fromfunction", "indices", "ix_", "meshgrid", "mgrid", "ogrid", "r_"]
 
+# The grids of shorter vectors are made sooner by NumPy; longer ones stay broadcasts until written.
+_SHORT = 128
+
 
 def meshgrid(
     *xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy"
@@ -25,6 +29,9 @@ def meshgrid(
     """Each vector repeated along the axes of the others. `"xy"` swaps the first two axes."""
     if indexing not in ("xy", "ij"):
         raise ValueError(f"meshgrid needs the indexing 'xy' or 'ij', got {indexing!r}")
+    options = {"sparse": sparse, "indexing": indexing}
+    if copy and (found := by_numpy(np.meshgrid, xi, options, _SHORT)) is not NotImplemented:
+        return tuple(found)
     axes = list(range(len(xi)))
     axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
     lines = [

@@ -21,7 +21,7 @@ from gradmesh.api.numpy.arguments import (
     typed,
 )
 from gradmesh.api.numpy.creation import array
-from gradmesh.api.numpy.direct import direct
+from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.numpy.shapes import atleast_1d, atleast_2d, atleast_3d
 from gradmesh.api.operands import as_axes, as_axis, common_dtype
@@ -68,18 +68,22 @@ def concatenate(
 concat = concatenate
 
 
+@direct_when_small
 def stack(
     arrays: Arrays, axis: int = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Array:
     """Join arrays along a new axis."""
-    return stored(manipulation.stack(_cast_all(arrays, dtype, out, casting), axis), out, casting)
+    parts = arrays if isinstance(arrays, Array) else list(map(arrayed, arrays))
+    return stored(manipulation.stack(_cast_all(parts, dtype, out, casting), axis), out, casting)
 
 
+@direct_when_small
 def vstack(tup: Arrays, *, dtype: Any = None, casting: str = "same_kind") -> Array:
     """Join arrays along the first axis. Vectors are rows."""
     return concatenate([atleast_2d(x) for x in tup], dtype=dtype, casting=casting)
 
 
+@direct_when_small
 def hstack(tup: Arrays, *, dtype: Any = None, casting: str = "same_kind") -> Array:
     """Join arrays along the second axis, or vectors end to end."""
     arrays = [atleast_1d(x) for x in tup]
@@ -87,11 +91,13 @@ def hstack(tup: Arrays, *, dtype: Any = None, casting: str = "same_kind") -> Arr
     return concatenate(arrays, axis, dtype=dtype, casting=casting)
 
 
+@direct_when_small
 def dstack(tup: Arrays) -> Array:
     """Join arrays along the third axis."""
     return concatenate([atleast_3d(x) for x in tup], 2)
 
 
+@direct_when_small
 def column_stack(tup: Arrays) -> Array:
     """Join arrays along the second axis. Vectors are columns."""
     return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(arrayed, tup)], 1)
@@ -109,6 +115,7 @@ def _measured(blocks: Any) -> tuple[int, int]:
     return depths[0] + 1, max(ranks)
 
 
+@direct_when_small
 @fused
 def block(arrays: Any) -> Array:
     """Assemble an array from nested lists of blocks. The innermost join along the last axis."""
@@ -122,6 +129,7 @@ def block(arrays: Any) -> Array:
     return joined(arrays, depth)
 
 
+@direct_when_small
 def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
     """The array with more values at its end; with no axis, flattened."""
     return concatenate([arrayed(arr), arrayed(values)], axis)
@@ -182,6 +190,7 @@ def _gone(obj: Any, length: int) -> np.ndarray[Any, Any]:
     return np.unique(named.astype(INDEX) % max(length, 1))
 
 
+@direct_when_small
 def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Array:
     """The array without the slices at some positions of an axis; with no axis, flattened."""
     x = flat_unless(axis, arr)

@@ -9,7 +9,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import reductions
 from gradmesh.api.numpy.arguments import arrayed, insisted
-from gradmesh.api.numpy.direct import direct
+from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.standard import elementwise
 from gradmesh.api.standard.compile_when_large import fused
@@ -71,11 +71,13 @@ def nanprod(
     return stored(_of_numbers(arrayed(a), reductions.prod, axis, dtype, **options), out, "unsafe")
 
 
+@direct_when_small
 def nancumsum(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Array:
     """Running sums, with NaN as 0."""
     return reductions.cumsum(_replaced(arrayed(a), 0), axis, dtype, out)
 
 
+@direct_when_small
 def nancumprod(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Array:
     """Running products, with NaN as 1."""
     return reductions.cumprod(_replaced(arrayed(a), 1), axis, dtype, out)

@@ -9,6 +9,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported
 from gradmesh.api.numpy import quantiles, ranges, reductions
 from gradmesh.api.numpy.arguments import along, arrayed, cut, fresh, one_of, typed
+from gradmesh.api.numpy.direct import direct_when_small
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import elementwise, manipulation
 from gradmesh.ir import is_inexact
@@ -75,6 +76,7 @@ def _margin(x: Array, axis: int, width: int, mode: str, option: Any) -> Any:
     return manipulation.flip(manipulation.concat(runs, axis), axis)
 
 
+@direct_when_small
 def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Array:
     """Extend the array at both ends of each axis, in any of NumPy's named modes."""
     if callable(mode):

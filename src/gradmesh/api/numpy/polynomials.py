@@ -8,7 +8,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import reductions
 from gradmesh.api.numpy.arguments import arrayed, fresh, inexact, lined_up, typed
 from gradmesh.api.numpy.convolution import convolve
-from gradmesh.api.numpy.direct import direct
+from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.numpy.joining import trim_zeros
 from gradmesh.api.numpy.shapes import atleast_1d
 from gradmesh.api.numpy.sorting import sort
@@ -54,11 +54,13 @@ def _equally_long(a1: ArrayLike, a2: ArrayLike) -> list[Array]:
     return [manipulation.pad(own, (max(map(len, pair)) - len(own), 0)) for own in pair]
 
 
+@direct_when_small
 def polyadd(a1: ArrayLike, a2: ArrayLike) -> Array:
     """The sum of two polynomials."""
     return elementwise.add(*_equally_long(a1, a2))
 
 
+@direct_when_small
 def polysub(a1: ArrayLike, a2: ArrayLike) -> Array:
     """The difference of two polynomials."""
     return elementwise.subtract(*_equally_long(a1, a2))

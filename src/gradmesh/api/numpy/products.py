@@ -9,7 +9,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported, as_dtype
 from gradmesh.api.numpy.arguments import arrayed, flat, fresh, typed
-from gradmesh.api.numpy.direct import direct
+from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.operands import read_only, shape_of, value_of
 from gradmesh.api.standard import einsum as summation, elementwise, linalg, manipulation, products
@@ -44,6 +44,7 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /, out: Any = None, **options: Any) -> 
     return _with_options(products.matmul, (x1, x2), out, **options)
 
 
+@direct_when_small
 def vecdot(
     x1: ArrayLike, x2: ArrayLike, /, axis: int = -1, *, out: Any = None, **options: Any
 ) -> Array:
@@ -51,6 +52,7 @@ def vecdot(
     return _with_options(lambda x, y: products.vecdot(x, y, axis), (x1, x2), out, **options)
 
 
+@direct_when_small
 def matvec(x1: ArrayLike, x2: ArrayLike, /, out: Any = None, **options: Any) -> Array:
     """Matrices times vectors, broadcast over the leading axes."""
 
@@ -60,6 +62,7 @@ def matvec(x1: ArrayLike, x2: ArrayLike, /, out: Any = None, **options: Any) -> 
     return _with_options(product, (x1, x2), out, **options)
 
 
+@direct_when_small
 def vecmat(x1: ArrayLike, x2: ArrayLike, /, out: Any = None, **options: Any) -> Array:
     """Conjugated vectors times matrices, broadcast over the leading axes."""
     return matvec(products.matrix_transpose(x2), elementwise.conj(x1), out, **options)
@@ -78,12 +81,14 @@ def dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Array:
     return stored(x @ y if y.ndim <= 2 else tensordot(x, y, (-1, -2)), out, "no")
 
 
+@direct_when_small
 def inner(a: ArrayLike, b: ArrayLike, /) -> Array:
     """Sum products over the last axis of each."""
     x, y = arrayed(a), arrayed(b)
     return tensordot(x, y, (-1, -1)) if x.ndim and y.ndim else x * y
 
 
+@direct_when_small
 def vdot(a: ArrayLike, b: ArrayLike, /) -> Array:
     """`sum(conj(a) * b)` over all elements."""
     x, y = arrayed(a), arrayed(b)
@@ -91,6 +96,7 @@ def vdot(a: ArrayLike, b: ArrayLike, /) -> Array:
     return tensordot(elementwise.conj(x), y, x.ndim)
 
 
+@direct_when_small
 def outer(a: ArrayLike, b: ArrayLike, out: Any = None) -> Array:
     """Each element of `a` times each of `b`, as a matrix."""
     return stored(flat(a)[:, None] * flat(b), out)

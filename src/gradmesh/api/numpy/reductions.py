@@ -10,7 +10,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
 from gradmesh.api.numpy.arguments import arrayed, differ, flat_unless, typed
-from gradmesh.api.numpy.direct import direct
+from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.operands import as_array, as_axes, cast, common_dtype
 from gradmesh.api.standard import elementary, elementwise, manipulation, searching, statistics
@@ -124,6 +124,7 @@ def _both_extremes(
     return manipulation.stack([_extreme(op, a, axis, keepdims, own, where) for op, own in pairs])
 
 
+@direct_when_small
 def minmax(
     a: ArrayLike,
     axis: Axis = None,
@@ -138,6 +139,7 @@ def minmax(
     return stored(least, outs[0], "unsafe"), stored(most, outs[1], "unsafe")
 
 
+@direct_when_small
 def ptp(a: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Array:
     """The largest element less the smallest."""
     least, most = minmax(a, axis, keepdims=keepdims)
@@ -273,6 +275,7 @@ def _lost_or_nan(a: ArrayLike, axis: Axis, ddof: float, correction: float | None
     return math.nan if not isinstance(count, Array) and count <= lost else lost
 
 
+@direct_when_small
 def var(
     a: ArrayLike,
     axis: Axis = None,
@@ -290,6 +293,7 @@ def var(
     return stored(fused(spread)(a, axis, dtype, lost, keepdims, where, mean, False), out, "unsafe")
 
 
+@direct_when_small
 def std(
     a: ArrayLike,
     axis: Axis = None,
@@ -335,11 +339,13 @@ def cumulative_prod(
     return stored(totals, out, "unsafe")
 
 
+@direct_when_small
 def cumsum(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Array:
     """Running sums along an axis, or over all elements."""
     return cumulative_sum(flat_unless(axis, a), axis, dtype=dtype, out=out)
 
 
+@direct_when_small
 def cumprod(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Array:
     """Running products along an axis, or over all elements."""
     return cumulative_prod(flat_unless(axis, a), axis, dtype=dtype, out=out)

@@ -21,7 +21,7 @@ from gradmesh.api.numpy.arguments import (
     typed,
     written,
 )
-from gradmesh.api.numpy.direct import direct
+from gradmesh.api.numpy.direct import direct, direct_when_small, writes_directly
 from gradmesh.api.numpy.orders import is_row_major
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.numpy.shapes import resize
@@ -60,6 +60,7 @@ def flatnonzero(a: ArrayLike) -> Array:
     return nonzero(flat(a))[0]
 
 
+@direct_when_small
 def argwhere(a: ArrayLike) -> Array:
     """A row with the position of each element that is not zero."""
     x = arrayed(a)
@@ -96,11 +97,13 @@ def take(
     return stored(indexing.take(a, indices, axis), out, "unsafe")
 
 
+@direct_when_small
 def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Array:
     """For each position on the other axes, the elements at `indices` along `axis`."""
     return indexing.take_along_axis(arr, indices, axis)
 
 
+@direct_when_small
 def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None, out: Any = None) -> Array:
     """The slices along an axis where a vector is true; with no axis, the elements."""
     x, mask = flat_unless(axis, a), typed(condition, BOOL)
@@ -112,6 +115,7 @@ def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None, out: A
     return stored(x[along(axis, mask)], out)
 
 
+@direct_when_small
 def extract(condition: ArrayLike, arr: ArrayLike) -> Array:
     """The elements where the condition holds, in row-major order."""
     return compress(flat(condition), arr)
@@ -186,6 +190,7 @@ def write_flat(target: Array, key: Any, values: ArrayLike) -> None:
         target[...] = elements.reshape(target.shape)
 
 
+@writes_directly
 def put(a: ArrayLike, ind: ArrayLike, v: ArrayLike, mode: str = "raise") -> None:
     """Write values, repeated as needed, at row-major positions."""
     target, indices = written("put", a), flat(_integers("put", ind))
@@ -193,6 +198,7 @@ def put(a: ArrayLike, ind: ArrayLike, v: ArrayLike, mode: str = "raise") -> None
         write_flat(target, _within(indices, target.size, mode), resize(v, indices.shape))
 
 
+@writes_directly
 def put_along_axis(arr: ArrayLike, indices: ArrayLike, values: ArrayLike, axis: int | None) -> None:
     """Write values where `take_along_axis` would read."""
     target, indices = written("put_along_axis", arr), arrayed(indices)
@@ -213,6 +219,7 @@ def _mask_of(what: str, target: Array, mask: ArrayLike) -> Array:
     return typed(mask, BOOL).reshape(target.shape)
 
 
+@writes_directly
 def putmask(a: ArrayLike, /, mask: ArrayLike, values: ArrayLike) -> None:
     """Where the mask is true, write the value at the same position, repeating them as needed."""
     target = written("putmask", a)
@@ -222,6 +229,7 @@ def putmask(a: ArrayLike, /, mask: ArrayLike, values: ArrayLike) -> None:
         target[...] = where(chosen, new, target)
 
 
+@writes_directly
 def place(arr: ArrayLike, mask: ArrayLike, vals: ArrayLike) -> None:
     """Where the mask is true, write the values one after another, repeating them as needed."""
     target = written("place", arr)

@@ -11,7 +11,7 @@ from gradmesh.api.numpy.sorting import argsort, lexsort, sort
 from gradmesh.api.operands import as_axis, common_dtype
 from gradmesh.api.standard import creation, indexing, manipulation, searching, statistics
 from gradmesh.api.standard.compile_when_large import fused
-from gradmesh.ir import BOOL, INDEX
+from gradmesh.ir import BOOL, INDEX, is_inexact
 
 __all__ = [
     "intersect1d", "isin", "setdiff1d", "setxor1d", "union1d", "unique", "unique_all",
@@ -29,7 +29,10 @@ def isin(
     kind: str | None = None,
 ) -> Array:
     """Whether each element is among the test elements."""
-    return searching.isin(element, test_elements, invert=invert)
+    x, members = (
+        arrayed(own) if is_inexact(common_dtype(own)) else own for own in (element, test_elements)
+    )
+    return searching.isin(x, members, invert=invert)
 
 
 @fused

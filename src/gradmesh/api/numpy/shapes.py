@@ -9,6 +9,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy.arguments import arrayed, flat, fresh, one_of
+from gradmesh.api.numpy.direct import direct_when_small
 from gradmesh.api.numpy.orders import resolved
 from gradmesh.api.operands import as_axes, as_axis, as_lengths, as_shape, read_only, value_of
 from gradmesh.api.standard import creation, elementwise, indexing, manipulation, products
@@ -170,6 +171,7 @@ def repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Array:
     return manipulation.repeat(a, repeats, axis)
 
 
+@direct_when_small
 def resize(a: ArrayLike, new_shape: Axes) -> Array:
     """An array of another shape, filled with the elements over and over."""
     x, shape = flat(a), as_lengths("resize", new_shape)

@@ -8,7 +8,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported
 from gradmesh.api.numpy.arguments import arrayed, differ, flat_unless, typed
-from gradmesh.api.numpy.direct import direct
+from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.operands import as_axis, cast, value_of
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import indexing, searching
@@ -107,6 +107,7 @@ def argpartition(
     return _partitioned(_keys(flat_unless(axis, a), order, descending), kth, axis, positions=True)
 
 
+@direct_when_small
 def sort_complex(a: ArrayLike) -> Array:
     """The elements in order of their real and then their imaginary parts, as complex numbers."""
     x = arrayed(a)
