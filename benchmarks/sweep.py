@@ -39,9 +39,9 @@ JAX = SimpleNamespace(
 )
 
 
-def inputs(size, dtype):
+def inputs(size, dtype, is_whole):
     hosts = host_inputs(size, dtype, order=10)
-    placed = {name: gm.relayout(array, ROWS) for name, array in hosts.items()}
+    placed = {name: gm.asarray(x, device=None if is_whole else ROWS) for name, x in hosts.items()}
     return hosts, placed, jax.device_put(hosts)
 
 
@@ -68,10 +68,10 @@ def compiled_by_jax(name, given):
         return None
 
 
-def measure(name, arrays, seconds):
+def measure(name, arrays, seconds, compiles):
     hosts, placed, on_jax = (used_inputs(name, own) for own in arrays)
     found = [ratio(lambda: call(name, gm, placed), lambda: call(name, NUMPY, hosts), seconds)]
-    if name not in EAGER_ONLY and (peer := compiled_by_jax(name, on_jax)):
+    if compiles and name not in EAGER_ONLY and (peer := compiled_by_jax(name, on_jax)):
         own = gm.compile(lambda given: call(name, gm, given))
         own(placed)
         found.append(
@@ -86,9 +86,15 @@ def main():
     parser.add_argument("names", nargs="*", default=sorted(CALLS))
     parser.add_argument("--sizes", type=int, nargs="+", default=[1000, 10_000_000])
     parser.add_argument("--dtypes", nargs="+", default=["float32", "float64"])
+    parser.add_argument("--whole", action="store_true", help="give the arrays no layout")
+    parser.add_argument("--eager", action="store_true", help="leave out the compiled calls")
     parser.add_argument("--write", type=Path, help="write the table to a file")
     options = parser.parse_args()
-    cases = {f"{size:,} {d}": inputs(size, d) for size in options.sizes for d in options.dtypes}
+    cases = {
+        f"{size:,} {d}": inputs(size, d, options.whole)
+        for size in options.sizes
+        for d in options.dtypes
+    }
     lines = []
 
     def show(*cells):
@@ -98,7 +104,14 @@ def main():
     show("Ratio (ms)", *(f"{case}, {mode}" for case in cases for mode in ("eager", "compiled")))
     show("---", *["---:"] * (2 * len(cases)))
     for name in options.names:
-        show(name, *(cell for arrays in cases.values() for cell in measure(name, arrays, 0.004)))
+        show(
+            name,
+            *(
+                cell
+                for arrays in cases.values()
+                for cell in measure(name, arrays, 0.004, not options.eager)
+            ),
+        )
     if options.write:
         options.write.write_text("\n".join(lines) + "\n")
 
