@@ -11,7 +11,8 @@ import gradmesh as gm
 from gradmesh.backends import lowered
 from gradmesh.backends.native import codegen, target
 from gradmesh.backends.native.emit import polling
-from gradmesh.backends.native.schedule import divide_among_cores
+from gradmesh.backends.native.lower import contractions, inlining, updates
+from gradmesh.backends.native.schedule import divide_among_cores, register_tiles
 from gradmesh.primitives.communication import messages
 
 SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:320").split(":")))
@@ -86,6 +87,11 @@ def random_machine(seed, monkeypatch):
     if rng.random() < 0.5:
         # Small arrays then take the paths of large ones.
         monkeypatch.setattr(divide_among_cores, "LEAST_WORK", 4)
+        monkeypatch.setattr(register_tiles, "LEAST_TILED_WORK", 0)
+        monkeypatch.setattr(updates, "LEAST_RENEWED", 0)
+        monkeypatch.setattr(inlining, "UNCACHED_BYTES", 0)
+        for name in ("LEAST_TERMS", "LEAST_SIDE", "LEAST_BAND"):
+            monkeypatch.setattr(contractions, name, 3)
         monkeypatch.setattr(polling, "LONG_WORK", 1000)
         monkeypatch.setattr(lowered, "IN_PLACE_BYTES", 0)
         monkeypatch.setattr(messages, "COPY_LIMIT", 64)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import mmap
+import os
 import weakref
 from collections import deque
 from pathlib import Path
@@ -15,7 +16,8 @@ from gradmesh.layout.machine import control_groups
 
 # Touching new pages costs more than most kernels, so blocks from this size are used again.
 POOLED_BYTES = 1 << 18
-MOST_IDLE_BYTES = 1 << 28
+# Idle blocks never raise the peak, so a small share of the machine's memory may wait among them.
+MOST_IDLE_BYTES = max(1 << 28, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 32)
 _PAGE = 4096
 
 

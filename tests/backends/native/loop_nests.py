@@ -126,11 +126,21 @@ class Nest:
             self.assign()
             self.lines[-1] = "    " + self.lines[-1]
 
+    def product(self):
+        """Rows of a matrix product, or of a triangle of one."""
+        i, (out, x) = self.counters[-1], self.rng.sample(MATRICES, 2)
+        cut = self.rng.choice([":", f"{i}:", f":{i} + 1", f"{i} + 1:"])
+        left = self.rng.choice([f"w[{i}, :]", f"w[:, {i} - 1]"])
+        right = self.rng.choice([f"{x}[:, {cut}]", f"{x}[{cut}, :].T"])
+        self.line(f"{out}[{i}, {cut}] {self.rng.choice(['=', '+='])} {left} @ {right}")
+
     def statements(self, count):
         for _ in range(count):
             deepest = 3 if self.n < 20 else 2
             loops = [self.loop] * [12, 4, 2, 0][len(self.counters)] * (len(self.counters) < deepest)
-            self.rng.choice([*loops, *[self.assign] * 6, self.branch])()
+            self.rng.choice(
+                [*loops, *[self.assign] * 6, self.branch, *[self.product] * bool(self.counters)]
+            )()
 
 
 def loop_nest(seed):

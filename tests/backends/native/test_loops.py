@@ -56,6 +56,46 @@ def test_a_small_branch_becomes_a_selection(statements):
     assert "While" not in statements(add_large, RNG.random(1001), RNG.random(1001))
 
 
+def test_indices_are_checked_before_a_loop_of_unknown_length(statements):
+    def differences(out, x, n):
+        for i in range(n):
+            out[i] = x[i + 1] - x[i]
+
+    for n in (-5, 0, 1, 49):
+        text = statements(differences, np.zeros(60), RNG.random(50), n)
+        assert "\nWhile" not in text
+    for n in (50, 61, 2**62):
+        with pytest.raises(IndexError, match="index 50 is out of bounds"):
+            gm.compile(differences)(np.zeros(60), RNG.random(50), n)
+
+
+def test_a_loop_of_products_over_a_triangle_runs_as_products(statements):
+    def gram(x, out):
+        for i in range(x.shape[1]):
+            out[i, i:] = x[:, i] @ x[:, i:]
+        return x.T @ x
+
+    assert statements(gram, RNG.random((201, 301)), np.zeros((301, 301))).count("Product") >= 6
+
+
+def test_a_large_histogram_is_divided(statements):
+    def counts(out, bins, weights):
+        np.add.at(out, bins, weights)
+
+    bins = RNG.integers(-9, 9, 70_001)
+    assert "Parallel" in statements(counts, RNG.random((9, 2)), bins, RNG.random((70_001, 2)))
+
+
+@pytest.mark.parametrize("n", [0, 1, 77, 299, 700])
+def test_products_of_slices_stop_at_their_lengths(statements, n):
+    def attend(x, w, n):
+        rows = np.tanh(x[:, :n] @ w)
+        return ((rows @ rows.mT) @ x[:, :n]).sum(axis=1)
+
+    text = statements(attend, RNG.random((2, 700, 40)), RNG.random((40, 50)) / 40, np.int64(n))
+    assert "limits=(None, None, None)" not in text and "Product" in text
+
+
 def escape(steps, counts, points):
     total = 0.0
     for i in range(len(points)):

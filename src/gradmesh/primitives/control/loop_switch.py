@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from gradmesh.ir import BOOL, INDEX, ArrayType, Program, Value, Values
+from gradmesh.ir import BOOL, INDEX, ArrayType, Literal, Program, Value, Values, Var
 from gradmesh.ir.builder import Builder, bind, building, trace
 from gradmesh.ir.interpret import interpret
 from gradmesh.ir.primitive import Primitive
+from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
 
 Body = Callable[..., Values]
@@ -38,6 +40,22 @@ class Loop(Primitive):
     def carried(self) -> int:
         """How many of the operands are state."""
         return len(self.body.outputs)
+
+    @cached_property
+    def steps(self) -> dict[int, int]:
+        """The counters in the state, by position, and the number that each trip adds to them."""
+        made = {x: equation for equation in self.body.equations for x in equation.results}
+        steps = {}
+        for position, (own, new) in enumerate(
+            zip(self.body.inputs, self.body.outputs, strict=False)
+        ):
+            if own.type == ArrayType((), INDEX) and isinstance(new, Var) and new in made:
+                match made[new].op, made[new].operands:
+                    case scalar.add, [x, Literal() as step] | [Literal() as step, x] if x is own:
+                        steps[position] = int(step.whole())
+                    case scalar.subtract, [x, Literal() as step] if x is own:
+                        steps[position] = -int(step.whole())
+        return steps
 
     def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
         return types[: self.carried]

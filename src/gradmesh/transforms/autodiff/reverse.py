@@ -14,7 +14,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gradmesh.ir import INDEX, ArrayType, Environment, Literal, Program, Value, Values, evaluate
+from gradmesh.ir import (
+    INDEX,
+    ArrayType,
+    Environment,
+    Literal,
+    Program,
+    Value,
+    Values,
+    evaluate,
+    literal,
+)
 from gradmesh.ir.builder import Builder, bind, building, trace
 from gradmesh.ir.primitive import Primitive, Tangent, Tangents
 from gradmesh.primitives.arrays import scalar
@@ -209,7 +219,8 @@ def _reverse_loop(op: Loop, use: Use, history: History) -> Reversed:
     operands, given, active, _ = use
     count, spills = op.carried, op.spills or history.spills
     constants = [position for position in given if position >= count]
-    invariant = range(count, len(operands))
+    # A counter follows from the number of the trip, so it needs no tape either.
+    invariant = [*op.steps, *range(count, len(operands))]
     step = _record(op.body, [*active, *constants], active, invariant, constants, spills)
 
     def advance(*state: Value) -> list[Value]:
@@ -221,18 +232,41 @@ def _reverse_loop(op: Loop, use: Use, history: History) -> Reversed:
     history.close(final)
     start, end = initial[step.cursor], final[step.cursor]
 
-    def retreat(_: Value, cursor: Value, *values: Value) -> list[Value]:
-        cursor = scalar.subtract(cursor, 1)
-        return [
-            scalar.less(start, cursor),
-            cursor,
-            *step.backward(operands, final, cursor, *values),
-        ]
+    def retreat(_: Value, trip: Value, *values: Value) -> list[Value]:
+        trip, known = scalar.subtract(trip, 1), list(operands)
+        for position, stride in op.steps.items():
+            known[position] = scalar.add(operands[position], scalar.multiply(trip, stride))
+        cursor = scalar.add(start, trip)
+        return [scalar.less(0, trip), trip, *step.backward(known, final, cursor, *values)]
+
+    trips = _trips(op, operands) or scalar.subtract(end, start)
 
     def backward(values: Values) -> Values:
-        return loop(retreat, [scalar.less(start, end), end, *values], op.trips, spills=spills)[2:]
+        return loop(retreat, [scalar.less(0, trips), trips, *values], op.trips, spills=spills)[2:]
 
     return results[:count], loop_pullback(use, count, backward)
+
+
+def _trips(op: Loop, operands: Values) -> Value | None:
+    """The count of a loop over a range, in a way that can be computed again. It may be negative."""
+    if op.trips is not None:
+        return literal(op.trips, INDEX)
+    body = op.body
+    constants: dict[Value, Value] = dict(
+        list(zip(op.body.inputs, operands, strict=True))[op.carried :]
+    )
+    test = next((x for x in body.equations if body.outputs[0] in x.results), None)
+    if test is None or test.op is not scalar.less:
+        return None
+    for position, step in ((p, step) for p, step in op.steps.items() if abs(step) == 1):
+        counter, limit = test.operands[::step]
+        stop = limit if isinstance(limit, Literal) else constants.get(limit)
+        if counter is body.outputs[position] and stop:
+            low, high = (operands[position], stop)[::step]
+            # The builder shares equal operations, so this finds whether the first test is the same.
+            if scalar.less(low, high) is operands[0]:
+                return scalar.subtract(high, low)
+    return None
 
 
 def _reverse_switch(op: Switch, use: Use, history: History) -> Reversed:

@@ -198,7 +198,9 @@ class _BlockWriter:
     def _product(self, product: Product) -> None:
         routine = emit_product(self._code.module, product, self._helpers)
         addresses = map(self._address, (product.result, product.left, product.right))
-        routine.call(self._context, [*addresses, self._pointer(product.scratch)])
+        routine.call(
+            self._context, [*addresses, *map(self._pointer, [product.scratch, *product.symbols])]
+        )
 
     @_emit.register
     def _tasks(self, statement: Tasks) -> None:
@@ -292,23 +294,27 @@ class _BlockWriter:
         code = self._code
         self.point_all(loop.initial)
         trips, work = Variable(code, INDEX), loop.work + _uncounted_work(loop.body)
-        is_brief = loop.trip.high * work <= BRIEF_WORK
+        is_brief, period = loop.most_trips * work <= BRIEF_WORK, POLL_WORK // work + 1
         trips.set(0)
         self._depth += 1
         with code.forever() as leave:
-            self.set(loop.trip, trips.get())
-            with code.when(~self._value(loop.condition)):
-                code.leave(leave)
-            self.point_all(loop.aliases)
-            self.run(loop.body)
-            self.point_all(loop.rotation)
-            trips.set(trips.get() + 1)
-            if not is_brief:
-                self._poller.spend(work)
+            # Polling stays outside the loop proper, where its call would keep values in memory.
+            polled = trips.get()
+            with code.forever() as pause:
+                self.set(loop.trip, trips.get())
+                with code.when(~self._value(loop.condition)):
+                    code.leave(leave)
+                self.point_all(loop.aliases)
+                self.run(loop.body)
+                self.point_all(loop.rotation)
+                trips.set(trips.get() + 1)
+                if not is_brief:
+                    with code.when((trips.get() - polled).equals(period), rarely=True):
+                        code.leave(pause)
+            self._poller.spend(period * work)
         self._depth -= 1
         self.set(loop.total, trips.get())
-        if is_brief:
-            self._poller.spend(trips.get() * work)
+        self._poller.spend((trips.get() - polled) * work)
 
     @_emit.register
     def _choice(self, choice: Choice) -> None:

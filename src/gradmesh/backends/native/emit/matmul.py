@@ -5,9 +5,10 @@ nor the division among cores changes its bits.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+from gradmesh.backends.native.emit.elements import Elements
 from gradmesh.backends.native.emit.polling import Routine, RoutineWriter
 from gradmesh.backends.native.emit.tiles import (
     CURSOR_UNIT,
@@ -48,39 +49,64 @@ class _ProductWriter(RoutineWriter):
         self.product = product
         self.dtype = product.result.dtype
         self.plan: Blocking = product.blocking
+        symbols: dict[Any, Register] = {
+            symbol: self.code.parameter(POINTER) for symbol in product.symbols
+        }
+        values = Elements(self.code, lambda symbol: symbols[symbol])
+        self._rows, self._terms, self._columns = (
+            None if x is None else values.first_lane(x) for x in product.limits
+        )
+
+    def _pieces(
+        self, total: int, size: int, limit: Register | None, origin: Any = 0
+    ) -> Iterator[tuple[Any, int]]:
+        """Those pieces of a run from `origin` that begin before a limit."""
+        for start, length in pieces(self.code, total, size):
+            with nullcontext() if limit is None else self.code.when(start + origin < limit):
+                yield start, length
 
     def _at(self, pointer: Register, x: View, row: Any, column: Any) -> Register:
         return pointer.at(row * x.strides[-2] + column * x.strides[-1], x.dtype)
 
     def emit(self) -> Routine:
-        code, plan, product = self.code, self.plan, self.product
+        plan, product = self.plan, self.product
         m, k = product.left.shape[-2:]
         with _batches(self._matrices, product) as (c, a, b):
-            for inner, depth in pieces(code, k, plan.depth):
-                for top, height in pieces(code, m, plan.height):
+            # The first terms are always taken, since they are what clears the result.
+            terms = None if self._terms is None else self._terms.intrinsic("smax", 1)
+            for inner, depth in self._pieces(k, plan.depth, terms):
+                for top, height in self._pieces(m, plan.height, self._rows):
                     self._block(
                         self._at(c, product.result, top, 0),
                         self._at(a, product.left, top, inner),
                         self._at(b, product.right, inner, 0),
                         height,
                         depth,
+                        top,
                         adds=inner > 0,
                     )
         return self.finish()
 
     def _block(
-        self, c: Register, a: Register, b: Register, height: int, depth: int, adds: Register
+        self,
+        c: Register,
+        a: Register,
+        b: Register,
+        height: int,
+        depth: int,
+        first_row: Any,
+        adds: Register,
     ) -> None:
         code, plan, dtype, product = self.code, self.plan, self.dtype, self.product
         a, a_row, a_step, tile_step = self._left(a, height, depth)
         tiles, ahead = -(-height // plan.rows), self._ahead(height, depth)
-        for group, width in pieces(code, product.right.shape[-1], plan.group):
+        for group, width in self._pieces(product.right.shape[-1], plan.group, self._columns):
             source = self._at(b, product.right, 0, group)
             panels, b_step, panel_step = self._right(source, depth, width)
             coming = self._at(source, product.right, 0, plan.group).at(LINE_BYTES - 1)
             steps = a_row, a_step, b_step
-            for left, columns in pieces(code, width, plan.columns):
-                for top, rows in pieces(code, height, plan.rows):
+            for left, columns in self._pieces(width, plan.columns, self._columns, group):
+                for top, rows in self._pieces(height, plan.rows, self._rows, first_row):
                     form = (steps, ahead) if ahead else ()
                     tile = multiply_tile(code.module, dtype, rows, columns, plan.is_long, *form)
                     for first, terms in pieces(code, depth, SUM_BLOCK if plan.is_long else depth):

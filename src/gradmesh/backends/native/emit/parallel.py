@@ -39,7 +39,9 @@ def emit_parallel(
                 views = part.result, part.left, part.right
                 addresses = [argument(x.buffer).at(x.offset, x.dtype) for x in views]
                 routine = matmul.emit_product(code.module, part, helpers)
-                routine.call(task.parameters[0], [*addresses, argument(part.scratch)])
+                routine.call(
+                    task.parameters[0], [*addresses, *map(argument, [part.scratch, *part.symbols])]
+                )
         elif isinstance(part, Tasks):
             with task.when(thread.equals(number)):
                 call_tasks(task.parameters[0], part, argument, helpers)

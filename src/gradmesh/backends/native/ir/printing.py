@@ -26,6 +26,7 @@ _UNSHOWN = (
     "facts",
     "block",
     "find_totals",
+    "as_kernel",
     "branches",
     "parts",
     "blocking",

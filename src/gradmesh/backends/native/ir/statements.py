@@ -1,6 +1,8 @@
 """What a device's driver does, step by step."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -189,6 +191,10 @@ class Kernel(Statement):
         return math.prod(level.trips for level in self.loops) * self.cost
 
 
+# For a product's rows, terms and columns.
+type Limits = tuple[Affine | None, ...]
+
+
 @dataclass(eq=False)
 class Product(Statement):
     """`result = left @ right` for batches of matrices, with unit stride along a result's rows."""
@@ -196,9 +202,15 @@ class Product(Statement):
     result: View
     left: View
     right: View
+    # Rows and columns beyond these need not be computed, and terms beyond them are zero.
+    limits: Limits = (None, None, None)
     # These two are set when it is planned.
     scratch: Buffer = field(default_factory=Buffer)
     blocking: Any = None
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return sorted({symbol for limit in self.limits if limit for symbol, _ in limit.symbols})
 
     @property
     def work(self) -> int:
@@ -375,6 +387,8 @@ class While(Statement):
     rotation: dict[Buffer, Buffer]
     # Pointers that take the address of another at the start of each trip.
     aliases: dict[Buffer, Buffer]
+    # A bound on the number of trips.
+    most_trips: int = field(kw_only=True)
     # If its trips are independent but for these, a way to find them. That takes a while.
     find_totals: Callable[[], Sequence[Total] | None] = lambda: None
 
@@ -387,16 +401,23 @@ class While(Statement):
 class Choice(Statement):
     index: View
     branches: Sequence[Block]
+    # The same with no branch, which pays only in vectors.
+    as_kernel: Kernel | None = None
 
     @property
     def blocks(self) -> Sequence[Block]:
         return self.branches
 
 
-def indexed_axes(kernel: Kernel) -> int:
-    """The axes along which writes at run-time positions could collide, so that order matters."""
-    indexed = sum(1 << axis.number for axis in (kernel.serial, kernel.ordered) if axis)
+def colliding_axes(kernel: Kernel) -> int:
+    """The axes along which elements may touch the same memory, so that their order matters."""
+    colliding = sum(1 << axis.number for axis in (kernel.serial, kernel.ordered) if axis)
     for store in kernel.stores:
-        for node in store.dynamic:
-            indexed |= node.axes | ~sum(1 << axis.number for axis, _ in store.position.terms)
-    return indexed
+        colliding |= ~store.position.mask if store.dynamic else 0
+    return colliding
+
+
+def indexed_axes(kernel: Kernel) -> int:
+    """The axes that vectors cannot run along: those that collide, or move a run-time position."""
+    moving = (node.axes for store in kernel.stores for node in store.dynamic)
+    return functools.reduce(operator.or_, moving, colliding_axes(kernel))

@@ -308,6 +308,17 @@ def windowed(x: Tensor, spans: Sequence[Span]) -> Tensor:
     return Formula(shape, x.dtype, element, [part])
 
 
+def overlaid(x: Tensor, update: Tensor, corner: Sequence[int]) -> Tensor:
+    def element(index: Index) -> Node:
+        inside = tuple(
+            position.shifted(-start) for position, start in zip(index, corner, strict=True)
+        )
+        guards = list(map(Guard, inside, [0] * len(inside), update.shape))
+        return _choose(guards, lambda: update.at(inside), lambda: x.at(index))
+
+    return Formula(x.shape, x.dtype, element, [x, update])
+
+
 def joined(pieces: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
     def element(index: Index, number: int = 0, start: int = 0) -> Node:
         def own() -> Node:

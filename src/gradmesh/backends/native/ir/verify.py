@@ -11,7 +11,7 @@ from gradmesh.backends.native.ir.statements import (
     Parallel,
     Product,
     Tasks,
-    indexed_axes,
+    colliding_axes,
 )
 from gradmesh.ir import DType
 from gradmesh.ir.verify import require
@@ -72,7 +72,7 @@ def _verify_ranges(statement: Parallel) -> None:
     assert isinstance(kernel, Kernel) and statement.split
     axis, ranges = statement.split
     (level,) = (level for level in kernel.loops if level.axis == axis)
-    require(not level.mask & indexed_axes(kernel), "a loop whose order matters is divided")
+    require(not level.mask & colliding_axes(kernel), "a loop whose order matters is divided")
     require(len(ranges) <= statement.team, "there are more ranges than threads")
     require(ranges[0][0] == 0 and ranges[-1][1] >= level.length, "the ranges miss an end")
     for (_, stop), (start, _) in itertools.pairwise(ranges):

@@ -1,8 +1,10 @@
 """From LLVM's text form to machine code in this process."""
 
 import itertools
+import re
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -11,6 +13,11 @@ import llvmlite.binding as llvm
 from gradmesh.backends.native.llvm import libraries
 from gradmesh.backends.native.target import Target, current_target
 
+_DEFINITION = re.compile(
+    r"^define (?P<internal>internal )?(?P<heading>[^@\n]*@(?P<name>\w+)[^\n]*) "
+    r"(?P<body>\{\n.*?\n\})$",
+    re.MULTILINE | re.DOTALL,
+)
 _lock = threading.RLock()
 _library_numbers = itertools.count()
 
@@ -30,26 +37,47 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def assemble(text: str, optimised: Iterable[str] = ()) -> bytes:
+def assemble(text: str, optimised: Collection[str] = ()) -> bytes:
     """An object file. Kernels are already fused and vectorised, so one pass is enough for all
     functions but those to be `optimised`."""
-    with _lock:
+    with _lock, llvm.create_context() as context, ExitStack() as modules:
         machine = machine_for(target := current_target())
         header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{target.triple}"\n'
-        with (
-            llvm.create_context() as context,
-            llvm.parse_assembly(header + text, context) as module,
-        ):
+
+        def parsed(text: str) -> Any:
+            module = modules.enter_context(llvm.parse_assembly(header + text, context))
             module.verify()
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-            for name in optimised:
-                builder = llvm.create_pass_builder(
-                    machine, llvm.PipelineTuningOptions(speed_level=2)
-                )
-                builder.getFunctionPassManager().run(module.get_function(name), builder)
-            return bytes(machine.emit_object(module))
+            return module
+
+        module = parsed(_with_only(text, lambda name: name not in optimised) if optimised else text)
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+        if optimised:
+            # The whole pipeline runs only on modules, so these functions get one of their own.
+            loops, options = (
+                parsed(_with_only(text, optimised.__contains__)),
+                llvm.PipelineTuningOptions(2),
+            )
+            options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = (
+                False
+            )
+            builder = llvm.create_pass_builder(machine, options)
+            builder.getModulePassManager().run(loops, builder)
+            module.link_in(loops, preserve=True)
+        return bytes(machine.emit_object(module))
+
+
+def _with_only(text: str, is_kept: Callable[[str], bool]) -> str:
+    """A module in which the other functions are only declared, and all can be linked to."""
+
+    def change(found: re.Match[str]) -> str:
+        heading = "hidden " * bool(found["internal"]) + found["heading"]
+        return (
+            f"define {heading} {found['body']}" if is_kept(found["name"]) else f"declare {heading}"
+        )
+
+    return _DEFINITION.sub(change, text)
 
 
 def load(image: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Any:

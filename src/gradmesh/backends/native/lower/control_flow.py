@@ -17,6 +17,7 @@ from gradmesh.backends.native.lower import fusion, integers, rules
 from gradmesh.backends.native.lower.counters import Counters
 from gradmesh.backends.native.lower.equations import deliver, lower_equations, lower_program
 from gradmesh.backends.native.lower.frame import Frame, held_type
+from gradmesh.backends.native.lower.hoisted_checks import hoist_checks
 from gradmesh.backends.native.lower.independence import independent_totals
 from gradmesh.backends.native.lower.predication import add_without_branch, known_in_branch
 from gradmesh.backends.native.lower.trips_as_axis import add_as_kernels
@@ -143,11 +144,21 @@ def _loop(
         pointer.keeps = [initial[pointer], rotation[pointer]]
     condition = counters.condition or scalars[0].at(())
     touched = roots([*initial, *initial.values(), *scalars.values()])
-    loop = While(condition, counters.trip, counters.total, body.block, initial, rotation, aliases)
+    loop = While(
+        condition,
+        counters.trip,
+        counters.total,
+        body.block,
+        initial,
+        rotation,
+        aliases,
+        most_trips=counters.trip.high,
+    )
     loop.reads = touched | needed_by(list(reachable([condition])))
     loop.writes = {*touched, counters.total}
     state_bytes = sum(x.type.nbytes for x in first)
-    if not (counters.count and add_as_kernels(frame, loop, counters.bounds, state_bytes)):
+    checked = () if op.has_effects else hoist_checks(frame, loop, counters)
+    if not add_as_kernels(frame, loop, counters, checked, state_bytes):
         if counters.condition:
             held_in = [*first, *scalars.values()]
             loop.find_totals = partial(independent_totals, loop, held_in, frame.may_reorder)
@@ -246,7 +257,7 @@ def _switch(
         outputs = lower_program(side, branch, operands[1:])
         blocks.append(deliver(side, outputs, results, shared))
     index = frame.view(operands[0])
-    if op.has_effects or not add_without_branch(frame, chooser, index.at(()), blocks):
-        choice = Choice(index, blocks, reads=roots([index]) | shared, writes=roots(results))
+    choice = Choice(index, blocks, reads=roots([index]) | shared, writes=roots(results))
+    if op.has_effects or not add_without_branch(frame, chooser, choice):
         frame.add_nested(choice)
     return results

@@ -19,10 +19,18 @@ from gradmesh.backends.native.ir.folding import at_least_zero, fits, folded, int
 from gradmesh.backends.native.ir.inequalities import greatest, implies
 from gradmesh.backends.native.ir.tensors import Formula, Tensor
 from gradmesh.backends.native.lower.frame import Frame
-from gradmesh.backends.native.lower.integers import condition_of, excess, position_of
+from gradmesh.backends.native.lower.integers import (
+    as_tensor,
+    condition_of,
+    excess,
+    near_position_of,
+    position_of,
+)
 from gradmesh.ir import INDEX, ArrayType, Equation, Literal, Value
 from gradmesh.primitives.arrays import scalar
-from gradmesh.primitives.control.loop_switch import Loop
+from gradmesh.primitives.arrays.elementwise import Convert
+from gradmesh.primitives.base import is_literal
+from gradmesh.primitives.control.loop_switch import Loop, Switch
 
 # At a trip each nanosecond, this many take half a year.
 MOST_TRIPS = 1 << 54
@@ -39,6 +47,7 @@ class Counters:
         values: For each position in the state that counts, its value during a trip.
         condition: If the loop is counted, whether trip number `trip` takes place.
         bounds: What holds of `trip` during every trip.
+        reach: Then, how far the first trip is within its limit, and how much nearer the next is.
         count: The number of trips, if a formula gives it before the loop.
     """
 
@@ -48,7 +57,7 @@ class Counters:
             x: equation for equation in op.body.equations for x in equation.results
         }
         self._constants = dict(list(zip(op.body.inputs, operands, strict=True))[op.carried :])
-        steps = {position: self._step(position) for position in range(op.carried)}
+        steps = op.steps
         starts = {p: position_of(frame, operands[p]) for p, step in steps.items() if step}
         # Long steps would wrap within the most trips, unless the loop is known to end sooner.
         for most in [FEW_TRIPS] * any(abs(x) > LONG_STEP for x in steps.values()) + [MOST_TRIPS]:
@@ -58,26 +67,13 @@ class Counters:
             self.condition: Node | None = None
             self.bounds: Inequalities = ()
             self.count: Affine | None = None
+            self.reach: tuple[Affine, int] | None = None
             self._forms: dict[Value, Affine | None] = {
                 op.body.inputs[position]: value for position, value in self.values.items()
             }
             self._count(operands[0].at(()))
             if self.trip.high < most:
                 break
-
-    def _step(self, position: int) -> int:
-        own, equation = (
-            self._body.inputs[position],
-            self._equations.get(self._body.outputs[position]),
-        )
-        if own.type != _INTEGER or equation is None:
-            return 0
-        match equation.op, equation.operands:
-            case (scalar.add, [x, Literal() as step] | [Literal() as step, x]) if x is own:
-                return int(step.whole())
-            case (scalar.subtract, [x, Literal() as step]) if x is own:
-                return -int(step.whole())
-        return 0
 
     def _form(self, value: Value) -> Affine | None:
         if value.type != _INTEGER:
@@ -99,8 +95,20 @@ class Counters:
         for test in tests:
             if test and test.op is scalar.bitwise_and:
                 tests += map(self._equations.get, test.operands)
+            elif test and isinstance(test.op, Switch):
+                tests.append(self._guarding(test))
             elif test and test.op in (scalar.less, scalar.less_equal) and not self.bounds:
                 self._bound(test, starts, is_only=len(tests) == 1)
+
+    def _guarding(self, choice: Equation) -> Equation | None:
+        """The first test of `a and b`, as the branch that Python's `and` becomes."""
+        chooser, otherwise = self._equations.get(choice.operands[0]), choice.op.bodies[0]
+        if not chooser or chooser.op != Convert(INDEX) or len(choice.results) != 1:
+            return None
+        (condition,), (result,) = chooser.operands, otherwise.outputs
+        given: dict[Value, Value] = dict(zip(otherwise.inputs, choice.operands[1:], strict=True))
+        is_false = is_literal(result, False) or given.get(result) is condition
+        return self._equations.get(condition) if is_false else None
 
     def _bound(self, test: Equation, starts: Node, is_only: bool) -> None:
         """Learn from a test that ends the loop, if the first trip has passed it too."""
@@ -125,11 +133,23 @@ class Counters:
         if not (is_only and is_same and all(implies((*frame.facts, *wanted), x) for x in given)):
             return
         self.condition = operation(test.op.name, *map(integer, sides))
+        self.reach = first, -step
         if step == -1 and fits(first.bounds()):
             node = folded("maximum", INDEX, [integer(first.shifted(1)), constant(0)], frame.facts)
             self.count = position_of(frame, Formula((), INDEX, lambda _: node))
         elif first.is_constant:
             self.count = Affine(max(0, first.constant // -step + 1))
+
+    def count_up_to(self, most: int) -> Affine:
+        """The number of trips of a counted loop, or `most` if there are more."""
+        assert self.reach is not None
+        frame, (first, step) = self._frame, self.reach
+        near = {x: near_position_of(frame, as_tensor(Affine.of(x))) for x, _ in first.symbols}
+        node = operation(
+            "floor_divide", integer(first.substituted(near).shifted(step)), constant(step)
+        )
+        node = operation("maximum", operation("minimum", node, constant(most)), constant(0))
+        return position_of(frame, Formula((), INDEX, lambda _: node))
 
     def final(self, position: int) -> Affine:
         return self.values[position].substituted({self.trip: self.count or Affine.of(self.total)})

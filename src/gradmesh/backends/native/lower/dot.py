@@ -1,13 +1,14 @@
 """Lowering a `Dot` to batches of matrix products, in the orientation that needs least work."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from gradmesh.backends.native.ir import tensors
-from gradmesh.backends.native.ir.expressions import Index
-from gradmesh.backends.native.ir.statements import Product, roots
+from gradmesh.backends.native.ir.expressions import Affine, Index
 from gradmesh.backends.native.ir.tensors import Tensor, View
-from gradmesh.backends.native.lower import rules
+from gradmesh.backends.native.lower import ragged_products as ragged, rules
+from gradmesh.backends.native.lower.contractions import add_product, add_symmetric
 from gradmesh.backends.native.lower.frame import Frame
 from gradmesh.backends.native.lower.operands import widened
 from gradmesh.backends.native.target import current_target
@@ -56,8 +57,7 @@ class _Operand:
 
 @rules.lower.register
 def _dot(op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor | None:
-    batch, rows, inner, columns = op.roles
-    lengths = op.lengths(x.shape, y.shape)
+    rows, lengths = op.roles.rows, op.lengths(x.shape, y.shape)
     _, m, k, n = (ArrayType(tuple(lengths[a] for a in g), x.dtype).size for g in op.roles)
     if x.dtype.kind == "c" and min(m, k, n) > 2 and m * k * n > SMALL_COMPLEX:
         return None
@@ -68,7 +68,20 @@ def _dot(op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor | N
             for z, reads in ((widened(x), n), (widened(y), m))
         )
         return _as_reduction(op, frame, result, x, y)
-    left, right = _Operand(frame.view(x), op.left), _Operand(frame.view(y), op.right)
+    used = ragged.used_lengths(frame, x, op.left) | ragged.used_lengths(frame, y, op.right)
+    x, y = frame.view(x), frame.view(y)
+    if outer := ragged.outer_labels(rows, used, lengths):
+        op, y = replace(op, right=outer + op.right), ragged.repeated(y, [lengths[a] for a in outer])
+    return ragged.zero_beyond(_as_products(op, frame, result, x, y, used), op.result, used)
+
+
+def _as_products(
+    op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor, used: Mapping[int, Affine]
+) -> Tensor:
+    batch, rows, inner, columns = op.roles
+    lengths = op.lengths(x.shape, y.shape)
+    _, m, k, n = (math.prod(lengths[label] for label in group) for group in op.roles)
+    left, right = _Operand(x, op.left), _Operand(y, op.right)
     destination = frame.destinations.get(result)
     output = _Operand(destination or View(result.type, frame.effects), op.result)
 
@@ -108,12 +121,12 @@ def _dot(op: Dot, frame: Frame, result: Var, x: Tensor, y: Tensor) -> Tensor | N
         output.tensor = frame.allocate(result.type, tensors.ordered_strides(result.shape, order))
     c = output.matrices(batch, rows, columns)
     assert c is not None
-    (_in_pieces if is_long(k, c.dtype) and k > PIECE else _multiply)(frame, a, b, c)
+    limits = tuple(ragged.limit_of(group, used, lengths) for group in (rows, inner, columns))
+    if is_long(k, c.dtype) and k > PIECE:
+        _in_pieces(frame, a, b, c)
+    elif any(limits) or not add_symmetric(frame, a, b, c):
+        add_product(frame, a, b, c, limits)
     return output.tensor
-
-
-def _multiply(frame: Frame, a: View, b: View, c: View) -> None:
-    frame.add(Product(c, a, b, reads=roots([a, b]), writes=roots([c])))
 
 
 def _in_pieces(frame: Frame, a: View, b: View, c: View) -> None:
@@ -130,7 +143,7 @@ def _in_pieces(frame: Frame, a: View, b: View, c: View) -> None:
 
     for run in [(0, whole, PIECE), (whole, 1, rest)][: 1 + bool(rest)]:
         results = rules.part(partial, 0, *run[:2])
-        _multiply(frame, pieces(a, -1, *run), pieces(b, -2, *run), results)
+        add_product(frame, pieces(a, -1, *run), pieces(b, -2, *run), results)
     rules.reduce_into(frame, "add", partial, [0], c, fixed_order=True)
 
 

@@ -116,7 +116,12 @@ def lower_equations(frame: Frame, program: Program, inputs: Sequence[Tensor]) ->
                 if has_destination:
                     x = frame.store(x, frame.place_for(result))
                 elif should_store(x, reads[result]):
-                    x = frame.computed(x)
+                    is_updated = result in frame.final_values and not x.is_ragged
+                    x = (
+                        frame.store(x, frame.place_to_update(result, x.type))
+                        if is_updated
+                        else frame.computed(x)
+                    )
                 frame.values[result] = x
     return list(map(frame.tensor, program.outputs))
 

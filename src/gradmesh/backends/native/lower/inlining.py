@@ -13,6 +13,8 @@ STORE_COST = 6
 MUCH_SMALLER = 8
 # A stencil reads each element about this often, from one cache line, so half a store's cost pays.
 NEARBY_READS = 4
+# An array of this size leaves a core's share of the last cache, and storing it costs this much.
+UNCACHED_BYTES, FAR_STORE_COST = 1 << 23, 32
 
 
 def count_reads(program: Program) -> Counter[Value]:
@@ -44,4 +46,6 @@ def should_store(tensor: Tensor, reads: int) -> bool:
         and len(tensor.sources) == 1
         and reads <= NEARBY_READS * tensor.size
     )
-    return not (enlarges or follows_one)
+    is_far = tensor.type.nbytes >= UNCACHED_BYTES and len(tensor.sources) == 1
+    saves_memory = is_far and tensor.cost * (reads - tensor.size) <= FAR_STORE_COST * tensor.size
+    return not (enlarges or follows_one or saves_memory)

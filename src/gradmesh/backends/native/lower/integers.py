@@ -21,6 +21,7 @@ from gradmesh.backends.native.ir.expressions import (
     reachable,
 )
 from gradmesh.backends.native.ir.folding import (
+    ALL_INTEGERS,
     LARGEST,
     affine_of,
     at_least_zero,
@@ -181,13 +182,17 @@ def checked_position(frame: Frame, op: CheckIndex, x: Tensor) -> Tensor:
     given, last = position_of(frame, x), op.length - op.size
     index = integer(given)
     from_end = apply("add", index, constant(op.length))
-    wrapped = _form(frame, apply("where", apply("less", index, constant(0)), from_end, index))
-    index = integer(wrapped)
-    sides = apply("less_equal", constant(0), index), apply("less_equal", index, constant(last))
+    wrapped = apply("where", apply("less", index, constant(0)), from_end, index)
+    # For one element, the index itself is compared, of which more may be known.
+    tested, first = (index, -op.length) if op.size == 1 else (integer(_form(frame, wrapped)), 0)
+    sides = (
+        apply("less_equal", constant(first), tested),
+        apply("less_equal", tested, constant(last)),
+    )
     require(frame, apply("bitwise_and", *sides), op, [as_tensor(given)], x.type)
-    low, high = wrapped.bounds()
-    if fits((low, high)) and low <= last and high > 0 and (wrapped == given or high == low + 1):
-        frame.learn([wrapped, Affine(last).minus(wrapped)])
-    else:
-        wrapped = _define(frame, Symbol(0, max(1, last + 1), index))
-    return as_tensor(wrapped)
+    form = affine_of(wrapped)
+    low, high = form.bounds() if form else ALL_INTEGERS
+    if form and fits((low, high)) and low <= last and high > 0:
+        frame.learn([form, Affine(last).minus(form)])
+        return as_tensor(form)
+    return as_tensor(_define(frame, Symbol(0, max(1, last + 1), wrapped)))

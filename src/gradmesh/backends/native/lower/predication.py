@@ -11,13 +11,15 @@ from dataclasses import replace
 from gradmesh.backends.native.ir.expressions import Affine, Buffer, Inequalities, Node, operation
 from gradmesh.backends.native.ir.folding import inequalities_of
 from gradmesh.backends.native.ir.inequalities import negated
-from gradmesh.backends.native.ir.statements import Block, Kernel, Store, instructions
+from gradmesh.backends.native.ir.statements import Choice, Kernel, Store, instructions
 from gradmesh.backends.native.lower.frame import Frame
 from gradmesh.backends.native.lower.overlap import Access
 from gradmesh.ir import BOOL
 
 # Running this many instructions in vain costs about as much as a branch that is often mispredicted.
-MOST_WASTED = 48
+MOST_WASTED = 16
+# Up to this many, vectors more than make up for them.
+MOST_WASTED_IN_VECTORS = 96
 
 
 def condition_in(chooser: Node) -> Node | None:
@@ -34,8 +36,9 @@ def known_in_branch(chooser: Node, number: int) -> Inequalities:
     return sides if number else (negated(sides[0]),)
 
 
-def add_without_branch(frame: Frame, chooser: Node, index: Node, blocks: Sequence[Block]) -> bool:
+def add_without_branch(frame: Frame, chooser: Node, choice: Choice) -> bool:
     """Add kernels that do what a choice between two blocks does, if there are such."""
+    blocks, condition = choice.branches, Node("convert", BOOL, [choice.index.at(())])
     kernels = [[x for x in block.statements if isinstance(x, Kernel)] for block in blocks]
     if len(blocks) != 2 or sum(map(len, kernels)) < sum(len(x.statements) for x in blocks):
         return False
@@ -49,7 +52,10 @@ def add_without_branch(frame: Frame, chooser: Node, index: Node, blocks: Sequenc
             for bounds, own in zip(known, kernels, strict=True)
             for kernel in own
         ]
-    elif selected := _selected(frame, Node("convert", BOOL, [index]), kernels):
+    elif selected := _selected(frame, condition, kernels):
+        if _work(kernels) > MOST_WASTED:
+            choice.as_kernel = selected
+            return False
         new = [selected]
     else:
         return False
@@ -60,13 +66,19 @@ def add_without_branch(frame: Frame, chooser: Node, index: Node, blocks: Sequenc
     return True
 
 
+def _work(kernels: Sequence[Sequence[Kernel]]) -> int:
+    nodes = (node for own in kernels for kernel in own for node in kernel.nodes)
+    return sum(instructions(node.op) for node in nodes if node.op != "constant")
+
+
 def _selected(frame: Frame, condition: Node, kernels: Sequence[Sequence[Kernel]]) -> Kernel | None:
     """One kernel for both branches. No fact guards their loads, so those are always safe."""
     both = [kernel for own in kernels for kernel in own]
     if any(len(own) > 1 for own in kernels) or any(x.axes or x.domain for x in both):
         return None
-    work = sum(instructions(node.op) for x in both for node in x.nodes if node.op != "constant")
-    if work > MOST_WASTED or any(store.dynamic for x in both for store in x.stores):
+    if _work(kernels) > MOST_WASTED_IN_VECTORS or any(
+        store.dynamic for x in both for store in x.stores
+    ):
         return None
     values: dict[tuple[Buffer, Affine], dict[int, Node]] = {}
     for number, own in enumerate(kernels):

@@ -11,6 +11,7 @@ from typing import Any
 
 from gradmesh.backends.native.ir import tensors
 from gradmesh.backends.native.ir.expressions import Affine, Buffer, Index, Node, operation
+from gradmesh.backends.native.ir.folding import interval
 from gradmesh.backends.native.ir.statements import (
     Kernel,
     OpenTape,
@@ -21,7 +22,7 @@ from gradmesh.backends.native.ir.statements import (
 )
 from gradmesh.backends.native.ir.tensors import Formula, Tensor, View
 from gradmesh.backends.native.lower import integers, updates
-from gradmesh.backends.native.lower.domains import is_constant
+from gradmesh.backends.native.lower.domains import is_constant, restricted
 from gradmesh.backends.native.lower.frame import MOST_UNROLLED, Frame, loops_over
 from gradmesh.backends.native.math import operations
 from gradmesh.backends.shard_memory import row_major
@@ -46,6 +47,8 @@ from gradmesh.primitives.control.tape import NewTape, ReadTape, WriteTape
 
 # Joining more pieces than this in a formula would test too many guards for each element.
 MOST_PIECES = 4
+# From this many values on, a histogram is made in parts. A fixed number of them fixes its bits.
+LEAST_BINNED, BIN_COPIES = 1 << 16, 16
 
 
 @functools.singledispatch
@@ -125,6 +128,9 @@ def _bitcast(op: Bitcast, frame: Frame, result: Var, x: Tensor) -> Tensor:
 def _check_index(op: CheckIndex, frame: Frame, result: Var, x: Tensor) -> Tensor:
     if not x.shape:
         return integers.checked_position(frame, op, x)
+    low, high = interval(x.at(tensors.any_index(x.shape)))
+    if low >= 0 and high - 1 <= op.length - op.size:
+        return x
     x = frame.computed(x) if x.cost else x
     wrapped = tensors.mapped("add", x.type, [x, tensors.filled(ArrayType((), x.dtype), op.length)])
     wrapped = tensors.mapped("where", x.type, [_test("less", x, 0), wrapped, x])
@@ -272,6 +278,14 @@ def _scatter(
 ) -> Tensor | None:
     if op.mode == "add" and not operations.is_supported("add", x.dtype):
         return None
+    is_crowded = values.size >= max(LEAST_BINNED, 8 * BIN_COPIES * x.size)
+    if (
+        frame.may_reorder
+        and op == Scatter(0, 0, "add")
+        and is_crowded
+        and values.shape[0] > BIN_COPIES
+    ):
+        return _add_to_bins(op, frame, x, values, indices)
     values, *positions = (frame.detached(other, _memory(x)) for other in (values, *indices))
     target = frame.claim(x, result=result)
     axes, (index,) = loops_over(values.shape, unroll=False)
@@ -280,6 +294,24 @@ def _scatter(
     store = Store(target.buffer, target.position(static), values.at(index), reduction, dynamic)
     frame.add(Kernel(axes, [store], fixed_order=True))
     return target
+
+
+def _add_to_bins(
+    op: Scatter, frame: Frame, x: Tensor, values: Tensor, indices: Sequence[Tensor]
+) -> Tensor:
+    """Add runs of many values to copies of a small array, which the cores can divide."""
+    type, length = x.type.with_shape((BIN_COPIES, *x.shape)), -(-values.shape[0] // BIN_COPIES)
+    copies = frame.copy(tensors.filled(type, 0), row_major(type.shape))
+    axes, ((run, first, *rest),) = loops_over((BIN_COPIES, length, *values.shape[1:]), unroll=False)
+    index = (first.plus(run, length), *rest)
+    one = View(x.type, copies.buffer, copies.strides[1:])
+    static, dynamic = tensors.indexed(op, one, indices, index)
+    exists = Affine(values.shape[0] - 1).minus(index[0])
+    store = Store(copies.buffer, copies.position((run, *static)), values.at(index), "add", dynamic)
+    bounds = (exists,) * (exists.bounds()[0] < 0)
+    frame.add(restricted(Kernel(axes, [store], fixed_order=True), bounds, frame.facts))
+    total = reduce_into(frame, "add", copies, [0], frame.allocate(x.type))
+    return tensors.mapped("add", x.type, [x, total])
 
 
 def _memory(x: Tensor) -> frozenset[Buffer]:

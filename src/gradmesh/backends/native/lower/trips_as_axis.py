@@ -24,9 +24,11 @@ from gradmesh.backends.native.ir.expressions import (
     Symbol,
     operation,
 )
-from gradmesh.backends.native.ir.folding import rebuilt, substituted
+from gradmesh.backends.native.ir.folding import fits, integer, rebuilt, substituted
 from gradmesh.backends.native.ir.inequalities import projected, unknowns
-from gradmesh.backends.native.ir.statements import Kernel, Store, While
+from gradmesh.backends.native.ir.statements import Choice, Kernel, Let, Store, While
+from gradmesh.backends.native.lower.contractions import add_as_products
+from gradmesh.backends.native.lower.counters import Counters
 from gradmesh.backends.native.lower.frame import Frame
 from gradmesh.backends.native.lower.overlap import Access, accesses, second
 from gradmesh.backends.native.lower.totals import as_total
@@ -41,15 +43,21 @@ MOST_KERNELS, MOST_NODES = 24, 200
 FREE_BYTES, TEMPORARIES_PER_STATE = 1 << 20, 3
 
 
-def add_as_kernels(frame: Frame, loop: While, bounds: Inequalities, state_bytes: int) -> bool:
-    """Add kernels that do what a counted loop does, if there are such."""
-    kernels = [x for x in loop.body.statements if isinstance(x, Kernel)]
-    if loop.rotation or len(kernels) < len(loop.body.statements) or len(kernels) > MOST_KERNELS:
+def add_as_kernels(
+    frame: Frame, loop: While, counters: Counters, checked: Inequalities, state_bytes: int
+) -> bool:
+    """Add kernels that do what a counted loop does, if there are such. `checked` holds in it."""
+    statements = [(isinstance(x, Choice) and x.as_kernel) or x for x in loop.body.statements]
+    kernels = [x for x in statements if isinstance(x, Kernel)]
+    if loop.rotation or not counters.reach or not len(statements) == len(kernels) <= MOST_KERNELS:
         return False
     kernels = [kernel for kernel in kernels if kernel.writes]
-    if not 1 < loop.trip.high <= MOST_TRIPS or not all(map(_is_simple, kernels)):
+    if not 1 < loop.most_trips <= MOST_TRIPS or not all(map(_is_simple, kernels)):
         return False
-    trips = Axis(0, loop.trip.high)
+    trips, count, bounds = Axis(0, loop.most_trips), counters.count, (*counters.bounds, *checked)
+    if not count or not all(fits(x.bounds()) for x in counters.bounds):
+        count = counters.count_up_to(trips.length)
+        bounds = (count.minus(Affine.of(loop.trip)).shifted(-1), *checked)
     own = sorted({x for kernel in kernels for x in kernel.writes} & loop.body.buffers, key=_number)
     temporaries = {x: Buffer(trips.length * (x.nbytes or 0)) for x in own}
     needed = sum(x.nbytes or 0 for x in temporaries.values())
@@ -62,9 +70,13 @@ def add_as_kernels(frame: Frame, loop: While, bounds: Inequalities, state_bytes:
     if arranged is None or not (frame.may_reorder or all(map(_is_exact, arranged))):
         return False
     frame.block.buffers |= private
+    if not counters.count:
+        loop.total.definition = integer(count)
+        frame.add(Let(loop.total))
     for kernel in arranged:
         frame.source = kernel.source
-        frame.add(kernel)
+        if not (frame.may_reorder and add_as_products(frame, kernel)):
+            frame.add(kernel)
     return True
 
 

@@ -51,14 +51,18 @@ def dense_like(position: Affine) -> tuple[Affine, int]:
 
 def write_box(
     frame: Frame, result: Var, x: Tensor, update: Tensor, corner: Sequence[Affine], adds: bool
-) -> View:
+) -> Tensor:
     def written(target: View) -> Kernel:
         box = box_of(target, corner, update.shape)
         new = tensors.mapped("add", box.type, [box, update]) if adds else update
         return narrowed(copying(new, box), frame.facts)
 
-    if all(x.is_constant for x in corner) and 2 * update.size >= x.size >= LEAST_RENEWED:
+    is_fixed = all(start.is_constant for start in corner) and not update.is_ragged
+    if is_fixed and 2 * update.size >= x.size >= LEAST_RENEWED:
         owned = frame.owned(x)
+        if owned is None and not adds and not update.sources and result not in frame.final_values:
+            # A gradient clears a box only to add to it, and both can happen in one pass.
+            return tensors.overlaid(x, update, [start.constant for start in corner])
         if owned is None or reads_what_it_writes(written(owned), frame.facts):
             return _renewed(frame, result, x, update, [x.constant for x in corner], adds)
     target = frame.claim(x, result=result)

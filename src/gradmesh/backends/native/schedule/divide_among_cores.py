@@ -25,7 +25,7 @@ from gradmesh.backends.native.ir.statements import (
     Store,
     Tasks,
     While,
-    indexed_axes,
+    colliding_axes,
 )
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.backends.native.schedule.arena import Arena
@@ -68,7 +68,7 @@ def plan(block: Block, cores: int) -> None:
 
 def _share_loop(loop: While, block: Block, cores: int) -> list[Statement]:
     """Statements in which the cores take turns at a loop's trips, if that is right and pays."""
-    if cores < 2 or loop.trip.high < LEAST_TRIPS_PER_CORE * cores:
+    if cores < 2 or loop.most_trips < LEAST_TRIPS_PER_CORE * cores:
         return []
     each = max(1, expected_work(loop.body))
     work = each * expected_trips(loop)
@@ -126,7 +126,7 @@ def _divided_if_large(kernel: Kernel, block: Block, cores: int) -> Iterator[Stat
 
 
 def _divided(kernel: Kernel, block: Block, cores: int) -> Iterator[Statement]:
-    free = [level for level in kernel.loops if not level.mask & indexed_axes(kernel)]
+    free = [level for level in kernel.loops if not level.mask & colliding_axes(kernel)]
     split = max(free, key=lambda level: min(level.trips, 8 * cores), default=None)
     count = max(1, min(cores, kernel.work // LEAST_WORK, split.trips if split else 1))
     totals, strides = [], {}
@@ -231,7 +231,11 @@ def _divide_product(product: Product, block: Block, cores: int) -> Statement:
     # A part reads all of the operand that it does not cut, so the larger one is cut.
     options = [(axis, length, 1) for axis, length in enumerate(batch)]
     options += sorted([(-2, rows, 2), (-1, columns, 2 * width)], key=lambda option: -option[1])
-    axis, length, unit = max(options, key=lambda option: min(option[1] // option[2], 4 * cores))
+    # Equal parts of an axis that is only partly used would be unequal work.
+    limits = {-2: product.limits[0], -1: product.limits[2]}
+    axis, length, unit = max(
+        options, key=lambda x: (min(x[1] // x[2], 4 * cores), not limits.get(x[0]))
+    )
     count = min(cores, product.work // LEAST_WORK, length // unit)
     if count < 2:
         return _blocked(product, block)
@@ -246,7 +250,12 @@ def _divide_product(product: Product, block: Block, cores: int) -> Statement:
     for interval in cuts(-(-length // unit), (count,)):
         a = left if axis == -1 else part(left, *interval)
         b = right if axis == -2 else part(right, *interval)
-        parts.append(_blocked(Product(part(result, *interval), a, b), block))
+        own = {
+            side: x and x.shifted(-interval[0] * unit * (side == axis))
+            for side, x in limits.items()
+        }
+        piece = Product(part(result, *interval), a, b, (own[-2], product.limits[1], own[-1]))
+        parts.append(_blocked(piece, block))
     writes = product.writes | {own.scratch for own in parts}
     return Parallel(
         parts, cores, whole=result, reads=product.reads, writes=writes, source=product.source

@@ -38,7 +38,7 @@ UNBOUNDED, TYPICAL_TRIPS = 1 << 32, 64
 
 
 def expected_trips(loop: While) -> int:
-    return loop.trip.high if loop.trip.high < UNBOUNDED else TYPICAL_TRIPS
+    return loop.most_trips if loop.most_trips < UNBOUNDED else TYPICAL_TRIPS
 
 
 def expected_work(block: Block) -> int:
@@ -63,7 +63,7 @@ def as_job(
     """What each thread runs; the kernels that then add up its totals; and the memory between."""
     thread = Symbol(0, cores)
     length = (
-        loop.trip.high // (RUNS_PER_CORE * cores) if loop.trip.high < UNBOUNDED else least_trips
+        loop.most_trips // (RUNS_PER_CORE * cores) if loop.most_trips < UNBOUNDED else least_trips
     )
     job = Job(Block([_dealt(loop, thread, cores, max(1, length))]), thread)
     sums, shared = [], set()
@@ -74,7 +74,7 @@ def as_job(
 
 
 def _dealt(loop: While, thread: Symbol, cores: int, length: int) -> While:
-    run, trip = Symbol(0, loop.trip.high // (cores * length) + 1), Symbol(0, length)
+    run, trip = Symbol(0, loop.most_trips // (cores * length) + 1), Symbol(0, length)
     start = Affine.combine(0, [(Affine.of(run), cores * length), (Affine.of(thread), length)])
     loop.trip.definition = integer(start.plus(Affine.of(trip)))
 
@@ -87,8 +87,26 @@ def _dealt(loop: While, thread: Symbol, cores: int, length: int) -> While:
     in_run = operation("less", integer(Affine.of(trip)), constant(length))
     goes_on = operation("bitwise_and", in_run, takes_place(loop.trip.definition.position))
     body = Block([Let(loop.trip), *loop.body.statements], loop.body.buffers)
-    inner = While(goes_on, trip, Symbol(0, length + 1), body, loop.initial, {}, loop.aliases)
-    outer = While(takes_place(start), run, Symbol(0, run.high + 1), Block([inner]), {}, {}, {})
+    inner = While(
+        goes_on,
+        trip,
+        Symbol(0, length + 1),
+        body,
+        loop.initial,
+        {},
+        loop.aliases,
+        most_trips=length,
+    )
+    outer = While(
+        takes_place(start),
+        run,
+        Symbol(0, run.high + 1),
+        Block([inner]),
+        {},
+        {},
+        {},
+        most_trips=run.high,
+    )
     outer.reads, outer.writes = set(loop.reads), set(loop.writes)
     return outer
 
