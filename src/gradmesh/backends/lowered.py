@@ -17,6 +17,7 @@ from gradmesh.runtime.courier import Courier
 from gradmesh.runtime.memory import copied
 from gradmesh.runtime.mpi_link import raw
 from gradmesh.transforms.finite_checks import with_finite_checks
+from gradmesh.transforms.sharding.lanes_apart import lanes_may_part, with_lanes_together
 from gradmesh.transforms.sharding.partition import partition
 from gradmesh.transforms.sharding.propagate import propagate
 from gradmesh.transforms.widen_late import widen_late
@@ -47,6 +48,8 @@ class Lowered:
         self.program = program = after("simplify", widen_late(with_finite_checks(program)))
         self.what = what
         self.mesh, self.plan = propagate(program, layouts, what)
+        if not lanes_may_part(self.plan, self.mesh):
+            _, self.plan = propagate(with_lanes_together(program), layouts, what)
         show("propagate", lambda: "\n".join(self.plan.lines()))
         self.mesh.require_own()
         self.input_layouts = [Layout(list(p.axes), self.mesh) for p in self.plan.inputs]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradmesh.ir import ArrayType, Constant, NDArray, Shape
-from gradmesh.layout import Box, Layout, box_shape, cut
+from gradmesh.layout import Box, Layout, box_shape, cut, cuts
 
 # The parts of a smaller result would share cache lines.
 LEAST_DIVIDED = 256
@@ -16,6 +16,15 @@ LEAST_DIVIDED = 256
 def row_major(shape: Shape) -> Shape:
     """Strides, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _local_boxes(shape: Shape, layout: Layout) -> list[Box]:
+    mesh = layout.mesh
+    if not (mesh.is_local and mesh.dims):
+        return [layout.box(shape, device) for device in mesh.local_device_ids]
+    pairs = zip(shape, layout.axes(len(shape)), strict=True)
+    axes = [map(cuts(n, mesh.sizes(dims)).__getitem__, mesh.ranks(dims)) for n, dims in pairs]
+    return list(zip(*axes, strict=True)) or [()] * mesh.size
 
 
 class Location(NamedTuple):
@@ -33,7 +42,7 @@ class Storage:
         self.type = type
         self.layout = layout
         self.is_whole = layout.mesh.is_local or layout.is_replicated
-        self._shards = [layout.box(type.shape, d) for d in layout.mesh.local_device_ids]
+        self._shards = _local_boxes(type.shape, layout)
         whole = tuple((0, length) for length in type.shape)
         self.boxes = [whole] if self.is_whole else list(dict.fromkeys(self._shards))
         self.shapes = [box_shape(box) for box in self.boxes]
@@ -52,6 +61,12 @@ class Storage:
 
     def shard(self, thread: int) -> Box:
         return self._shards[thread]
+
+    @property
+    def offsets(self) -> list[int]:
+        """Where each shard starts in the whole, in elements."""
+        strides = row_major(self.type.shape)
+        return [sum(a * n for (a, _), n in zip(box, strides, strict=True)) for box in self._shards]
 
     def locate(self, thread: int, part: Box | None = None) -> Location:
         """Where a local device's shard starts, or a part of that shard."""

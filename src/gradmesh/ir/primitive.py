@@ -1,6 +1,6 @@
 """The record that defines a primitive operation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -12,6 +12,7 @@ from gradmesh.ir.program import Program
 from gradmesh.ir.types import ArrayType, NDArray, Shape
 from gradmesh.ir.values import Value, Values
 from gradmesh.layout import Interval, Layout, Mesh
+from gradmesh.layout.groups import Groups
 
 # A tangent or cotangent. None is a zero that costs nothing.
 Tangent = Value | None
@@ -50,12 +51,37 @@ class Factors:
     shifted: frozenset[int] = frozenset()
 
 
+class Member(Protocol):
+    """The device whose program is being written, which other devices may come to share."""
+
+    mesh: Mesh
+    # The device that stands for the others in a collective's parameters.
+    first: int
+
+    def own[T: Hashable](self, find: Callable[[int], T]) -> T:
+        """`find(device id)`. Devices for which that differs get different programs."""
+
+    def number(self, find: Callable[[int], int]) -> Value:
+        """`find(device id)` as a scalar. Devices for which that differs may share a program."""
+
+    def collect(self, op: Any, x: Value, groups: Groups | None = None) -> Value:
+        """Emit a reduction or a gather. Its groups are those along its dimensions, or `groups`."""
+
+    def from_first(self, x: Value | None, type: ArrayType) -> Value:
+        """The array that the mesh's first device gives."""
+
+    def perform(self, op: Any, operands: Values) -> Value:
+        """Emit this device's version of an operation of `per_device`."""
+
+
 class Split(Protocol):
     """One device's view of how an axis is split. An unsplit axis has one piece."""
 
-    @property
-    def rank(self) -> int:
-        """The piece that this device holds."""
+    def own[T: Hashable](self, options: Sequence[T]) -> T:
+        """This device's of one option for each piece. See `Member.own`."""
+
+    def number(self, options: Sequence[int]) -> Value:
+        """This device's of one integer for each piece. See `Member.number`."""
 
     def cuts(self, length: int) -> Sequence[Interval]:
         """All pieces of an axis of this length."""
@@ -76,12 +102,16 @@ class Site:
     result_shapes: Sequence[Shape]
     # Other devices do the same work, and must get the same bits.
     replicated: bool
-    mesh: Mesh
-    device_id: int
+    device: Member
 
     def operand_interval(self, operand: int, axis: int) -> Interval:
         split = self.operand_splits[operand][axis]
-        return split.cuts(self.operand_types[operand].shape[axis])[split.rank]
+        return split.own(split.cuts(self.operand_types[operand].shape[axis]))
+
+    def operand_start(self, operand: int, axis: int) -> Value:
+        """Where the shard starts. Unlike `operand_interval`, this lets devices share a program."""
+        split = self.operand_splits[operand][axis]
+        return split.number([a for a, _ in split.cuts(self.operand_types[operand].shape[axis])])
 
 
 class Primitive:

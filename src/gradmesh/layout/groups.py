@@ -29,7 +29,19 @@ class Groups:
         return self._group_of[device]
 
     def rank(self, device: int) -> int:
-        return self._group_of[device].index(device)
+        return self.ranks[device]
+
+    @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """Each device's position in its group."""
+        found = {device: rank for group in self.members for rank, device in enumerate(group)}
+        return tuple(found[device] for device in range(len(found)))
+
+    @cached_property
+    def numbers(self) -> tuple[int, ...]:
+        """The position of each device's group."""
+        found = {device: number for number, group in enumerate(self.members) for device in group}
+        return tuple(found[device] for device in range(len(found)))
 
     @cached_property
     def dims(self) -> tuple[str, ...]:
@@ -71,9 +83,9 @@ class Groups:
 
 @lru_cache(maxsize=256)
 def _along(groups: Groups, dims: tuple[str, ...]) -> Groups:
-    mesh, others = groups.mesh, [name for name in groups.mesh.dims if name not in dims]
+    mesh, others = groups.mesh, tuple(name for name in groups.mesh.dims if name not in dims)
     parts: dict[tuple[int, int], list[int]] = {}
     for group in groups.members:
-        for device in sorted(group, key=lambda device: mesh.rank(device, dims)):
-            parts.setdefault((group[0], mesh.rank(device, others)), []).append(device)
+        for device in sorted(group, key=mesh.ranks(dims).__getitem__):
+            parts.setdefault((group[0], mesh.ranks(others)[device]), []).append(device)
     return Groups(mesh, tuple(map(tuple, parts.values())), groups.is_regular)

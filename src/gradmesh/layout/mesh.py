@@ -4,7 +4,7 @@ import math
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -157,6 +157,10 @@ class Mesh:
             rank = rank * self.dims[name] + coords[name]
         return rank
 
+    def ranks(self, dims: tuple[str, ...]) -> tuple[int, ...]:
+        """`rank` for every device."""
+        return _ranks(tuple(self.dims.items()), dims)
+
     def group(self, device_id: int, dims: Sequence[str]) -> tuple[int, ...]:
         """The devices that differ from this one only along `dims`, in rank order."""
         origin = self.coords(device_id) | dict.fromkeys(dims, 0)
@@ -181,6 +185,16 @@ class Mesh:
     def __reduce__(self) -> tuple[Any, ...]:
         options = partial(Mesh, backend=self.backend, devices=self.devices, timeout=self.timeout)
         return options, (dict(self.dims),)
+
+
+@lru_cache(maxsize=64)
+def _ranks(sizes: tuple[tuple[str, int], ...], dims: tuple[str, ...]) -> tuple[int, ...]:
+    ranks = [0]
+    for name, size in sizes:
+        minor = dims[dims.index(name) + 1 :] if name in dims else ()
+        step = math.prod(dict(sizes)[other] for other in minor) * (name in dims)
+        ranks = [rank + step * position for rank in ranks for position in range(size)]
+    return tuple(ranks)
 
 
 # The single device of an array that was given no layout. Every process has its own.

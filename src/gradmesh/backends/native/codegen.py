@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from gradmesh.backends.lowered import Lowered
@@ -10,6 +11,7 @@ from gradmesh.backends.native import disk_cache, routines  # noqa: F401
 from gradmesh.backends.native.emit.driver import Driver
 from gradmesh.backends.native.ir.expressions import Buffer
 from gradmesh.backends.native.ir.printing import format_block
+from gradmesh.backends.native.ir.statements import Block
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.backends.native.ir.verify import verify_block
 from gradmesh.backends.native.llvm import jit
@@ -33,12 +35,14 @@ class Thread(NamedTuple):
     """What one thread's code needs. Operations are positions in `ThreadPrograms.equations`.
 
     Attributes:
+        program: The number of its program, which other threads may run too.
         calls: For each call into Python, its operation, one from its source line, and each array's
             shape, dtype and strides.
         tapes: For each tape, the operation that opens it and whether it may go to disk.
         timed: For each statement that is timed, its kind and its source line.
     """
 
+    program: int
     arena_bytes: int
     calls: list[tuple[int, int, list[tuple[list[int], str, list[int]]]]]
     tapes: list[tuple[int, bool]]
@@ -46,12 +50,16 @@ class Thread(NamedTuple):
 
 
 class Image(NamedTuple):
-    """`team` is the number of threads among which a lone device divides its kernels, if any."""
+    """`team` is the number of threads among which a lone device divides its kernels, if any.
+
+    `common_bytes` are those of the pools and of the unread results of devices that share code.
+    """
 
     threads: list[Thread]
     mailbox_bytes: int
     team: int
     talks: bool
+    common_bytes: Sequence[int]
     code: bytes
 
     def encode(self) -> bytes:
@@ -60,8 +68,8 @@ class Image(NamedTuple):
     @staticmethod
     def decode(stored: bytes) -> Image:
         header, code = stored.split(b"\n", 1)
-        threads, mailbox_bytes, team, talks = json.loads(header)
-        return Image([Thread(*thread) for thread in threads], mailbox_bytes, team, talks, code)
+        threads, *numbers = json.loads(header)
+        return Image._make([[Thread(*thread) for thread in threads], *numbers, code])
 
 
 class ThreadPrograms:
@@ -78,6 +86,11 @@ class ThreadPrograms:
         self.cores = core_count()
         count = len(mesh.local_device_ids)
         self.teams = teams(count, count if mesh.devices else self.cores)
+        new = [x for position, x in enumerate(self.outputs) if position not in lowered.in_place]
+        *starts, self.block_count = accumulate(
+            (len(x.shapes) for x in self.inputs + new), initial=0
+        )
+        self.first_block = dict(zip(self.inputs + new, starts, strict=True))
 
     @cached_property
     def programs(self) -> list[Program]:
@@ -103,38 +116,45 @@ class ThreadPrograms:
     def generate(self, timed: bool = False) -> Image:
         module, helpers = Module(), dict[Any, str]()
         threads, team, optimised = [], 0, []
-        for number, program in enumerate(self.programs):
+        for number in range(len(self.programs)):
             external: dict[Buffer, tuple[int, int]] = {}
-            is_alone = self.lowered.mesh == NO_MESH
-            block = lower_device(program, *self._views(self.teams[number], external), is_alone)
-            divide_among_cores.plan(block, self.cores if is_alone else 1)
+            block = self.lower(number, external)
+            divide_among_cores.plan(block, self.cores if self.lowered.mesh == NO_MESH else 1)
             team = divide_among_cores.team_size(block)
             show("statements", partial(format_block, block))
             if is_checking():
                 verify_block(block)
             driver = Driver(module, f"thread{number}", block, external, helpers, timed)
             optimised += driver.optimised
-            threads.append(_describe(driver, self.equations[number]))
+            threads.append(_describe(number, driver, self.equations[number]))
         show("llvm", module.__str__)
         ends = [slot_offsets(e.op)[-1] for e in self.programs[0].walk() if isinstance(e.op, Share)]
         mailbox_bytes = -(-max(ends, default=FLAG_BYTES) // 128) * 128
         code = jit.assemble(str(module), optimised)
-        return Image(threads, mailbox_bytes, team, self.lowered.talks, code)
+        threads = [threads[number] for number in self.program_numbers()]
+        return Image(threads, mailbox_bytes, team, self.lowered.talks, self.common_bytes(), code)
+
+    def program_numbers(self) -> Sequence[int]:
+        """The program of each thread."""
+        return range(len(self.teams))
+
+    def common_bytes(self) -> tuple[int, int]:
+        return 0, 0
+
+    def lower(self, number: int, external: dict[Buffer, tuple[int, int]]) -> Block:
+        """A program's statements. `external` gets the block and offset of each of its arrays."""
+        views, is_alone = self._views(self.teams[number], external), self.lowered.mesh == NO_MESH
+        return lower_device(self.programs[number], *views, is_alone)
 
     def _views(
         self, devices: Sequence[int], external: dict[Buffer, tuple[int, int]]
     ) -> tuple[list[View], list[View], Buffer]:
-        in_place, first_block, count = self.lowered.in_place, {}, 0
-        for storage in (
-            *self.inputs,
-            *(x for p, x in enumerate(self.outputs) if p not in in_place),
-        ):
-            first_block[storage], count = count, count + len(storage.shapes)
+        in_place = self.lowered.in_place
 
         def view(storage: Storage, device: int, part: Box | None = None) -> View:
             block, offset, strides = storage.locate(device, part)
             dtype, buffer = storage.type.dtype, Buffer()
-            external[buffer] = first_block[storage] + block, offset * dtype.itemsize
+            external[buffer] = self.first_block[storage] + block, offset * dtype.itemsize
             return View(ArrayType(box_shape(part or storage.shard(device)), dtype), buffer, strides)
 
         inputs: list[View] = []
@@ -148,11 +168,11 @@ class ThreadPrograms:
                     outputs.append(
                         view(storage, device, part) if is_new else own[in_place[position]]
                     )
-        external[phase := Buffer()] = count, 0
+        external[phase := Buffer()] = self.block_count, 0
         return inputs, outputs, phase
 
 
-def _describe(driver: Driver, equations: Sequence[Equation]) -> Thread:
+def _describe(program: int, driver: Driver, equations: Sequence[Equation]) -> Thread:
     positions = {id(equation.op): position for position, equation in enumerate(equations)}
     lines = {equation.source: position for position, equation in enumerate(equations)}
     calls = [
@@ -167,4 +187,4 @@ def _describe(driver: Driver, equations: Sequence[Equation]) -> Thread:
         for call in driver.host_calls
     ]
     tapes = [(positions[id(tape.op)], tape.spills) for tape in driver.tapes]
-    return Thread(driver.arena.nbytes, calls, tapes, driver.timed)
+    return Thread(program, driver.arena.nbytes, calls, tapes, driver.timed)

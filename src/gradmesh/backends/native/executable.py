@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager, ExitStack
 import numpy as np
 
 from gradmesh.backends.lowered import Lowered
-from gradmesh.backends.native.codegen import ThreadPrograms
-from gradmesh.backends.native.llvm import jit
+from gradmesh.backends.native.llvm import jit, libraries
 from gradmesh.backends.native.runtime.ctrl_c import current_phase
 from gradmesh.backends.native.runtime.guarded_calls import guarded
 from gradmesh.backends.native.runtime.library import library
 from gradmesh.backends.native.runtime.scratch import idle_scratch
 from gradmesh.backends.native.runtime.workspace import Workspace
+from gradmesh.backends.native.shared_programs import programs_for
 from gradmesh.ir import Constant, NDArray
 from gradmesh.ir.stages import is_checking
 from gradmesh.runtime import memory
@@ -24,13 +24,14 @@ class NativeExecutable:
     """With `timed`, the code records when each of its statements ran."""
 
     def __init__(self, lowered: Lowered, timed: bool = False) -> None:
-        self.source = source = ThreadPrograms(lowered)
+        self.source = source = programs_for(lowered)
         self.image = image = source.generate(timed=True) if timed else source.image()
-        names = [f"thread{number}" for number in range(len(image.threads))]
-        self._library = jit.load(image.code, names, library().symbols)
+        names = [f"thread{own.program}" for own in image.threads]
+        self._library = jit.load(image.code, set(names), library().symbols)
         self._entries = [self._library[name] for name in names]
-        ops = [source.equations[n][p].op for n, t in enumerate(image.threads) for p, *_ in t.calls]
+        ops = [source.equations[t.program][p].op for t in image.threads for p, *_ in t.calls]
         self._limits_blas = len(names) > 1 and any(not (op.cheap or op.has_effects) for op in ops)
+        self._limits_blas |= libraries.needs_one_thread(image.code, len(names))
         self.never_fails = not any(own.calls or own.tapes for own in image.threads)
         # Each output is overwritten in an input, or else made by one of these.
         self._outputs = [
@@ -44,7 +45,8 @@ class NativeExecutable:
         # One call at a time uses a workspace.
         self.workspaces: list[Workspace] = []
         self._overwrites, self._is_checked = bool(lowered.in_place), is_checking()
-        if any(own.tapes or own.arena_bytes >= memory.POOLED_BYTES for own in image.threads):
+        sizes = *image.common_bytes, *(own.arena_bytes for own in image.threads)
+        if any(own.tapes for own in image.threads) or max(sizes) >= memory.POOLED_BYTES:
             # The mesh's scratch memory may have grown for this program alone.
             weakref.finalize(self, idle_scratch[lowered.mesh].clear).atexit = False
 

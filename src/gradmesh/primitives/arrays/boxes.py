@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradmesh.ir import INDEX, ArrayType, NDArray, Shape, Value, Values, literal
+from gradmesh.ir import ArrayType, NDArray, Shape, Value, Values
 from gradmesh.ir.primitive import (
     Batched,
     Contribution,
@@ -51,10 +51,7 @@ def _in_shard(site: Site, axes: Sequence[int], starts: Values) -> list[Value] | 
     """The starts from the corner of this device's shard, if one of the axes is split."""
     if all(len(site.operand_splits[0][axis].cuts(0)) == 1 for axis in axes):
         return None
-    return [
-        scalar.subtract(s, site.operand_interval(0, a)[0])
-        for a, s in zip(axes, starts, strict=True)
-    ]
+    return [scalar.subtract(s, site.operand_start(0, a)) for a, s in zip(axes, starts, strict=True)]
 
 
 def _key(axes: Sequence[int], starts: Sequence[NDArray], shape: Shape) -> tuple[slice, ...]:
@@ -201,15 +198,13 @@ class Overwrite(Primitive):
         for axis, (split, (start, stop)) in enumerate(
             zip(site.result_splits[0], self.box, strict=True)
         ):
-            parts = [
-                overlap((start, stop), p) for p in split.cuts(site.operand_types[0].shape[axis])
-            ]
+            pieces = split.cuts(site.operand_types[0].shape[axis])
+            parts = [overlap((start, stop), piece) for piece in pieces]
             want = [(low - start, high - start) for low, high in parts]
             update = split.fetch(update, axis, split.cuts(stop - start), want)
             if update.shape[axis] < x.shape[axis]:
-                starts[axis] = literal(
-                    parts[split.rank][0] - site.operand_interval(0, axis)[0], INDEX
-                )
+                pairs = zip(parts, pieces, strict=True)
+                starts[axis] = split.number([(a - first) * (a < b) for (a, b), (first, _) in pairs])
         if not starts or not update.type.size:
             return [x if starts else update]
         return [DynamicUpdate(tuple(starts))(x, update, *starts.values())]

@@ -9,6 +9,7 @@ from gradmesh.ir import ArrayType, NDArray, Value, Values
 from gradmesh.ir.primitive import Example, Factors, Primitive, Site, Tangents
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import SCALAR_OPS
+from gradmesh.primitives.arrays.gather_scatter import NOTHING
 from gradmesh.primitives.arrays.movement import full, iota, reshape
 from gradmesh.primitives.arrays.reduction import kept_shape, reduce
 from gradmesh.primitives.arrays.window import Span, crop_axis, window
@@ -52,10 +53,11 @@ class Cumulative(Primitive):
         else:
             total = full(running.type.with_shape(slab), self.op == "multiply")
         have = [(piece, piece + 1) for piece in range(count)]
-        want = [(piece + 1, count) if self.reverse else (0, piece) for piece in range(count)]
-        earlier = split.fetch(total, self.axis, have, want)
-        if not earlier.shape[self.axis]:
-            return [running]
+        totals = split.fetch(total, self.axis, have, [(0, count)] * count)
+        sides = iota(totals.shape, self.axis), split.number(range(count))
+        is_earlier = scalar.less(*sides[:: -1 if self.reverse else 1])
+        nothing = full(totals.type.with_shape(()), NOTHING if self.op == "add" else 1)
+        earlier = scalar.where(is_earlier, totals, nothing)
         return [SCALAR_OPS[self.op](reshape(reduce(self.op, earlier, [self.axis]), slab), running)]
 
     def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:

@@ -33,7 +33,7 @@ from gradmesh.primitives.arrays.movement import (
     reshape,
     spread_over,
 )
-from gradmesh.primitives.base import LinearInFirst, sample
+from gradmesh.primitives.base import LinearInFirst, is_literal, sample
 from gradmesh.primitives.precision import working
 
 # "fresh" writes to a place known to hold zeros: it runs as "set" and differentiates as "add".
@@ -43,8 +43,11 @@ NOTHING = -0.0
 
 
 def _local_indices(site: Site, axis: int, indices: Values) -> list[Value]:
-    starts = [site.operand_interval(0, axis + number)[0] for number in range(len(indices))]
-    return [scalar.subtract(i, s) if s else i for i, s in zip(indices, starts, strict=True)]
+    starts = [site.operand_start(0, axis + number) for number in range(len(indices))]
+    return [
+        i if is_literal(s, 0) else scalar.subtract(i, s)
+        for i, s in zip(indices, starts, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.ir import INDEX, ArrayType, NDArray, Shape, Value, Values, literal
+from gradmesh.ir import INDEX, ArrayType, Literal, NDArray, Shape, Value, Values, literal
 from gradmesh.ir.primitive import Batched, Example, Factors, Lane, Primitive, Site, Tangents
+from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.base import Linear, Rearrangement, defined_by, sample
 
 
@@ -84,8 +85,13 @@ class Iota(Primitive):
 
     def localize(self, site: Site, *shards: Value) -> Values:
         split = site.result_splits[0][0]
-        start, stop = split.cuts(self.length)[split.rank]
-        return [Iota(stop - start, self.start + start)()]
+        start, length = (
+            split.number([a for a, _ in split.cuts(self.length)]),
+            site.result_shapes[0][0],
+        )
+        if isinstance(start, Literal):
+            return [Iota(length, self.start + int(start.whole()))()]
+        return [scalar.add(Iota(length, self.start)(), start)]
 
     @classmethod
     def examples(cls, rng: np.random.Generator) -> Iterator[Example]:

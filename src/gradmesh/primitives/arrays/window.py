@@ -1,5 +1,6 @@
 """Slicing, padding and joining. On a split axis each is one exchange of intervals."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,13 @@ class Span(NamedTuple):
             return Span(0, 0, 0, outer.length)
         start, offset = low - self.offset + self.start, low - outer.start + outer.offset
         return Span(start, high - low, offset, outer.length)
+
+
+@functools.lru_cache(maxsize=256)
+def _pieces(span: Span, cuts: tuple[Interval, ...]) -> tuple[list[Interval], list[Span]]:
+    """For each piece of a window's result, what it reads, and where that lands in it."""
+    parts = [span.then(Span.of(*piece)) for piece in cuts]
+    return [part.source for part in parts], [part._replace(start=0) for part in parts]
 
 
 def window(x: Value, spans: Sequence[Span]) -> Value:
@@ -115,10 +123,10 @@ class Window(Linear):
     def localize(self, site: Site, *shards: Value) -> Values:
         shard, placed = shards[0], []
         for axis, (span, split) in enumerate(zip(self.spans, site.operand_splits[0], strict=True)):
-            parts = [span.then(Span.of(*piece)) for piece in split.cuts(span.length)]
+            sources, landings = _pieces(span, tuple(split.cuts(span.length)))
             have = split.cuts(site.operand_types[0].shape[axis])
-            shard = split.fetch(shard, axis, have, [part.source for part in parts])
-            placed.append(parts[split.rank]._replace(start=0))
+            shard = split.fetch(shard, axis, have, sources)
+            placed.append(split.own(landings))
         if not shard.type.size:
             return [full(shard.type.with_shape(site.result_shapes[0]), 0)]
         return [window(shard, placed)]
@@ -219,9 +227,8 @@ class Stride(Rearrangement):
 
     def localize(self, site: Site, *shards: Value) -> Values:
         split, length = site.operand_splits[0][self.axis], site.operand_types[0].shape[self.axis]
-        start, stop = site.operand_interval(0, self.axis)
-        skipped = min(-start % self.step, stop - start)
-        kept = self(crop_axis(shards[0], self.axis, skipped, stop - start))
+        skipped = split.own([min(-a % self.step, b - a) for a, b in split.cuts(length)])
+        kept = self(crop_axis(shards[0], self.axis, skipped, shards[0].shape[self.axis]))
         have = [(-(-a // self.step), -(-b // self.step)) for a, b in split.cuts(length)]
         return [split.fetch(kept, self.axis, have, split.cuts(have[-1][1]))]
 

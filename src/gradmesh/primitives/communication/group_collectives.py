@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from gradmesh.ir import INDEX, ArrayType, Shape, Value, Values, bind, literal
-from gradmesh.ir.primitive import Batched, Lane, Primitive, Tangents
+from gradmesh.ir import INDEX, ArrayType, Shape, Value, Values, bind
+from gradmesh.ir.primitive import Batched, Lane, Member, Primitive, Tangents
 from gradmesh.layout.groups import Groups
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.movement import full, reshape
@@ -32,7 +32,7 @@ class DeviceSpecific(Primitive):
 
     needs_devices = True
 
-    def on(self, device: int, *operands: Value) -> Value:
+    def on(self, member: Member, *operands: Value) -> Value:
         """Emit one device's version."""
         raise TypeError(f"{self.name} has no version for a device")
 
@@ -48,8 +48,8 @@ class DeviceNumber(DeviceSpecific):
     def infer(self) -> Sequence[ArrayType]:
         return [ArrayType((), INDEX)]
 
-    def on(self, device: int, *operands: Value) -> Value:
-        return literal(self.numbers[device], INDEX)
+    def on(self, member: Member, *operands: Value) -> Value:
+        return member.number(self.numbers.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,11 @@ class GroupReduce(GroupOp):
     op: str = "add"
     algorithm: str = "auto"
 
-    def on(self, device: int, *operands: Value) -> Value:
-        dims, group = self.groups.dims, self.groups.of(device)
-        return AllReduce(dims, group, self.op, self.algorithm, timeout=self.timeout)(*operands)
+    def on(self, member: Member, *operands: Value) -> Value:
+        member.own(lambda device: len(self.groups.of(device)))
+        dims, group = self.groups.dims, self.groups.of(member.first)
+        op = AllReduce(dims, group, self.op, self.algorithm, timeout=self.timeout)
+        return member.collect(op, operands[0], self.groups)
 
     def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:
         if self.op == "add" or tangents[0] is None:
@@ -124,8 +126,11 @@ class _Cut(GroupOp):
     def vmap(self, size: int, x: Lane) -> Batched:
         return [replace(self, axis=self.axis + 1)(x.value)]
 
-    def _pieces(self, device: int) -> tuple[int, ...]:
-        return tuple(self.lengths[member] for member in self.groups.of(device))
+    def _pieces(self, member: Member) -> tuple[int, ...]:
+        groups = self.groups
+        pieces = [tuple(self.lengths[device] for device in group) for group in groups.members]
+        member.own(self.lengths.__getitem__)
+        return member.own(lambda device: pieces[groups.numbers[device]])
 
     def transpose(self, cotangent: Value, operands: Values, position: int) -> Value:
         adjoint = GroupScatter if isinstance(self, GroupGather) else GroupGather
@@ -139,19 +144,21 @@ class _Cut(GroupOp):
 class GroupGather(_Cut):
     equalizes = True
 
-    def on(self, device: int, *operands: Value) -> Value:
-        dims, group, pieces = self.groups.dims, self.groups.of(device), self._pieces(device)
-        return AllGather(dims, group, self.axis, pieces, timeout=self.timeout)(*operands)
+    def on(self, member: Member, *operands: Value) -> Value:
+        dims, group = self.groups.dims, self.groups.of(member.first)
+        op = AllGather(dims, group, self.axis, self._pieces(member), timeout=self.timeout)
+        return member.collect(op, operands[0], self.groups)
 
 
 @dataclass(frozen=True)
 class GroupScatter(_Cut):
     """The sum, of which each member gets its piece."""
 
-    def on(self, device: int, *operands: Value) -> Value:
-        groups, pieces = self.groups, self._pieces(device)
+    def on(self, member: Member, *operands: Value) -> Value:
+        groups, pieces, device = self.groups, self._pieces(member), member.first
         arguments = groups.dims, groups.of(device), "add", self.axis, pieces, groups.rank(device)
-        return ReduceScatter(*arguments, timeout=self.timeout)(*operands)
+        op = ReduceScatter(*arguments, timeout=self.timeout)
+        return member.collect(op, operands[0], groups)
 
 
 @dataclass(frozen=True)
@@ -171,7 +178,8 @@ class GroupShuffle(GroupOp):
         split, concat, shape = self.split_axis + 1, self.concat_axis + 1, (size, *self.shape)
         return [replace(self, split_axis=split, concat_axis=concat, shape=shape)(x.value)]
 
-    def on(self, device: int, *operands: Value) -> Value:
+    def on(self, member: Member, *operands: Value) -> Value:
+        device = member.own(int)
         (x,), group = operands, self.groups.of(device)
         spans = itertools.pairwise(itertools.accumulate(self.sent[device], initial=0))
         sent = {m: crop_axis(x, self.split_axis, *s) for m, s in zip(group, spans, strict=True)}
@@ -190,7 +198,8 @@ class GroupRoute(GroupOp):
 
     pairs: tuple[tuple[int, int], ...]
 
-    def on(self, device: int, *operands: Value) -> Value:
+    def on(self, member: Member, *operands: Value) -> Value:
+        device = member.own(int)
         (x,), group, rank = operands, self.groups.of(device), self.groups.rank(device)
         pairs = [pair for pair in self.pairs if max(pair) < len(group)]
         sent = {group[target]: x for source, target in pairs if source == rank}
@@ -229,13 +238,13 @@ class Copies(DeviceSpecific, LinearInFirst):
     def infer(self, *types: ArrayType) -> Sequence[ArrayType]:
         return types[:1]
 
-    def on(self, device: int, *operands: Value) -> Value:
+    def on(self, member: Member, *operands: Value) -> Value:
         x, groups = operands[0], self.groups
         if groups is None or not groups.dims:
             return x
         if self.sums:
-            return GroupReduce(groups).on(device, x)
-        return full(x.type, 0) if groups.rank(device) else x
+            return GroupReduce(groups).on(member, x)
+        return full(x.type, 0) if member.own(lambda device: groups.rank(device) > 0) else x
 
     def vmap(self, size: int, *operands: Lane) -> Batched:
         return [Lane(self(*(x.value for x in operands)), operands[0].batched)]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from gradmesh.ir import ArrayType, NDArray, Primitive, Site, Value, Values, bind
-from gradmesh.primitives.communication.collectives import Exchange
 
 
 @dataclass(frozen=True)
@@ -34,14 +33,11 @@ class Callback(Primitive):
         return self.function(*[array.copy() for array in arrays]) if self.function else ()
 
     def localize(self, site: Site, *shards: Value) -> Values:
-        calls = site.device_id % len(site.mesh.local_device_ids) == 0
+        device = site.device
+        calls = device.own(lambda id: id % len(device.mesh.local_device_ids) == 0)
         results = bind(self, *shards) if calls else bind(Callback(None))
-        if site.mesh.size == 1:
+        if device.mesh.size == 1:
             return results
         # Replicas must hold the same bits, whatever each process's function returns.
-        dims, group = tuple(site.mesh.dims), tuple(range(site.mesh.size))
-        if site.device_id:
-            return [Exchange(dims, group, (), (0,), (type,))() for type in self.results]
-        for result in results:
-            bind(Exchange(dims, group, group[1:], (), ()), *[result] * len(group[1:]))
-        return results
+        given = results if device.own(lambda id: id == 0) else [None] * len(self.results)
+        return list(map(device.from_first, given, self.results))

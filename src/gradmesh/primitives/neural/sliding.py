@@ -101,7 +101,7 @@ class Sliding(Primitive):
             for position, (x, side) in enumerate(zip(operands, sides, strict=True)):
                 if side != "taps":
                     operands[position] = split.fetch(x, x.ndim + axis, have[side], want[side])
-            slides.append(slide.part(want["image"][split.rank], want["windows"][split.rank]))
+            slides.append(split.own(list(map(slide.part, want["image"], want["windows"]))))
         return Primitive.localize(replace(self, slides=tuple(slides)), site, *operands)
 
 

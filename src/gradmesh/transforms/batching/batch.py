@@ -19,10 +19,9 @@ from gradmesh.ir.types import TapeFamily
 from gradmesh.layout import Layout
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.boxes import row, with_row
-from gradmesh.primitives.arrays.elementwise import StopGradient
-from gradmesh.primitives.arrays.movement import Iota, full, reshape, spread_over
-from gradmesh.primitives.arrays.reduction import reduce
+from gradmesh.primitives.arrays.movement import full, reshape, spread_over
 from gradmesh.primitives.control.calls import ONLY_BRANCH, Custom
+from gradmesh.primitives.control.lanes import AmongLanes, AnyLane, ChosenRow
 from gradmesh.primitives.control.loop_switch import Body, Loop, Switch, loop, switch, when
 from gradmesh.primitives.control.tape import NewTape, ReadTape, WriteTape, tape_of
 from gradmesh.transforms.autodiff.custom_rules import TracedPull
@@ -81,9 +80,8 @@ def _where(chosen: Value, x: Value, other: Value) -> Value:
 
 def _only(chosen: Value, inputs: Sequence[Lane]) -> list[Lane]:
     """The inputs, in which lanes that are not chosen repeat one that is."""
-    donor = reduce("maximum", scalar.where(chosen, Iota(chosen.shape[0])(), 0), [0])
     return [
-        Lane(_where(chosen, x.value, StopGradient()(row(x.value, donor))), True) if x.batched else x
+        Lane(_where(chosen, x.value, ChosenRow()(chosen, x.value)), True) if x.batched else x
         for x in inputs
     ]
 
@@ -126,6 +124,11 @@ class _Batcher:
             if operands[-1].batched:
                 raise _InTurn
             results = bind(op, *map(self.spread, operands[:-1]), values[-1])
+        elif isinstance(op, AmongLanes):
+            ordinary, _ = trace(
+                lambda *x: [op.across_devices(*x)], [x.type for x in equation.operands]
+            )
+            results = self.run(ordinary, operands)
         elif isinstance(op, Custom):
             results = self._custom(op, operands[1:])
         elif isinstance(op, PerDevice):
@@ -166,7 +169,7 @@ class _Batcher:
 
     def _ragged_loop(self, op: Loop, operands: Sequence[Lane]) -> Values:
         def tested(state: Values) -> list[Value]:
-            return [reduce("maximum", state[0], [0]), *state]
+            return [AnyLane()(state[0]), *state]
 
         def step(_: Value, *state: Value) -> list[Value]:
             inputs = _only(state[0], [*(Lane(x, True) for x in state), *operands[op.carried :]])
@@ -187,9 +190,7 @@ class _Batcher:
         results: Values = [full(t.with_shape((self.size, *t.shape)), 0) for t in types]
         for number, branch in enumerate(op.branches):
             chosen = scalar.equal(operands[0].value, number)
-            results = when(
-                reduce("maximum", chosen, [0]), partial(taken, branch, chosen, results), results
-            )
+            results = when(AnyLane()(chosen), partial(taken, branch, chosen, results), results)
         return results
 
     def _custom(self, op: Custom, operands: Sequence[Lane]) -> Values:

@@ -5,8 +5,9 @@ s = AllReduce(x), on the first of two threads   ->   theirs = Share(x); s = x + 
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from gradmesh.ir import Builder, Environment, Equation, Program, Value, Values, bind, building
 from gradmesh.ir.program import with_sources
@@ -23,27 +24,45 @@ from gradmesh.transforms.collectives.rounds import into_rounds
 
 def share_memory(programs: Sequence[Program], devices: Sequence[int]) -> list[Program]:
     """Replace the collectives in the programs of one process's devices by `Share` and `Remote`."""
-    if not any(program.has_effects for program in programs):
-        return list(programs)
-    programs = split_at_processes(programs, devices)
-    threads = [_Thread(program, device) for program, device in zip(programs, devices, strict=True)]
-    for number, stage in enumerate(zip(*into_rounds(programs), strict=True)):
-        if number % 2:
-            _communicate(threads, stage)
-        else:
-            _compute(threads, stage)
-    finished = (t.builder.finish(t.values.read(t.program.outputs))[0] for t in threads)
-    return [after("collectives", program) for program in finished]
+    split = partial(split_at_processes, ids=devices)
+    return in_rounds(programs, partial(_communicate, devices), split)
 
 
-class _Thread:
-    def __init__(self, program: Program, device: int) -> None:
+class Rewriter:
+    """A program, and the one that is being made of it."""
+
+    def __init__(self, program: Program) -> None:
         self.program = program
-        self.device = device
         self.builder = Builder()
         self.values = Environment[Value](
             program.inputs, list(map(self.builder.input, program.input_types))
         )
+
+    def finish(self) -> Program:
+        return self.builder.finish(self.values.read(self.program.outputs))[0]
+
+
+def in_rounds(
+    programs: Sequence[Program],
+    communicate: Callable[[Sequence[Rewriter], Sequence[Sequence[Equation]]], None],
+    prepare: Callable[[Sequence[Program]], Sequence[Program]] = list,
+) -> list[Program]:
+    """Have `communicate` emit each round of collectives of programs that run side by side."""
+    if not any(program.has_effects for program in programs):
+        return list(programs)
+    programs = prepare(programs)
+    rewriters = list(map(Rewriter, programs))
+    for number, stage in enumerate(zip(*into_rounds(programs), strict=True)):
+        if number % 2:
+            communicate(rewriters, stage)
+        else:
+            _compute(rewriters, stage, partial(in_rounds, communicate=communicate, prepare=prepare))
+    return [after("collectives", rewriter.finish()) for rewriter in rewriters]
+
+
+class _Thread:
+    def __init__(self, rewriter: Rewriter, device: int) -> None:
+        self.device, self.builder, self.values = device, rewriter.builder, rewriter.values
         self.active: dict[Equation, Steps[list[Value]]] = {}
         # What has come from each peer, for the active collectives to take in turn.
         self.arrived: dict[int, deque[Value]] = defaultdict(deque)
@@ -70,15 +89,16 @@ class _Thread:
                 self.arrived[peer].append(value)
 
 
-def _compute(threads: Sequence[_Thread], stage: Sequence[Sequence[Equation]]) -> None:
+def _compute(
+    threads: Sequence[Rewriter],
+    stage: Sequence[Sequence[Equation]],
+    lower: Callable[[Sequence[Program]], list[Program]],
+) -> None:
     # Loops and branches that communicate are in every program, and are lowered together.
     lowered = {}
     nested = [[e for e in equations if e.op.bodies and e.op.has_effects] for equations in stage]
     for equations in zip(*nested, strict=True):
-        devices = [thread.device for thread in threads]
-        bodies = [
-            share_memory(b, devices) for b in zip(*(e.op.bodies for e in equations), strict=True)
-        ]
+        bodies = list(map(lower, zip(*(e.op.bodies for e in equations), strict=True)))
         for equation, own in zip(equations, zip(*bodies, strict=True), strict=True):
             op = equation.op
             lowered[equation] = replace(op, body=own[0]) if isinstance(op, Loop) else Switch(own)
@@ -87,9 +107,11 @@ def _compute(threads: Sequence[_Thread], stage: Sequence[Sequence[Equation]]) ->
             thread.values.replay(own_equations, lambda e, given: bind(lowered.get(e, e.op), *given))
 
 
-def _communicate(threads: Sequence[_Thread], stage: Sequence[Sequence[Equation]]) -> None:
+def _communicate(
+    devices: Sequence[int], rewriters: Sequence[Rewriter], stage: Sequence[Sequence[Equation]]
+) -> None:
     """Emit a round of independent collectives, whose steps share barriers."""
-    timeouts = []
+    threads, timeouts = list(map(_Thread, rewriters, devices)), []
     for thread, equations in zip(threads, stage, strict=True):
         for equation in equations:
             op, operands = equation.op, thread.values.read(equation.operands)

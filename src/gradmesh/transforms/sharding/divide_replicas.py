@@ -6,12 +6,37 @@ An optimiser's update of replicated weights then costs each device only its shar
 """
 
 from collections.abc import Sequence
+from typing import Self
 
 from gradmesh.ir import Equation, Program, Value, Values, bind, evaluate, trace
 from gradmesh.ir.stages import after
 from gradmesh.layout import Box
+from gradmesh.primitives.arrays.boxes import DynamicSlice
 from gradmesh.primitives.arrays.window import crop
+from gradmesh.primitives.communication.pooled import OwnNumber
 from gradmesh.transforms.simplify import prune
+
+
+class OwnInterval(tuple[int, int]):
+    """An interval that each device moves by its entry of a table."""
+
+    starts: tuple[int, ...]
+
+    def __new__(cls, start: int, stop: int, starts: tuple[int, ...]) -> Self:
+        interval = super().__new__(cls, (start, stop))
+        interval.starts = starts
+        return interval
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = isinstance(other, OwnInterval) and self.starts == other.starts
+        return is_alike and super().__eq__(other)
+
+
+def _cropped(x: Value, box: Box) -> Value:
+    for axis, span in enumerate(box):
+        if isinstance(span, OwnInterval):
+            return DynamicSlice((axis,), (span[1],))(x, OwnNumber(span.starts)())
+    return crop(x, box)
 
 
 def _whole(x: Value) -> Box:
@@ -47,7 +72,7 @@ def narrowed(program: Program, parts: Sequence[Box | None]) -> Program:
             need(x, _as_broadcast(partial[results[0]], x) if is_partial else _whole(x))
 
     def part(x: Value, new: Value, box: Box) -> Value:
-        return new if partial.get(x) == box else crop(new, box)
+        return new if partial.get(x) == box else _cropped(new, box)
 
     def narrow(equation: Equation, operands: list[Value]) -> Values:
         if equation.results and (box := partial.get(equation.results[0])) is not None:

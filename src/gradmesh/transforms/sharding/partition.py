@@ -18,10 +18,11 @@ from dataclasses import replace
 from gradmesh.ir import Program, Site, Value, Values, Var, bind, trace
 from gradmesh.ir.source_lines import current_source, source_line
 from gradmesh.ir.stages import after
-from gradmesh.layout import Mesh, box_shape
+from gradmesh.layout import Mesh
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
 from gradmesh.primitives.arrays.movement import reshape
 from gradmesh.primitives.arrays.window import concatenate, crop
+from gradmesh.primitives.control.lanes import AmongLanes
 from gradmesh.primitives.control.loop_switch import Loop, Switch
 from gradmesh.transforms.sharding.placement import Placement, refines
 from gradmesh.transforms.sharding.propagate import Plan, Step
@@ -36,7 +37,11 @@ KEPT_BYTES, KEPT_COPIES = 1 << 18, 2
 
 def partition(plan: Plan, mesh: Mesh, device_id: int) -> Program:
     """The program that takes one device's shards of the inputs to its shards of the outputs."""
-    return after("partition", prune(_partition(plan, Device(mesh, device_id))))
+    return partition_for(plan, Device(mesh, device_id))
+
+
+def partition_for(plan: Plan, device: Device) -> Program:
+    return after("partition", prune(_partition(plan, device)))
 
 
 def _partition(plan: Plan, device: Device) -> Program:
@@ -139,6 +144,8 @@ def _begun_at(total: Value) -> str:
 
 
 def _plain(placement: Placement) -> Placement:
+    if placement.reduction == AmongLanes.OWN:
+        return Placement(placement.axes)
     reduction = placement.reduction if placement.pending else "add"
     return Placement(placement.axes, placement.pending, reduction)
 
@@ -159,9 +166,8 @@ def _emit(step: Step, shards: _Shards) -> Values:
         [value.type for value in equation.operands],
         [list(map(device.split, placement.axes)) for placement in step.operands],
         [list(map(device.split, placement.axes)) for placement in step.results],
-        [box_shape(device.box(result.shape, placement.axes)) for result, placement in results],
+        [device.shape(result.shape, placement.axes) for result, placement in results],
         replicated=math.prod(device.mesh.sizes(list(busy))) < device.mesh.size,
-        mesh=device.mesh,
-        device_id=device.id,
+        device=device,
     )
     return op.localize(site, *operands)

@@ -10,7 +10,7 @@ from typing import Any
 from gradmesh.errors import LayoutError, TraceError
 from gradmesh.ir import ArrayType, Constant, Equation, Program, Value, Values, is_inexact
 from gradmesh.ir.builder import bind, trace
-from gradmesh.ir.primitive import Site, Split, Tangents
+from gradmesh.ir.primitive import Member, Site, Split, Tangents
 from gradmesh.ir.replay import evaluate, rewrite
 from gradmesh.layout import NO_MESH, UNPLACED, Layout
 from gradmesh.layout.groups import Groups
@@ -38,10 +38,19 @@ def _outline(program: Program) -> list[Any]:
     ]
 
 
-def _for_device(device: int, equation: Equation, operands: list[Value]) -> Values:
+def _for_device(device: Member, equation: Equation, operands: list[Value]) -> Values:
     if isinstance(op := equation.op, DeviceSpecific):
-        return [op.on(device, *operands)]
+        return [device.perform(op, operands)]
     return bind(map_bodies(op, partial(rewrite, rule=partial(_for_device, device))), *operands)
+
+
+def _lengths_along(
+    site: Site, dims: tuple[str, ...], lengths: Sequence[int]
+) -> Callable[[int], tuple[int, ...]]:
+    """For a device, the entries of all that differ from it along some dimensions."""
+    groups = Groups.whole(site.device.mesh).along(dims)
+    by_group = [tuple(lengths[member] for member in group) for group in groups.members]
+    return lambda device: by_group[groups.numbers[device]]
 
 
 def _copies(layout: Layout) -> Groups:
@@ -105,16 +114,17 @@ class PerDevice(OwnRules):
             layout = (self.inputs if inward else self.outputs)[position]
             sides = [(p.inputs if inward else p.outputs)[position] for p in self.programs]
             for axis, (dims, split) in enumerate(zip(layout.axes(shard.ndim), splits, strict=True)):
-                group = site.mesh.group(site.device_id, dims)
-                lengths = [sides[self.classes[device]].shape[axis] for device in group]
+                lengths = site.device.own(
+                    _lengths_along(site, dims, [sides[n].shape[axis] for n in self.classes])
+                )
                 own = tuple(itertools.pairwise(itertools.accumulate(lengths, initial=0)))
                 if own != (even := split.cuts(sum(lengths))):
                     shard = split.fetch(shard, axis, *((even, own) if inward else (own, even)))
             return shard
 
         inputs = map(partial(moved, inward=True), itertools.count(), shards, site.operand_splits)
-        program = self._plain[self.classes[site.device_id]]
-        results = evaluate(program, list(inputs), partial(_for_device, site.device_id))
+        program = self._plain[site.device.own(self.classes.__getitem__)]
+        results = evaluate(program, list(inputs), partial(_for_device, site.device))
         return list(
             map(partial(moved, inward=False), itertools.count(), results, site.result_splits)
         )

@@ -1,45 +1,67 @@
 """One device's side of moving data between placements."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 
-from gradmesh.ir import ArrayType, Shape, Value, bind
-from gradmesh.layout import Axes, Box, Interval, Mesh, box_shape, cuts, overlap, relative
+from gradmesh.ir import INDEX, ArrayType, Literal, Shape, Value, Values, bind, literal
+from gradmesh.layout import Axes, Box, Interval, Layout, Mesh, box_shape, cuts, overlap, relative
+from gradmesh.layout.groups import Groups
+from gradmesh.primitives.arrays.boxes import DynamicSlice
 from gradmesh.primitives.arrays.gather_scatter import NOTHING
 from gradmesh.primitives.arrays.movement import full
-from gradmesh.primitives.arrays.window import concatenate, crop
+from gradmesh.primitives.arrays.window import concatenate, crop, crop_axis
 from gradmesh.primitives.communication.collectives import (
     AllGather,
     AllReduce,
+    Collective,
     Exchange,
     ReduceScatter,
 )
+from gradmesh.primitives.communication.group_collectives import DeviceSpecific
 from gradmesh.transforms.sharding.placement import Placement, refines
 
 
 class Device:
-    """A device of a mesh, for which a program is being partitioned."""
+    """A device of a mesh, for which a program is being partitioned.
+
+    The program depends on which device that is only through `own` and `number`.
+    """
 
     def __init__(self, mesh: Mesh, device_id: int) -> None:
         self.mesh = mesh
-        self.id = device_id
+        self.first = device_id
         self._splits: dict[tuple[str, ...], AxisSplit] = {}
+
+    def own[T: Hashable](self, find: Callable[[int], T]) -> T:
+        return find(self.first)
+
+    def number(self, find: Callable[[int], int]) -> Value:
+        return literal(find(self.first), INDEX)
+
+    def collect(self, op: Collective, x: Value, groups: Groups | None = None) -> Value:
+        return op(x)
+
+    def from_first(self, x: Value | None, type: ArrayType) -> Value:
+        dims, group = tuple(self.mesh.dims), tuple(range(self.mesh.size))
+        if x is None:
+            return Exchange(dims, group, (), (0,), (type,), root=0)()
+        bind(Exchange(dims, group, group[1:], (), (), root=0), *[x] * len(group[1:]))
+        return x
+
+    def perform(self, op: DeviceSpecific, operands: Values) -> Value:
+        return op.on(self, *operands)
 
     def split(self, dims: tuple[str, ...]) -> AxisSplit:
         if dims not in self._splits:
-            mesh = self.mesh
-            self._splits[dims] = AxisSplit(
-                dims, mesh.sizes(dims), mesh.group(self.id, dims), mesh.rank(self.id, dims)
-            )
+            self._splits[dims] = AxisSplit(self, dims, self.first)
         return self._splits[dims]
 
-    def box(self, shape: Shape, axes: Axes) -> Box:
-        splits = zip(shape, map(self.split, axes), strict=True)
-        return tuple([split.cuts(length)[split.rank] for length, split in splits])
+    def shape(self, whole: Shape, axes: Axes) -> Shape:
+        """The shape of this device's shard."""
+        return tuple(map(AxisSplit.length, map(self.split, axes), whole)) + whole[len(axes) :]
 
     def shard_type(self, type: ArrayType, placement: Placement) -> ArrayType:
-        return type.with_shape(box_shape(self.box(type.shape, placement.axes)))
+        return type.with_shape(self.shape(type.shape, placement.axes))
 
     def reshard(self, shard: Value, shape: Shape, have: Placement, want: Placement) -> Value:
         """Move a shard of an array of `shape` to another placement."""
@@ -50,7 +72,7 @@ class Device:
         shard = self._move(shard, shape, axes, want.axes)
         # A whole value becomes a pending sum by staying on one device of each group.
         begun = tuple(name for name in want.pending if name not in have.pending or name in finished)
-        return full(shard.type, NOTHING) if self.split(begun).rank else shard
+        return full(shard.type, NOTHING) if self.split(begun).follows_another else shard
 
     def _reduce(
         self, shard: Value, shape: Shape, have: Placement, dims: tuple[str, ...], want: Axes
@@ -62,13 +84,12 @@ class Device:
                 split = self.split(added)
                 if len(split.group) > 1:
                     lengths = box_shape(split.cuts(shard.shape[axis]))
-                    op = ReduceScatter(
-                        added, split.group, have.reduction, axis, lengths, split.rank
-                    )
-                    shard = op(shard)
+                    rank = split.rank_for(lengths)
+                    op = ReduceScatter(added, split.group, have.reduction, axis, lengths, rank)
+                    shard = self.collect(op, shard)
                 axes[axis], dims = target, tuple(name for name in dims if name not in added)
         if len(group := self.split(dims).group) > 1:
-            shard = AllReduce(dims, group, have.reduction)(shard)
+            shard = self.collect(AllReduce(dims, group, have.reduction), shard)
         return shard, tuple(axes)
 
     def _move(self, shard: Value, shape: Shape, have: Axes, want: Axes) -> Value:
@@ -78,95 +99,143 @@ class Device:
             new if new[: len(old)] == old and used.isdisjoint(new[len(old) :]) else old
             for old, new in zip(have, want, strict=True)
         )
-        shard = crop(shard, relative(self.box(shape, sliced), self.box(shape, have)))
+        for axis, (old, new) in enumerate(zip(have, sliced, strict=True)):
+            if old != new:
+                split = self.split(new[len(old) :])
+                shard = split.take(shard, axis, split.cuts(shard.shape[axis]))
         if not refines(sliced, want):
-            return self._exchange(shard, shape, sliced, want)
+            pairs = zip(sliced, want, strict=True)
+            moved = {name for old, new in pairs if old != new for name in old + new}
+            dims = tuple(name for name in self.mesh.dims if name in moved)
+            return self.exchange(shard, shape, sliced, want, dims)
         for axis, (old, new) in enumerate(zip(sliced, want, strict=True)):
             split = self.split(old[len(new) :])
             if len(split.group) > 1:
-                start, stop = self.box(shape, want)[axis]
-                lengths = box_shape(split.cuts(stop - start))
-                shard = AllGather(split.dims, split.group, axis, lengths)(shard)
+                lengths = box_shape(split.cuts(self.split(new).length(shape[axis])))
+                shard = self.collect(AllGather(split.dims, split.group, axis, lengths), shard)
         return shard
 
-    def _exchange(self, shard: Value, shape: Shape, have: Axes, want: Axes) -> Value:
-        """Each device fetches the parts of its new box straight from their holders."""
-        held = [name for dims in have for name in dims]
-        moved = {
-            name for old, new in zip(have, want, strict=True) if old != new for name in old + new
-        }
-        split = self.split(tuple(name for name in self.mesh.dims if name in moved))
-        peers = [Device(self.mesh, member) for member in split.group]
+    def exchange(
+        self, shard: Value, shape: Shape, have: Axes, want: Axes, dims: tuple[str, ...]
+    ) -> Value:
+        """Each device fetches the parts of its new box straight from their holders along `dims`."""
+        held, split = [name for own in have for name in own], self.split(dims)
+        old, new = Layout(have, self.mesh), Layout(want, self.mesh)
         # Among replicas, a device trades only with those that match it on the other dimensions.
         spare = tuple(name for name in split.dims if name not in held)
         partners = [
             rank
-            for rank, peer in enumerate(peers)
-            if self.mesh.rank(peer.id, spare) == self.mesh.rank(self.id, spare)
+            for rank, peer in enumerate(split.group)
+            if self.mesh.rank(peer, spare) == self.mesh.rank(self.first, spare)
         ]
-        return split.trade(
+        return self._trade(
+            split,
             shard,
             partners,
-            lambda rank: peers[rank].box(shape, have),
-            lambda rank: peers[rank].box(shape, want),
+            lambda rank: old.box(shape, split.group[rank]),
+            lambda rank: new.box(shape, split.group[rank]),
         )
 
-
-@dataclass(frozen=True)
-class AxisSplit:
-    """The devices along some mesh dimensions, as one of them sees the group."""
-
-    dims: tuple[str, ...]
-    sizes: tuple[int, ...]
-    group: tuple[int, ...]
-    rank: int
-
-    def cuts(self, length: int) -> tuple[Interval, ...]:
-        return cuts(length, self.sizes)
-
     def fetch(
-        self, shard: Value, axis: int, have: Sequence[Interval], want: Sequence[Interval]
+        self,
+        split: AxisSplit,
+        shard: Value,
+        axis: int,
+        have: Sequence[Interval],
+        want: Sequence[Interval],
     ) -> Value:
         def box(interval: Interval) -> Box:
             return tuple(interval if a == axis else (0, n) for a, n in enumerate(shard.shape))
 
-        pairs = zip(have, want, strict=True)
-        if all(
-            start == stop or overlap(own, (start, stop)) == (start, stop)
-            for own, (start, stop) in pairs
-        ):
-            return crop(shard, relative(box(want[self.rank]), box(have[self.rank])))
-        return self.trade(
-            shard,
-            range(len(self.group)),
-            lambda rank: box(have[rank]),
-            lambda rank: box(want[rank]),
-        )
+        rank = split.group.index(self.first)
+        partners = [
+            other
+            for other, (theirs, goal) in enumerate(zip(have, want, strict=True))
+            if _meet(theirs, want[rank]) or _meet(have[rank], goal)
+        ]
+        return self._trade(split, shard, partners, lambda r: box(have[r]), lambda r: box(want[r]))
 
-    def trade(
+    def _trade(
         self,
+        split: AxisSplit,
         shard: Value,
         partners: Sequence[int],
         have: Callable[[int], Box],
         want: Callable[[int], Box],
     ) -> Value:
         """Assemble `want(rank)` from the partners' boxes, and send them their parts of ours."""
-        own, goal = have(self.rank), want(self.rank)
-        sent = _parts({rank: (own, want(rank)) for rank in partners if rank != self.rank})
+        own_rank = split.group.index(self.first)
+        own, goal = have(own_rank), want(own_rank)
+        sent = _parts({rank: (own, want(rank)) for rank in partners if rank != own_rank})
         needed = _parts({rank: (have(rank), goal) for rank in partners})
-        remote = {rank: box for rank, box in needed.items() if rank != self.rank}
+        remote = {rank: box for rank, box in needed.items() if rank != own_rank}
         exchange = Exchange(
-            self.dims,
-            self.group,
-            tuple(self.group[rank] for rank in sent),
-            tuple(self.group[rank] for rank in remote),
+            split.dims,
+            split.group,
+            tuple(split.group[rank] for rank in sent),
+            tuple(split.group[rank] for rank in remote),
             tuple(shard.type.with_shape(box_shape(box)) for box in remote.values()),
         )
         received = bind(exchange, *(crop(shard, relative(box, own)) for box in sent.values()))
         pieces = dict(zip(remote.values(), received, strict=True))
-        if self.rank in needed:
-            pieces[needed[self.rank]] = crop(shard, relative(needed[self.rank], own))
+        if own_rank in needed:
+            pieces[needed[own_rank]] = crop(shard, relative(needed[own_rank], own))
         return _assemble(pieces) if pieces else full(shard.type.with_shape(box_shape(goal)), 0)
+
+
+class AxisSplit:
+    """The devices along some mesh dimensions, as one of them sees the group."""
+
+    def __init__(self, device: Device, dims: tuple[str, ...], device_id: int) -> None:
+        mesh = device.mesh
+        self.dims, self.sizes, self.group = dims, mesh.sizes(dims), mesh.group(device_id, dims)
+        self._device, self._first_rank = device, self.group.index(device_id)
+        self._ranks = mesh.ranks(dims) if mesh.is_local else {device_id: self._first_rank}
+        self._lengths: dict[int, int] = {}
+
+    def own[T: Hashable](self, options: Sequence[T]) -> T:
+        return self._device.own(lambda d: options[self._ranks[d]]) if self.dims else options[0]
+
+    def number(self, options: Sequence[int]) -> Value:
+        return self._device.number(lambda device: options[self._ranks[device]])
+
+    @property
+    def follows_another(self) -> bool:
+        return bool(self.dims) and self._device.own(lambda device: self._ranks[device] > 0)
+
+    def rank_for(self, lengths: Sequence[int]) -> int:
+        """A rank whose entry of `lengths` is this device's."""
+        self.own(lengths)
+        return self._first_rank
+
+    def cuts(self, length: int) -> tuple[Interval, ...]:
+        return cuts(length, self.sizes)
+
+    def length(self, whole: int) -> int:
+        """The length of this device's piece."""
+        if whole not in self._lengths:
+            self._lengths[whole] = self.own(box_shape(self.cuts(whole)))
+        return self._lengths[whole]
+
+    def take(self, x: Value, axis: int, intervals: Sequence[Interval]) -> Value:
+        """This device's of some intervals of an axis that it holds."""
+        length = self.own(box_shape(tuple(intervals)))
+        start = self.number([a for a, _ in intervals]) if length else literal(0, INDEX)
+        if isinstance(start, Literal):
+            return crop_axis(x, axis, int(start.whole()), int(start.whole()) + length)
+        return DynamicSlice((axis,), (length,))(x, start)
+
+    def fetch(
+        self, shard: Value, axis: int, have: Sequence[Interval], want: Sequence[Interval]
+    ) -> Value:
+        pairs = list(zip(have, want, strict=True))
+        if all(a == b or (start <= a and b <= stop) for (start, stop), (a, b) in pairs):
+            return self.take(shard, axis, [(a - start, b - start) for (start, _), (a, b) in pairs])
+        return self._device.fetch(self, shard, axis, have, want)
+
+
+def _meet(first: Interval, second: Interval) -> bool:
+    return first[0] < second[1] and second[0] < first[1]
 
 
 def _parts(pairs: dict[int, tuple[Box, Box]]) -> dict[int, Box]:

@@ -33,14 +33,15 @@ class Context(IntEnum):
         EPOCH, TIMEOUT: The count of barriers that it has reached, and the last one's nanoseconds.
         PATIENCE: How often it looks at a barrier again before it parks.
         PARKS, STACK: Whether the contexts wait for each other, and then this one's own stack.
+        POOLS, UNREAD: For devices that share code, two addresses and one: see `Origin`.
         REQUEST: The first of three words that it leaves for a call into Python.
     """
 
     THREAD, THREADS, ARENA, TAPES, MAILBOXES, MAILBOX_BYTES, ABORT, TREE = range(8)
-    HOST, SPINS, RUNNERS, IS_PINNED, PARKS, STACK, TIMINGS, SHARED = range(8, 16)
+    HOST, SPINS, RUNNERS, IS_PINNED, PARKS, STACK, TIMINGS, UNREAD = range(8, 16)
     EPOCH, TIMEOUT, LAST_POLL, PATIENCE, ERROR, ERROR_VALUE, ERROR_TRACEBACK = range(16, 23)
     STACK_POINTER, THREAD_POINTER, STOP, REQUEST = range(24, 28)
-    STATE, HOME, ENTRY, ARRAYS, WORKERS = range(32, 37)
+    STATE, HOME, ENTRY, ARRAYS, WORKERS, POOLS = range(32, 38)
 
 
 class TapeHeader(IntEnum):

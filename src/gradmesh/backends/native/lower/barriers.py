@@ -44,14 +44,14 @@ def _share(op: Share, frame: Frame, equation: Equation, operands: Sequence[Tenso
             )
             posted.append(frame.store(x, View(x.type, pointer)))
     received = [(Buffer(), thread, offsets[slot]) for thread, slot, _ in op.reads]
-    _meet(frame, Barrier(lent, received, op.lends, op.timeout, reads=roots(posted)))
+    meet(frame, Barrier(lent, received, op.lends, op.timeout, reads=roots(posted)))
     frame.lent = roots(posted) | {frame.effects} if op.lends else set()
     return [
         View(read[2], pointer) for read, (pointer, _, _) in zip(op.reads, received, strict=True)
     ]
 
 
-def _meet(frame: Frame, barrier: Barrier) -> None:
+def meet(frame: Frame, barrier: Barrier) -> None:
     frame.evict(frame.borrowed)
     frame.borrowed = {pointer for pointer, _, _ in barrier.received}
     barrier.reads |= frame.lent
@@ -62,5 +62,5 @@ def _meet(frame: Frame, barrier: Barrier) -> None:
 def take_back(frame: Frame) -> None:
     """At the end of a program, wait until the peers have finished with what was lent."""
     if frame.lent:
-        _meet(frame, Barrier())
+        meet(frame, Barrier())
         frame.lent = set()

@@ -62,10 +62,10 @@ def _evaluate(op: Primitive, arrays: Sequence[NDArray], count: int) -> None:
 
 class Host:
     def __init__(self, source: ThreadPrograms, image: Image) -> None:
-        self._source = source
+        self._source, self._threads = source, image.threads
         self._calls = [
             [
-                _Call(source.equations[number][position].op, self._line(number, line), forms)
+                _Call(source.equations[own.program][position].op, self._line(number, line), forms)
                 for position, line, forms in own.calls
             ]
             for number, own in enumerate(image.threads)
@@ -80,7 +80,7 @@ class Host:
         self._reached = 0, 0.0
 
     def _line(self, thread: int, position: int) -> str:
-        return self._source.equations[thread][position].source
+        return self._source.equations[self._threads[thread].program][position].source
 
     def __call__(self, thread: int, request: int, first: int, second: int) -> None:
         if request >= 0:

@@ -39,6 +39,7 @@ class Workspace:
         self._cores = source.lowered.mesh.local_cores
         self._taping = [chunks for chunks in self.host.chunks if chunks.is_used]
         self._arena_bytes = [own.arena_bytes for own in image.threads]
+        self._pool_bytes, self._unread_bytes = image.common_bytes
         self._idle_scratch = idle_scratch[source.lowered.mesh]
         # That of the scratch memory whose addresses the contexts and tapes hold.
         self._stamp: object = None
@@ -83,6 +84,11 @@ class Workspace:
                 self._contexts[thread, Context.STACK] = scratch.arena(
                     ("stack", thread), STACK_BYTES
                 )
+        for turn in (0, 1):
+            self._contexts[:, Context.POOLS + turn] = scratch.arena(
+                ("pools", turn), self._pool_bytes
+            )
+        self._contexts[:, Context.UNREAD] = scratch.arena("unread", self._unread_bytes)
         for chunks in self._taping:
             chunks.forget()
         self._stamp = scratch.stamp

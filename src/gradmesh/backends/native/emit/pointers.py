@@ -1,0 +1,32 @@
+"""Emitting the statements that find a device's own data."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gradmesh.backends.native.emit.driver import _BlockWriter
+from gradmesh.backends.native.emit.support import Context, word
+from gradmesh.backends.native.ir.expressions import Buffer
+from gradmesh.backends.native.ir.pointers import Origin, Point
+from gradmesh.backends.native.llvm.writer import POINTER, Register
+from gradmesh.ir import INDEX
+
+
+def address_of(context: Register, point: Point, pointer: Callable[[Buffer], Register]) -> Register:
+    table = context.code.table(np.array(point.table, INDEX))
+    entry = table.at(word(context, Context.THREAD).load(), INDEX)
+    if point.origin is Origin.TABLE:
+        return entry
+    offset = entry.load()
+    if point.origin is Origin.ITSELF:
+        unread = word(context, Context.UNREAD).load(POINTER).at(~offset)
+        return (offset < 0).select(unread, pointer(point.pointer).at(offset))
+    turn = (word(context, Context.EPOCH).load() + int(point.origin is Origin.NEXT_POOLS)) & 1
+    return word(context, Context.POOLS).at(turn, INDEX).load(POINTER).at(offset)
+
+
+def _point(writer: _BlockWriter, point: Point) -> None:
+    writer._point(point.pointer, address_of(writer._context, point, writer._pointer))
+
+
+vars(_BlockWriter)["_emit"].register(Point, _point)
