@@ -13,7 +13,7 @@ from gradmesh.api.sharding.relayout import relayout
 from gradmesh.api.standard.creation import zeros_like
 from gradmesh.api.standard.elementary import sqrt
 from gradmesh.api.standard.elementwise import pow
-from gradmesh.ir import FLOAT64, INDEX
+from gradmesh.ir import FLOAT64, INDEX, DType
 from gradmesh.ir.types import HALVES, kind
 from gradmesh.layout import Layout
 from gradmesh.nn.operands import rounded, widened
@@ -62,9 +62,9 @@ class Optimizer:
         meshes = [x.device for x in leaves if isinstance(x, Array) and x.device and x.device.dims]
         state: dict[str, Any] = {"step": relayout(step, Layout([], meshes[0])) if meshes else step}
         for name in self.moments:
-            state[name] = structure.unflatten([zeros_like(x, working(own)) for x, own in pairs])
+            state[name] = structure.unflatten([_zeros(x, working(own)) for x, own in pairs])
         if any(dtype in HALVES for dtype in dtypes):
-            lost = [zeros_like(x) if own in HALVES else None for x, own in pairs]
+            lost = [_zeros(x, own) if own in HALVES else None for x, own in pairs]
             state["remainder"] = structure.unflatten(lost)
         return state
 
@@ -106,6 +106,11 @@ class Optimizer:
             return [decay] * len(names)
         patterns = matching("weight_decay", list(decay), names)
         return [0 if pattern is None else decay[pattern] for pattern in patterns]
+
+
+def _zeros(x: ArrayLike, dtype: DType) -> Array:
+    """Zeros in memory of their own, which the first step would otherwise have to make."""
+    return zeros_like(x, dtype) + 0
 
 
 def _beside(slope: ArrayLike, moment: ArrayLike) -> Array | None:

@@ -20,7 +20,12 @@ from gradmesh.backends.native.lower.frame import Frame
 from gradmesh.backends.native.lower.operands import stored_wide, widened
 from gradmesh.backends.native.routines.base import add_routine
 from gradmesh.backends.native.routines.convolution_tasks import Convolve, FilterGradient
-from gradmesh.backends.native.routines.windows import combined_over, spread, unfolded
+from gradmesh.backends.native.routines.windows import (
+    MOST_UNROLLED_TAPS,
+    combined_over,
+    spread,
+    unfolded,
+)
 from gradmesh.backends.shard_memory import row_major
 from gradmesh.ir import FLOAT32, FLOAT64, ArrayType, Shape, Var
 from gradmesh.primitives.neural.convolution import Convolution
@@ -119,12 +124,29 @@ def _convolved(frame: Frame, op: Convolution, x: Tensor, w: Tensor) -> Tensor:
     return y
 
 
+def _tap_by_tap(frame: Frame, terms: Tensor, taps: Shape, fixed_order: bool) -> View:
+    """Each tap's sum has its own kernel, which knows where the padding is. They then fuse."""
+    count, shape = len(taps), terms.shape[1 : 4 + len(taps)]
+    order = [*range(3, 3 + count), 0, 1, 2]
+    sums = frame.allocate(ArrayType(shape, terms.dtype), tensors.ordered_strides(shape, order))
+    for tap in itertools.product(*(map(Affine, range(n)) for n in taps)):
+        own = terms.moved(
+            terms.shape[:4] + terms.shape[-count:],
+            lambda i, k=tap: (*i[:4], *k, *i[4:]),  # type: ignore[misc]
+        )
+        target = sums.moved(shape[:3], lambda i, k=tap: (*i, *k))  # type: ignore[misc]
+        rules.reduce_into(frame, "add", own, [0, *range(4, 4 + count)], target, fixed_order)
+    return sums
+
+
 def _filter_gradient(frame: Frame, op: Convolution, x: Tensor, y: Tensor) -> Tensor:
     count, taps = len(op.slides), lengths_of(op.slides, "taps")
     if x.shape[2] * y.shape[2] < FEW_PAIRS:
         windows = range(4 + count, 4 + 2 * count)
         terms = _terms(op.slides, stored_wide(frame, x), stored_wide(frame, y), [0, 1, 2, *windows])
-        return combined_over(frame, "add", terms, [0, *windows], op.replicated)
+        if math.prod(taps) > MOST_UNROLLED_TAPS:
+            return combined_over(frame, "add", terms, [0, *windows], op.replicated)
+        return _tap_by_tap(frame, terms, taps, op.replicated)
     layout = _Layout(frame, op.slides, x)
     rows, shape = layout.rows(y), (*y.shape[1:3], x.shape[2], *taps)
     shape = (FilterGradient.sum_pieces(rows.shape, math.prod(shape[2:])), *shape)

@@ -7,7 +7,6 @@ what fits in the second cache (Goto and van de Geijn, 2008).
 """
 
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -80,47 +79,47 @@ def _unfolder(
     unsigned = np.dtype(f"u{signed.itemsize}")
     lane = code.vector(range(width), signed)
     numbers = (first.cast("trunc", signed).splat(width) + lane).cast("", unsigned)
-    inside, offsets = numbers < math.prod(s.count for s in slides), lane.like(0)
-    windows = [p.cast("", signed) for p in unravel(numbers, [s.count for s in slides])]
-    step = slides[-1].stride * strides[-1]
+    exists, step = numbers < math.prod(s.count for s in slides), slides[-1].stride * strides[-1]
+    windows = zip(unravel(numbers, [s.count for s in slides]), slides, strict=True)
+    corners = [p.cast("", signed) * s.stride - s.before for p, s in windows]
+    offsets = sum(map(Register.__mul__, corners, strides[1:]), lane.like(0))
 
-    def copy(load: Callable[[Register], Register], keep: Register | None = None) -> None:
-        with code.count(0, channels) as channel:
+    def copy(lanes: Register, start: Register | None, is_first: bool) -> None:
+        """Some lanes, which lie `step` apart from a start, or else anywhere."""
+        with ExitStack() as loops:
+            inside, tap, shift = lanes, code.constant(0), code.constant(0)
+            for s, stride, corner in zip(slides, strides[1:], corners, strict=True):
+                k = loops.enter_context(code.count(0, s.size))
+                place = corner + (k * s.dilation).cast("trunc", signed).splat(width)
+                inside &= place.cast("", unsigned) < s.length
+                tap, shift = tap * s.size + k, shift + k * (s.dilation * stride)
+            channel = loops.enter_context(code.count(0, channels))
             into = target.at((channel * taps + tap) * row, dtype)
-            vector = load(image.at(channel * strides[0], dtype))
-            into.store(vector if keep is None else keep.select(vector, into.load(dtype, width)))
+            source = image.at(channel * strides[0] + shift, dtype)
+            if start is None:
+                vector = source.at(offsets.cast("sext", INDEX), dtype).load(dtype, width, inside)
+            else:
+                vector = _masked(source.at(start, dtype), dtype, step, inside)
+            into.store(vector if is_first else lanes.select(vector, into.load(dtype, width)))
 
-    with ExitStack() as loops:
-        tap = code.constant(0)
-        for s, stride, window in zip(slides, strides[1:], windows, strict=True):
-            k = loops.enter_context(code.count(0, s.size))
-            place = window * s.stride + (k * s.dilation - s.before).cast("trunc", signed).splat(
-                width
-            )
-            inside &= place.cast("", unsigned) < s.length
-            offsets, tap = offsets + place * stride, tap * s.size + k
-        if step not in (1, 2):
-            copy(lambda x: x.at(offsets.cast("sext", INDEX), dtype).load(dtype, width, inside))
-        else:
-            # Lanes in one row of the image share a start, and so a load.
-            starts, left = offsets - lane * step, Variable(code, BOOL, width)
+    if step not in (1, 2):
+        copy(exists, None, True)
+        return code.finish()
+    # Lanes in one row of the image share a start, and so their loads.
+    starts, left = offsets - lane * step, Variable(code, BOOL, width)
 
-            def next_row(wanted: Register, is_first: bool) -> None:
-                candidates = wanted.select(starts, np.iinfo(signed).max)
-                start = code.call("llvm.vector.reduce.smin", [candidates], signed)
-                mask = wanted & starts.equals(start.splat(width))
-                start = wanted.any().select(start, 0).cast("sext", INDEX)
-                copy(
-                    lambda x: _masked(x.at(start, dtype), dtype, step, mask),
-                    None if is_first else mask,
-                )
-                left.set(wanted & ~mask)
+    def next_row(wanted: Register, is_first: bool) -> None:
+        candidates = wanted.select(starts, np.iinfo(signed).max)
+        start = code.call("llvm.vector.reduce.smin", [candidates], signed)
+        lanes = wanted & starts.equals(start.splat(width))
+        copy(lanes, start.cast("sext", INDEX), is_first)
+        left.set(wanted & ~lanes)
 
-            next_row(inside, True)
-            with code.forever() as leave:
-                with code.when(~left.get().any()):
-                    code.leave(leave)
-                next_row(left.get(), False)
+    next_row(exists, True)
+    with code.forever() as leave:
+        with code.when(~left.get().any()):
+            code.leave(leave)
+        next_row(left.get(), False)
     return code.finish()
 
 
