@@ -8,6 +8,7 @@ nav:
   - Views: views.md
   - Layouts: layouts.md
   - Gradients: gradients.md
+  - Neural networks: networks.md
   - What compiles: python.md
   - Compiling: compiling.md
   - Run-time lengths: lengths.md
