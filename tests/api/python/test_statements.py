@@ -261,6 +261,8 @@ def iterates_in_many_ways(x, n):
     for i in itertools.count(2):
         if i * i > 20 + n:
             break
+    for step in itertools.repeat(0.5, n + 4):
+        total *= step
     for j in range(6, n, -2):
         total += x[j]
     for j in range(0, 7, n + 1):
@@ -346,6 +348,17 @@ def raises_to_negative_powers(x, n):
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
 def test_a_function_gives_pythons_answer(function):
     agrees(function, (X, 2), (-X, 2), (X[::-1].copy(), 0))
+
+
+def test_a_long_comprehension_fills_an_array_in_a_loop():
+    def distances(x):
+        table = np.array([[abs(a - b) if i else 0 for b in x] for i, a in enumerate(x)])
+        return table, np.mean([(i, x[i]) for i in range(40)], axis=0), sum([v for v in x if v > 0])
+
+    x = np.random.default_rng(0).normal(size=40)
+    agrees(distances, (x,))
+    assert loops(distances, x) == 4
+    agrees(lambda x: np.array([x[i] * len(str(i)) for i in range(40)]), (x,))
 
 
 def test_loops_stay_loops_and_integers_stay_inputs():

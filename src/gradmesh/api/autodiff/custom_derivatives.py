@@ -13,7 +13,6 @@ from gradmesh.api.autodiff.gradients import directions
 from gradmesh.api.control.loops import checkpoint_count
 from gradmesh.api.control.state import Arguments, State
 from gradmesh.api.operands import cast
-from gradmesh.api.python.loops import checkpointing
 from gradmesh.api.scope import Scope, invoke, is_eager
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Value, Values, bind, building, current_builder
@@ -22,6 +21,7 @@ from gradmesh.primitives.control.calls import ONLY_BRANCH, Checkpoint
 from gradmesh.primitives.control.loop_switch import Body
 from gradmesh.transforms.autodiff.custom_rules import Pull, custom_call, push_from_pull
 from gradmesh.transforms.autodiff.eager_recording import bind_known, run_isolated
+lazy from gradmesh.api.python.loops import checkpointing
 
 
 def _called_on_copies(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

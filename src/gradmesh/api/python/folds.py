@@ -125,7 +125,7 @@ def fold(function: Any, feed: Feed) -> Any:
     if (session := current_session()) is None:
         items: list[Any] = []
         feed(items.append)
-        return function(iter(items))
+        return function(items)
     if function is sum:
         return _accumulated("add", feed, 0)
     if function is min or function is max:
@@ -134,7 +134,7 @@ def fold(function: Any, feed: Feed) -> Any:
         return _logical(function, feed)
     items = session.born([])
     feed(session.callee(items.append))
-    return session.callee(function)(session.born(iter(items)))
+    return session.callee(function)(items)
 
 
 FUNCTIONS: dict[Any, Function] = {

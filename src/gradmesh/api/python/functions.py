@@ -5,9 +5,9 @@ import sys
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from gradmesh.api.python.rewrite import CannotRewrite, rewritten
-from gradmesh.api.python.rewrite_expressions import HOOKS
-from gradmesh.api.python.source import definition_of
+lazy from gradmesh.api.python.rewrite import CannotRewrite, rewritten
+lazy from gradmesh.api.python.rewrite_expressions import HOOKS
+lazy from gradmesh.api.python.source import definition_of
 
 _ASYNCHRONOUS = 0x80 | 0x200
 # Their functions only compute, and are traced as they are.

@@ -32,6 +32,7 @@ from gradmesh.api.python.branches import (
 )
 from gradmesh.api.python.builtins import field, joined
 from gradmesh.api.python.calls import callee, header_callee, manager, subject
+from gradmesh.api.python.comprehensions import listed
 from gradmesh.api.python.deferred import raising
 from gradmesh.api.python.folds import fold
 from gradmesh.api.python.loops import for_, while_

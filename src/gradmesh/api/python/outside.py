@@ -10,8 +10,9 @@ Objects are found again by the way that led to them, so they may be replaced by 
 """
 
 import keyword
+from array import ArrayType as PackedArray
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,9 @@ def plain_number(x: Any) -> Any:
 
 def holds_data(x: Any) -> bool:
     """Whether it is another library's array, which can be changed in place."""
-    is_array = hasattr(type(x), "__array__") or is_sparse(x)
+    is_array = (
+        hasattr(type(x), "__array__") or is_sparse(x) or isinstance(x, PackedArray | memoryview)
+    )
     return is_array and not isinstance(x, Array | SparseArray | np.generic)
 
 
@@ -216,6 +219,8 @@ class Outside:
 
     def adopt(self, x: Any, expression: str, path: str, is_input: bool = False) -> Any:
         """Check what an expression gives, and return what stands for it while tracing."""
+        if isinstance(x, frozendict | MappingProxyType):
+            x, expression = dict(x), f"dict({expression})"
         name = f"v{len(self._lines)}"
         self._paths[name] = path
         self._add(f"{name} = {expression}", name)

@@ -6,6 +6,7 @@ Each of these is an attribute of the module `hooks`, which the code reaches as a
 """
 
 import ast
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ _OPERATORS = {
 }  # fmt: skip
 # These look at the frame that calls them.
 FRAME_READERS = frozenset(["eval", "exec", "locals", "globals", "breakpoint"])
+_STACKERS = frozenset(["array", "asarray", "sum", "mean"])
 _FOLDS = frozenset(["sum", "min", "max", "any", "all"])
 
 
@@ -240,13 +242,37 @@ class Expressions(ast.NodeTransformer):
             return ast.Call(node.func, [load("__class__"), load(first)], [])
         if is_builtin and name in _FOLDS and (folded := self._fold(node)):
             return folded
-        arguments = list(map(self.header if in_header else self.visit, node.args))
+        first_row = self._rows(node.func, node.args[0]) if node.args else None
+        arguments = [first_row] if first_row else []
+        arguments += map(self.header if in_header else self.visit, node.args[len(arguments) :])
         for keyword in node.keywords:
             value = self.visit(keyword.value)
             keyword.value = value if keyword.arg else hook("opened", value)
         if not is_builtin or name not in FRAME_READERS:
             node.func = hook("header_callee" if in_header else "callee", self.visit(node.func))
         return ast.Call(node.func, arguments, node.keywords)
+
+    def _rows(self, function: ast.expr, node: ast.expr) -> ast.expr | None:
+        """The list in `np.array([f(x) for x in xs])`, which need not be unrolled."""
+        is_named = isinstance(function, ast.Attribute) and isinstance(function.value, ast.Name)
+        if not is_named or getattr(function, "attr", "") not in _STACKERS:
+            return None
+        if not isinstance(node, ast.ListComp) or not _can_wait(node):
+            return None
+        loop, *others = node.generators
+        if others or loop.ifs or isinstance(node.elt, ast.Starred):
+            return None
+        stacker, items = self.visit(copy.deepcopy(function)), self.header(loop.iter)
+        self.frames.append(Frame(names.bound([loop.target])))
+        row = self._taking_item(loop, self._rows(function, node.elt) or self.visit(node.elt))
+        self.frames.pop()
+        return ast.copy_location(hook("listed", stacker, items, row), node)
+
+    def _taking_item(self, loop: ast.comprehension, body: ast.expr) -> ast.Lambda:
+        """A function that assigns its argument to a comprehension's target, and gives `body`."""
+        item = ast.Tuple([hook("opened", load(".item"), depth_of(loop.target))], ast.Load())
+        once = ast.ListComp(body, [ast.comprehension(self.visit(loop.target), item, [], 0)])
+        return later(ast.Subscript(once, ast.Constant(0), ast.Load()), ".item")
 
     def header(self, node: ast.expr) -> Any:
         """What a `for` iterates over, where `zip` and its like need not make iterators."""
@@ -257,9 +283,13 @@ class Expressions(ast.NodeTransformer):
     def _fold(self, node: ast.Call) -> ast.expr | None:
         """`sum(f(x) for x in xs if c)` as the loops and branches that it stands for."""
         generator = node.args[0] if len(node.args) == 1 and not node.keywords else None
-        if not isinstance(generator, ast.GeneratorExp) or not _can_wait(generator):
+        if not isinstance(generator, ast.GeneratorExp | ast.ListComp) or not _can_wait(generator):
             return None
-        if isinstance(generator.elt, ast.Starred):
+        # Unlike a generator, a list is made to its end.
+        stops_early = getattr(node.func, "id", "") in ("any", "all")
+        if isinstance(generator.elt, ast.Starred) or (
+            stops_early and type(generator) is ast.ListComp
+        ):
             return None
         function, first = self.visit(node.func), self.header(generator.generators[0].iter)
         self.frames.append(Frame(names.bound(own.target for own in generator.generators)))
@@ -267,9 +297,7 @@ class Expressions(ast.NodeTransformer):
         for number, own in reversed(list(enumerate(generator.generators))):
             for test in reversed(own.ifs):
                 body = hook("if_", self.test(test), later(body), None)
-            item = ast.Tuple([hook("opened", load(".item"), depth_of(own.target))], ast.Load())
-            once = ast.ListComp(body, [ast.comprehension(self.visit(own.target), item, [], 0)])
-            trip = later(ast.Subscript(once, ast.Constant(0), ast.Load()), ".item")
+            trip = self._taking_item(own, body)
             body = hook("for_", self.header(own.iter) if number else first, trip, None)
         self.frames.pop()
         return hook("fold", function, later(body, ".add"))

@@ -62,8 +62,8 @@ class Session(Tracer):
         self._evaluator = Evaluator(self)
         # The inputs for numbers among the arguments: their positions and present values.
         self.numbers: dict[Value, tuple[int, Any]] = {}
-        # Those of their positions that decide a run-time length.
-        self.in_lengths: set[int] = set()
+        # Those that bound a slice. If tracing fails, it may not once they are static.
+        self.in_slices: set[int] = set()
         self.twins_of_functions: dict[FunctionType, FunctionType | None] = {}
         # The handlers of the `try` statements that are running.
         self.handlers: list[Callable[[], Any]] = []
@@ -289,15 +289,16 @@ class Session(Tracer):
         ends = [x._read() if isinstance(x, Array) else None for x in (part.start, part.stop)]
         if not self.numbers or not any(ends):
             return
-        terms = self._evaluator.difference(*ends)
-        behind = [self._evaluator.inputs_behind(x, self.numbers.__contains__) for x in terms]
-        if None in behind:
-            return
-        inputs = [var for own in behind for var in own or ()]
+        is_number = self.numbers.__contains__
+        for end in filter(None, ends):
+            inputs = self._evaluator.inputs_behind(end, is_number) or ()
+            self.in_slices |= {self.numbers[var][0] for var in inputs}
         # Once a call, a run-time length costs little, and spares compiling for each number.
         if any(isinstance(own, LoopRegion) for own in self.regions):
-            self._given(inputs)
-        self.in_lengths |= {self.numbers[var][0] for var in inputs}
+            terms = self._evaluator.difference(*ends)
+            behind = [self._evaluator.inputs_behind(x, is_number) for x in terms]
+            if None not in behind:
+                self._given([var for own in behind for var in own or ()])
 
     def known(self, x: Array) -> Any:
         """An array's values, if they are quick to find from constants alone; otherwise None."""

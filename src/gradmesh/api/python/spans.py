@@ -148,6 +148,8 @@ def combined(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Spa
     if function is itertools.count and not options and all(type(x) is int for x in args):
         start, step = args[0] if args else 0, args[1] if args[1:] else 1
         return Span(start, _NEVER if step > 0 else -_NEVER, step) if step else None
+    if function is itertools.repeat and len(args) == 2:
+        return Span(0, as_integer(args[1]), 1, lambda _: args[0])
     if function is np.ndindex and not options:
         shape = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
         return _product([Span(0, operator.index(length)) for length in shape])
@@ -179,6 +181,7 @@ COMBINERS = (
     enumerate,
     reversed,
     itertools.count,
+    itertools.repeat,
     itertools.product,
     np.ndindex,
     np.ndenumerate,

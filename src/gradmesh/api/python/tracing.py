@@ -21,9 +21,9 @@ def observing(scope: Scope, session: Session) -> Iterator[Session]:
     try:
         yield session
     except TraceError:
-        if session.in_lengths <= session.lessons.static:
+        if session.in_slices <= session.lessons.static:
             raise
-        session.lessons.static |= session.in_lengths
+        session.lessons.static |= session.in_slices
         raise Retry from None
     except RecursionError as error:
         raise TraceError(
