@@ -1,5 +1,6 @@
 """What a compiled function reads from outside is current, and what it assigns there is seen."""
 
+import contextlib
 import dataclasses
 import itertools
 import random
@@ -176,6 +177,41 @@ def test_outside_arrays_that_are_one(make):
     if make is gm.asarray:
         holder.b = holder.a[:2]
         assert bump(make(X)) == 6
+
+
+def test_a_context_manager_that_changes_settings():
+    settings = types.SimpleNamespace(scale=1, table=frozendict(offset=np.zeros(4)))
+
+    @contextlib.contextmanager
+    def tripled():
+        old, settings.scale = settings.scale, settings.scale * 3
+        yield
+        settings.scale = old
+
+    @gm.compile
+    def scaled(x):
+        with tripled():
+            x = x * settings.scale
+        return x + settings.scale + settings.table["offset"]
+
+    assert_close(scaled(X), 3 * X + 1)
+    settings.scale, settings.table["offset"][:] = 2, 5
+    assert_close([scaled(X), settings.scale], [6 * X + 7, 2])
+
+
+def test_a_container_that_is_changed_must_come_once():
+    state = {"w": X}
+
+    @gm.compile
+    def advance(own, other):
+        own["w"] = own["w"] + 1
+        return other["w"] + state["w"]
+
+    assert_close(advance({"w": X}, {"w": -X}), 0 * X)
+    twice = {"w": X}
+    for given in [(twice, twice), (state, twice)]:
+        with pytest.raises(gm.TraceError, match="pass it once"):
+            advance(*given)
 
 
 def test_a_failed_trace_changes_nothing():

@@ -9,6 +9,7 @@ import itertools
 import linecache
 import math
 import operator
+import runpy
 import traceback
 
 import numpy as np
@@ -345,6 +346,24 @@ def raises_to_negative_powers(x, n):
     return total
 
 
+def first_above(x, limit):
+    for i, value in enumerate(x):
+        if value > limit:
+            return i
+    return None
+
+
+@case
+def may_find_nothing(x, n):
+    found, row = first_above(x, n), None
+    for value in x:
+        if value > n and (row is None or value > row[0]):
+            row = x * value
+    if found is not None:
+        x[found] = row.sum()
+    return found, row, found or -1, isinstance(found, int), found == 5
+
+
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
 def test_a_function_gives_pythons_answer(function):
     agrees(function, (X, 2), (-X, 2), (X[::-1].copy(), 0))
@@ -359,6 +378,15 @@ def test_a_long_comprehension_fills_an_array_in_a_loop():
     agrees(distances, (x,))
     assert loops(distances, x) == 4
     agrees(lambda x: np.array([x[i] * len(str(i)) for i in range(40)]), (x,))
+
+
+def test_deep_nesting_compiles(tmp_path):
+    cases = "".join(f"    if x[0] == {i}:\n        return x + {i}\n" for i in range(80))
+    (tmp_path / "long.py").write_text(f"def f(x):\n{cases}    return -x\n")
+    agrees(runpy.run_path(str(tmp_path / "long.py"))["f"], (X + 76.5,))
+    assert_close(
+        gm.compile(recurses_on_an_argument, static="n")(X, 300), recurses_on_an_argument(X, 300)
+    )
 
 
 def test_loops_stay_loops_and_integers_stay_inputs():
@@ -444,6 +472,8 @@ def test_raise_and_assert_happen_only_if_the_code_gets_there(devices):
     assert "raise TooLarge" in traceback.extract_tb(caught.value.__traceback__)[-1].line
     with pytest.raises(UnboundLocalError):
         gm.compile(assigns_on_some_paths)(X, -1)
+    with pytest.raises(TypeError, match="None"):
+        gm.compile(lambda x: first_above(x, 9) + 1)(X)
 
 
 def test_python_integers_do_not_wrap():
@@ -538,9 +568,11 @@ def test_what_cannot_be_compiled_names_the_line_and_the_way_out(function, way_ou
 
 def newton(a):
     x = a
-    while abs(x * x - a) > 1e-13:
+    for _ in range(100):
         x = 0.5 * (x + a / x)
-    return x
+        if abs(x * x - a) < 1e-13:
+            return 0.5 * (x + a / x)
+    return None
 
 
 def test_plain_loops_differentiate_and_map():

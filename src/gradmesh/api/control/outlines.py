@@ -8,7 +8,7 @@ The leaves are what the compiled code carries.
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -58,11 +58,20 @@ class Exit:
 
 
 @dataclass(eq=False)
-class PerhapsBound:
-    """Stands in a variable that only some paths assign."""
+class Perhaps:
+    """A value that only some paths give. The others give `absent`."""
 
+    absent: ClassVar[Any]
     is_bound: Any
     value: Any
+
+
+class PerhapsBound(Perhaps):
+    absent = UNBOUND
+
+
+class PerhapsNone(Perhaps):
+    absent = None
 
 
 @dataclass(eq=False)
@@ -134,7 +143,7 @@ def outline_of(tracer: Tracer, x: Any, is_inner: Callable[[Any], bool], depth: i
         return Conflict(x.reason)
     if isinstance(x, Array):
         return _leaf(tracer, x) or Same(x) if is_inner(x) else Same(x)
-    if not isinstance(x, tuple | Exit | PerhapsBound) and not (_is_node(x) and is_inner(x)):
+    if not isinstance(x, tuple | Exit | Perhaps) and not (_is_node(x) and is_inner(x)):
         return Same(x)
     if depth > _DEEPEST:
         return Conflict("an object that refers to itself")
@@ -167,21 +176,17 @@ def _described(outline: Outline) -> str:
     return outline.reason
 
 
-def _as_perhaps_bound(outline: Outline) -> Outline:
-    if isinstance(outline, Node) and outline.cls is PerhapsBound:
-        return outline
-    if isinstance(outline, Same) and isinstance(x := outline.value, PerhapsBound):
-        return Node(PerhapsBound, {"is_bound": Same(x.is_bound), "value": Same(x.value)})
-    is_bound = outline != Same(UNBOUND)
-    return Node(
-        PerhapsBound, {"is_bound": Same(is_bound), "value": outline if is_bound else Same(UNUSED)}
-    )
-
-
-def _may_be_unbound(outline: Outline) -> bool:
+def _is_perhaps(outline: Outline, cls: type[Perhaps]) -> bool:
     if isinstance(outline, Same):
-        return outline.value is UNBOUND or isinstance(outline.value, PerhapsBound)
-    return isinstance(outline, Node) and outline.cls is PerhapsBound
+        return isinstance(outline.value, cls)
+    return isinstance(outline, Node) and outline.cls is cls
+
+
+def _as_perhaps(outline: Outline, cls: type[Perhaps]) -> Outline:
+    if _is_perhaps(outline, cls):
+        return outline
+    is_bound = outline != Same(cls.absent)
+    return Node(cls, {"is_bound": Same(is_bound), "value": outline if is_bound else Same(UNUSED)})
 
 
 def _joined_leaves(x: Leaf, y: Leaf, widens: bool) -> Leaf | None:
@@ -208,15 +213,19 @@ def _fits(outline: Outline, leaf: Leaf) -> bool:
 
 
 def joined(tracer: Tracer, x: Outline, y: Outline, widens: bool, depth: int = 0) -> Outline:
-    """An outline that suits both. With `widens`, scalars of two dtypes get their common one."""
+    """An outline that suits both. With `widens`, as for a branch, it is more lenient."""
     if x == Same(UNUSED) or (isinstance(x, Same) and x == y):
         return y
     if y == Same(UNUSED):
         return x
     if isinstance(x, Same) and isinstance(y, Same) and isinstance(x.value, Jumps):
         return Same(Jumps(x.value | y.value))
-    if _may_be_unbound(x) or _may_be_unbound(y):
-        x, y = _as_perhaps_bound(x), _as_perhaps_bound(y)
+    # A loop whose first trip surely replaces None is better off with that trip peeled.
+    for kind, may_begin in ((PerhapsBound, True), (PerhapsNone, widens)):
+        begins = may_begin and Same(kind.absent) in (x, y)
+        if begins or _is_perhaps(x, kind) or _is_perhaps(y, kind):
+            x, y = _as_perhaps(x, kind), _as_perhaps(y, kind)
+            break
     first, second = _opened(tracer, x), _opened(tracer, y)
     match first, second:
         case (Conflict() as found, _) | (_, Conflict() as found):
@@ -257,8 +266,8 @@ def regrown(
 def parts(tracer: Tracer, outline: Outline, x: Any) -> Iterator[tuple[Leaf | Node, Any]]:
     """What a value has at each leaf and node of an outline that suits it, children first."""
     if isinstance(outline, Node):
-        if outline.cls is PerhapsBound and x is not UNUSED and not isinstance(x, PerhapsBound):
-            x = PerhapsBound(x is not UNBOUND, UNUSED if x is UNBOUND else x)
+        if issubclass(cls := outline.cls, Perhaps) and x is not UNUSED and type(x) is not cls:
+            x = cls(x is not cls.absent, UNUSED if x is cls.absent else x)
         fields = {} if x is UNUSED else tracer.fields(x)
         for key, child in outline.children.items():
             yield from parts(tracer, child, fields.get(key, UNUSED))
@@ -319,7 +328,7 @@ def built(cls: Any, fields: dict[Any, Any]) -> Any:
 def is_changeable(node: Leaf | Node) -> bool:
     if isinstance(node, Leaf):
         return node.is_mutable
-    return not issubclass(node.cls, tuple | Exit | PerhapsBound)
+    return not issubclass(node.cls, tuple | Exit | Perhaps)
 
 
 def pair_twins(tracer: Tracer, copies: list[tuple[Any, list[Any]]]) -> None:

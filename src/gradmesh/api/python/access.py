@@ -21,7 +21,7 @@ from gradmesh.api.python.deferred import Text, concretized, holds_traced
 from gradmesh.api.python.functions import is_library, is_users
 from gradmesh.api.python.outside import is_number, is_plain_object
 from gradmesh.api.python.session import Session, current_session
-from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, received, usable
+from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, present, received, usable
 from gradmesh.api.standard.index_keys import positions
 from gradmesh.api.standard.manipulation import stack
 from gradmesh.ir import BOOL, INDEX
@@ -109,7 +109,7 @@ def _of_array(session: Session, x: Array, name: str) -> Any:
 def attribute(x: Any, name: str) -> Any:
     if (session := current_session()) is None:
         return getattr(x, name)
-    if isinstance(x, Array):
+    if isinstance(x := present(x), Array):
         return _of_array(session, x, name)
     if isinstance(x, ModuleType):
         value = getattr(x, name)
@@ -181,7 +181,7 @@ class Attributes:
     """An object's attributes as items, which any statement that assigns can take as its target."""
 
     def __init__(self, holder: Any) -> None:
-        self._holder = holder
+        self._holder = present(holder)
 
     def __getitem__(self, name: str) -> Any:
         return attribute(self._holder, name)
@@ -210,6 +210,7 @@ def _array_key(session: Session, key: Any) -> Any:
     if type(key) is tuple:
         return tuple(_array_key(session, entry) for entry in opened(key))
     if isinstance(key, slice):
+        key = slice(*map(present, (key.start, key.stop, key.step)))
         session.fix_length(key)
     elif isinstance(key, Array) and key.dtype == BOOL:
         # A known mask gives a fixed shape.
@@ -265,6 +266,7 @@ def _picked(x: Any, key: Array) -> Array | None:
 def item(x: Any, key: Any) -> Any:
     if (session := current_session()) is None:
         return x[key]
+    x, key = present(x), present(key)
     if isinstance(x, Array) or (type(x) is np.ndarray and holds_traced(key)):
         return received(session, x)[_array_key(session, key)]
     if (method := session.method(x, "__getitem__")) is not None:
@@ -319,7 +321,7 @@ def store_item(session: Session, x: Any, key: Any, value: Any) -> None:
 
 class Items:
     def __init__(self, holder: Any) -> None:
-        self._holder = holder
+        self._holder = present(holder)
 
     def __getitem__(self, key: Any) -> Any:
         return item(self._holder, key)

@@ -11,7 +11,7 @@ from typing import Any
 
 from gradmesh.api.array import Array
 from gradmesh.api.control.forks import Fork
-from gradmesh.api.control.outlines import Exit, Jump, Jumps
+from gradmesh.api.control.outlines import Exit, Jump, Jumps, PerhapsNone
 from gradmesh.api.control.places import UNUSED, Place, Result, Variable
 from gradmesh.api.control.regions import Uncarried
 from gradmesh.api.operands import cast
@@ -26,6 +26,8 @@ from gradmesh.primitives.arrays.movement import reshape
 type Ending = Exit | None
 type Block = Callable[[], Ending] | None
 type Truth = bool | Array
+# Branches nest this deeply only in a recursion with no end.
+_DEEPEST = 256
 NEXT = Exit.by(Jump.NEXT)
 
 
@@ -67,6 +69,8 @@ def truth(x: Any) -> Truth:
             return bool(x)
         holds = Array(reshape(cast(x, BOOL), ()), weak=True)
         return holds if (known := session.known(holds)) is None else bool(known)
+    if isinstance(x, PerhapsNone):
+        return and_(truth(x.is_bound), lambda: truth(x.value))  # type: ignore[no-any-return]
     if isinstance(x, COLLECTIONS):
         session.require_keys(x)
     elif method := session.method(x, "__bool__") or session.method(x, "__len__"):
@@ -95,6 +99,8 @@ def _check_uncaught(session: Session, error: Exception) -> None:
 def _forked(
     session: Session, holds: Value, arms: list[Callable[[], Any]], places: list[Place]
 ) -> Any:
+    if len(session.regions) > _DEEPEST:
+        raise RecursionError
     result, errors = Result(), []
     fork = Fork("a traced branch", holds, [*places, result], is_strict=True)
 
@@ -144,7 +150,8 @@ def and_(left: Any, right: Callable[[], Any]) -> Any:
 
 def or_(left: Any, right: Callable[[], Any]) -> Any:
     holds = truth(left)
-    return choose(holds, lambda: True if _is_bool(left) else left, right)
+    own = left.value if isinstance(left, PerhapsNone) else left
+    return choose(holds, lambda: True if _is_bool(own) else own, right)
 
 
 def _is_bool(x: Any) -> bool:

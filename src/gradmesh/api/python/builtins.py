@@ -12,14 +12,15 @@ lazy import scipy.special
 
 from gradmesh.api import dispatch
 from gradmesh.api.array import Array
+from gradmesh.api.control.outlines import PerhapsNone
 from gradmesh.api.control.places import UNBOUND
 from gradmesh.api.dtypes import COMPLEX128
 from gradmesh.api.operands import cast
 from gradmesh.api.python import access, deferred, folds, integers, operators
-from gradmesh.api.python.branches import truth
+from gradmesh.api.python.branches import choose, truth
 from gradmesh.api.python.session import current_session, running_session
 from gradmesh.api.python.spans import Span
-from gradmesh.api.python.values import COLLECTIONS, Exposure
+from gradmesh.api.python.values import COLLECTIONS, Exposure, present
 from gradmesh.api.standard import elementwise
 from gradmesh.ir import FLOAT64, DType
 from gradmesh.primitives.arrays.elementwise import StopGradient
@@ -44,7 +45,7 @@ def _on_numbers(plain: Function, traced: Function, special: str = "") -> Functio
     """A function that is Python's own, unless an argument is traced and not known."""
 
     def function(*args: Any, **options: Any) -> Any:
-        session = running_session()
+        session, args = running_session(), tuple(map(present, args))
         if special and args and (method := session.method(args[0], special)) is not None:
             return method(*args[1:])
         known = [session.known(x) if isinstance(x, Array) else x for x in args]
@@ -87,7 +88,7 @@ def _complex(real: Any, imag: Any = 0) -> Array:
 
 
 def _len(x: Any) -> Any:
-    session = running_session()
+    session, x = running_session(), present(x)
     if (method := session.method(x, "__len__")) is not None:
         return method()
     if isinstance(x, Span) or (isinstance(x, Array) and x.ndim):
@@ -99,7 +100,7 @@ def _len(x: Any) -> Any:
 
 
 def _abs(x: Any) -> Any:
-    method = running_session().method(x, "__abs__")
+    method = running_session().method(x := present(x), "__abs__")
     return abs(x) if method is None else method()
 
 
@@ -122,11 +123,15 @@ def _example(x: Any) -> Any:
     return "" if isinstance(x, deferred.Text) else range(0) if isinstance(x, Span) else x
 
 
-def _isinstance(x: Any, kinds: Any) -> bool:
+def _isinstance(x: Any, kinds: Any) -> Any:
+    if isinstance(x, PerhapsNone):
+        cases = (functools.partial(_isinstance, own, kinds) for own in (x.value, None))
+        return choose(truth(x.is_bound), *cases)
     return isinstance(x, kinds) or isinstance(_example(x), kinds)
 
 
 def _type(x: Any, *rest: Any) -> Any:
+    x = present(x)
     return type(x, *rest) if rest or not getattr(x, "weak", True) else type(_example(x))
 
 
@@ -149,7 +154,11 @@ def _setattr(x: Any, name: str, value: Any = UNBOUND) -> None:
 
 
 def _shown(x: Any) -> Any:
-    return x if isinstance(x, deferred.Text) else Exposure(running_session(), sees_objects=True)(x)
+    return (
+        x
+        if isinstance(x, deferred.Text | PerhapsNone)
+        else Exposure(running_session(), sees_objects=True)(x)
+    )
 
 
 def _as_text(function: Function, *args: Any, **options: Any) -> Any:

@@ -15,7 +15,7 @@ from gradmesh.api.python.branches import catching, handling
 from gradmesh.api.python.functions import is_rewritten, is_users, twin_of
 from gradmesh.api.python.outside import is_plain_object
 from gradmesh.api.python.session import Retry, Session, current_session
-from gradmesh.api.python.values import Exposure, opened, received
+from gradmesh.api.python.values import Exposure, opened, present, received
 from gradmesh.errors import TraceError
 lazy from gradmesh.api.python import hooks
 
@@ -47,6 +47,9 @@ _READERS = frozenset(
 )
 
 
+_MAKES_MANAGER = contextlib.contextmanager(iter).__code__
+
+
 def _twin(session: Session, function: FunctionType) -> FunctionType | None:
     if function not in session.twins_of_functions:
         twin = session.twins_of_functions[function] = twin_of(function, hooks)
@@ -71,7 +74,16 @@ def _instance(session: Session, cls: Any, /, *args: Any, **options: Any) -> Any:
     return instance
 
 
+def _manager_maker(session: Session, generator: Any) -> Function | None:
+    """For a function under `contextlib.contextmanager`."""
+    if (own := _of_users(session, generator)) is None:
+        return None
+    return lambda *args, **options: session.born(contextlib.contextmanager(own)(*args, **options))
+
+
 def _of_users(session: Session, function: Any) -> Function | None:
+    if getattr(function, "__code__", None) is _MAKES_MANAGER and isinstance(function, FunctionType):
+        return _manager_maker(session, vars(function)["__wrapped__"])
     if isinstance(function, FunctionType):
         if is_rewritten(function):
             return function
@@ -128,7 +140,7 @@ def _of_container(session: Session, method: Any, /, *args: Any, **options: Any) 
 
 
 def callee(function: Any) -> Any:
-    if (session := current_session()) is None or not callable(function):
+    if (session := current_session()) is None or not callable(function := present(function)):
         return function
     if (own := _of_users(session, function)) is not None:
         return own

@@ -4,12 +4,13 @@ The new values are more results of the program. An object from outside that a re
 refers to is found again by the check before the call.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
-from gradmesh.api.control.outlines import PerhapsBound, built
+from gradmesh.api.control.outlines import Perhaps, PerhapsBound, PerhapsNone, built
 from gradmesh.api.control.places import (
     CONTAINERS,
     UNBOUND,
@@ -25,6 +26,8 @@ from gradmesh.api.python.deferred import Text
 from gradmesh.api.python.outside import is_number, is_plain_object, is_tree_object, is_value
 from gradmesh.api.python.session import Retry, Session
 from gradmesh.api.python.values import COLLECTIONS, usable, with_items
+from gradmesh.errors import TraceError
+from gradmesh.ir import current_builder
 
 # From `(args, kwargs)` to one of their containers.
 type Path = tuple[tuple[type[Place], Any], ...]
@@ -59,6 +62,8 @@ class Changes:
         self.wanted: list[str] = []
         # For each new value, its holder, and the kind and key of its place, or what to do with it.
         self._targets: list[tuple[_Found, Any, Any]] = []
+        # The containers that were traced as different objects, and must be such.
+        self._apart: list[_Found] = []
         self.is_needed = False
 
     def traced(self, session: Session, run: Callable[[], Any], arguments: Any) -> Any:
@@ -75,6 +80,7 @@ class Changes:
         values = [*self._in_arguments(), *self._outside()]
         packed = self._packed(result, False), [self._packed(x, True) for x in values]
         self.is_needed |= bool(values)
+        self._apart = self._like_those_changed()
         del self._session, self._paths, self._watched
         return packed if self.is_needed else packed[0]
 
@@ -112,6 +118,18 @@ class Changes:
         if name not in self.wanted:
             self.wanted.append(name)
         return _Found(self.wanted.index(name))
+
+    def _like_those_changed(self) -> list[_Found]:
+        session = self._session
+        assert session.outside is not None
+        given = [(x, old) for x, old in self._watched if len(self._paths[id(x)]) >= 2]
+        changed = [x for x, old in given if _differs(old, session.fields(x))]
+        changed += [place.holder for place in session.assigned]
+        changed += [x for x, _ in (*session.taken.values(), *session.appended.values())]
+        kinds = set(map(type, changed)) & {type(x) for x, _ in given}
+        every = [*(x for x, _ in given), *session.outside.objects()]
+        alike = [x for x in every if type(x) in kinds]
+        return list(map(self._found, alike)) if len(alike) > 1 else []
 
     def _in_arguments(self) -> list[Any]:
         values = []
@@ -167,11 +185,10 @@ class Changes:
         if is_callers:
             self.is_needed = True
             return self._found(x)
+        self.is_needed |= isinstance(x, set)
         if isinstance(x, Text):
             return str(x)
-        if isinstance(x, set) or not (
-            isinstance(x, (*COLLECTIONS, PerhapsBound)) or is_plain_object(x)
-        ):
+        if isinstance(x, set) or not (isinstance(x, (*COLLECTIONS, Perhaps)) or is_plain_object(x)):
             return x
         old = session.fields(x)
         new = {key: self._packed(part, is_stored) for key, part in old.items()}
@@ -193,12 +210,17 @@ class Changes:
 
         def unpacked(x: Any, is_stored: bool) -> Any:
             if type(x) is Array:
-                return x.item() if is_stored and waits and x.weak and not x.ndim else x
+                # Under a derivative, a float must keep its own.
+                is_plain = waits or (current_builder() is not None and x.dtype.kind in "bi")
+                return x.item() if is_stored and is_plain and x.weak and not x.ndim else x
             if type(x) is _Found:
                 return located(x)
             if type(x) is _Object:
-                return built(x.cls, unpacked(x.fields, is_stored))
-            if isinstance(x, set) or not isinstance(x, COLLECTIONS):
+                made = built(x.cls, unpacked(x.fields, is_stored))
+                return (made.value if made.is_bound else None) if x.cls is PerhapsNone else made
+            if isinstance(x, set):
+                return x.copy()
+            if not isinstance(x, COLLECTIONS):
                 return x
             items = x.items() if isinstance(x, dict) else enumerate(x)
             parts = {key: unpacked(part, is_stored) for key, part in items}
@@ -206,6 +228,13 @@ class Changes:
 
         result, values = unpacked(packed[0], False), unpacked(packed[1], True)
         holders = [located(own) for own, _, _ in self._targets]
+        if self._apart:
+            counts = Counter(id(located(own)) for own in self._apart)
+            if twice := [x for x in holders if counts[id(x)] > 1]:
+                raise TraceError(
+                    f"a compiled function changes a {type(twice[0]).__name__} among its arguments "
+                    "that it also gets in another way; pass it once, or pass a copy"
+                )
         for holder, (_, kind, key), value in zip(holders, self._targets, values, strict=True):
             if not isinstance(kind, type):
                 kind(holder, value)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from gradmesh.api.array import Array
+from gradmesh.api.control.outlines import PerhapsNone
 from gradmesh.api.python.session import current_session
 from gradmesh.api.scope import untraced
 from gradmesh.errors import TraceError, raised_at
@@ -39,7 +40,7 @@ def holds_traced(x: Any) -> bool:
         return any(map(holds_traced, x.values() if isinstance(x, dict) else x))
     if isinstance(x, slice):
         return holds_traced((x.start, x.stop, x.step))
-    return isinstance(x, Array | Text)
+    return isinstance(x, Array | Text | PerhapsNone)
 
 
 def _frozen(x: Any) -> Any:
@@ -85,6 +86,9 @@ def _maker(x: Any, operands: list[Value]) -> Maker:
         return lambda values: (
             next(values).item() if is_weak else next(values)[()] if is_scalar else next(values)
         )
+    if isinstance(x, PerhapsNone):
+        both = _maker((x.is_bound, x.value), operands)
+        return lambda values: own[1] if (own := both(values))[0] else None
     if isinstance(x, Text):
         function, arguments = x.function, _maker(x.arguments, operands)
         return lambda values: function(*arguments(values))

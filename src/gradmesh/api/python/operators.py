@@ -9,14 +9,15 @@ import numpy as np
 
 from gradmesh.api.array import Array
 from gradmesh.api.control import sharing
+from gradmesh.api.control.outlines import PerhapsNone
 from gradmesh.api.control.places import CONTAINERS
 from gradmesh.api.operands import as_array
 from gradmesh.api.python import integers
-from gradmesh.api.python.branches import and_, not_, or_, truth
+from gradmesh.api.python.branches import and_, choose, not_, or_, truth
 from gradmesh.api.python.deferred import Text, concretized, holds_traced, text
 from gradmesh.api.python.outside import holds_data, is_plain_object, is_tree_object
 from gradmesh.api.python.session import Session, current_session
-from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, received
+from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, present, received
 from gradmesh.api.sharding.sparse import SparseArray, is_sparse
 from gradmesh.errors import TraceError
 from gradmesh.ir import Literal
@@ -46,6 +47,7 @@ def _by_users(session: Session, name: str, mirrored: str, x: Any, y: Any) -> Any
 def binary(name: str, x: Any, y: Any) -> Any:
     if (session := current_session()) is None:
         return _operator(name)(x, y)
+    x, y = present(x), y if isinstance(x, str) else present(y)
     if type(x) in _SIMPLE and type(y) in _SIMPLE:
         x, y = _folded(x), _folded(y)
         return integers.binary(name, x, y) if integers.are_numbers(x, y) else _operator(name)(x, y)
@@ -74,6 +76,7 @@ def _count(x: Any, other: Any) -> Any:
 def in_place(name: str, x: Any, y: Any) -> Any:
     if (session := current_session()) is None:
         return _operator(f"i{name}")(x, y)
+    x = present(x)
     if (method := session.method(x, f"__i{name}__")) is not None:
         return result if (result := method(y)) is not NotImplemented else binary(name, x, y)
     if isinstance(x, CONTAINERS):
@@ -90,7 +93,7 @@ def in_place(name: str, x: Any, y: Any) -> Any:
 
 def unary(name: str, x: Any) -> Any:
     if (session := current_session()) is not None:
-        if (method := session.method(x, f"__{name}__")) is not None:
+        if (method := session.method(x := present(x), f"__{name}__")) is not None:
             return method()
         if isinstance(x, Array) and integers.is_integer(x):
             return binary("sub", -1 if name == "invert" else 0, x) if name != "pos" else x
@@ -150,7 +153,7 @@ def as_key(x: Any) -> Any:
         return x
     if is_plain_object(x):
         session.pin(x)
-    x = opened(x) if isinstance(x, tuple) else x
+    x = opened(x) if isinstance(x, tuple) else present(x)
     return concretized(x, "a key or an index of a list") if holds_traced(x) else x
 
 
@@ -158,10 +161,15 @@ def compared(name: str, x: Any, y: Any) -> Any:
     session = current_session()
     if name in ("is not", "not in"):
         return not_(truth(compared("is" if name == "is not" else "in", x, y)))
+    if name in ("is", "eq", "ne") and PerhapsNone in (type(x), type(y)):
+        own, other = (x, y) if isinstance(x, PerhapsNone) else (y, x)
+        cases = (functools.partial(compared, name, z, other) for z in (own.value, None))
+        return choose(truth(own.is_bound), *cases)
     if name == "is":
         return x is y if session is None else _is(session, x, y)
     if name == "in":
         return x in y if session is None else _contains(session, y, x)
+    x, y = present(x), present(y)
     if session is None or (type(x) in _SIMPLE and type(y) in _SIMPLE):
         return _operator(name)(x, y)
     if (result := _by_users(session, name, _MIRRORED[name], x, y)) is not NotImplemented:

@@ -135,6 +135,7 @@ class Outside:
         # By the identity of each array that stands for one from outside, its variable and original.
         self.originals: dict[int, tuple[str, Any, Array]] = {}
         self.read: dict[Place, Any] = {}
+        self._raw: dict[Place, Any] = {}
         self._required: set[str] = set()
 
     def _constant(self, x: Any) -> str:
@@ -156,6 +157,10 @@ class Outside:
 
     def name_of(self, x: Any) -> str | None:
         return self._known[id(x)][0] if id(x) in self._known else None
+
+    def objects(self) -> list[Any]:
+        """Those that were reached by a path, which namespaces are not."""
+        return [x for name, x, _ in self._known.values() if name not in self._constants]
 
     def __contains__(self, x: Any) -> bool:
         return id(x) in self._known
@@ -186,8 +191,17 @@ class Outside:
 
     def load(self, place: Place) -> Any:
         """What the function sees at a place of an outside object, which it has not assigned."""
+        x = place.get()
         if place not in self.read:
-            self.read[place] = self._loaded(place)
+            self._raw[place], self.read[place] = x, self._loaded(place)
+        elif (
+            x is not self._raw[place]
+            and x is not self.read[place]
+            and not are_same(x, self._raw[place])
+        ):
+            # Code that is not rewritten has changed it, and so must run at every call.
+            self._add("if True: return None", self._known[id(place.holder)][0])
+            self._raw[place], self.read[place] = x, self.root(x)
         return self.read[place]
 
     def _loaded(self, place: Place) -> Any:

@@ -88,6 +88,7 @@ def _plain(block: Block) -> Block:
 class _Statements(Expressions):
     def __init__(self, free: Names) -> None:
         super().__init__(free)
+        self._bound_by: dict[ast.AST, Names] = {}
         self._numbers = itertools.count()
         # Whether this function's control flow stays Python's, and whether its blocks return exits.
         self._is_native = self._returns_exits = False
@@ -133,6 +134,16 @@ class _Statements(Expressions):
         node.returns, node.type_params = None, []
         return node
 
+    def _bound(self, block: Sequence[ast.AST]) -> Names:
+        """As `names.bound`, but a long chain of `elif` is not walked again at each level."""
+        for node in block:
+            if node not in self._bound_by:
+                if isinstance(node, ast.If):
+                    self._bound_by[node] = self._bound([node.test, *node.body, *node.orelse])
+                else:
+                    self._bound_by[node] = names.bound([node])
+        return NONE.union(*(self._bound_by[node] for node in block))
+
     def _declarations(self, assigned: Names) -> Block:
         frame = self.frames[-1]
         groups = [(ast.Global, frame.globals), (ast.Nonlocal, assigned & frame.own)]
@@ -151,13 +162,13 @@ class _Statements(Expressions):
         """Define the block as a function, at the end of `before`."""
         if not block:
             return ast.Constant(None)
-        assigned, saved, self._returns_exits = names.bound(block), self._returns_exits, True
+        assigned, saved, self._returns_exits = self._bound(block), self._returns_exits, True
         body = self._block(block, live)
         self._returns_exits = saved
         return self._defined(assigned, body, before, *parameters)
 
     def _variables(self, block: Sequence[ast.AST], live: Live) -> ast.expr:
-        own = names.bound(block) & self.frames[-1].own
+        own = self._bound(block) & self.frames[-1].own
         return hook("Variables", cells_of(own), *(tuple(sorted(own & group)) for group in live))
 
     def _block(self, block: Block, live: Live) -> Block:

@@ -25,6 +25,7 @@ from gradmesh.api.python.known import Evaluator
 from gradmesh.api.python.outside import Outside, is_tree_object, is_value
 from gradmesh.api.scope import CompileScope, Scope, concrete, current_scope
 from gradmesh.ir import Constant, Value, Var
+lazy from gradmesh.api.python import values
 
 # An integer argument within this needs no checks for overflow in ordinary index arithmetic.
 _SMALL = 2**31
@@ -79,7 +80,9 @@ class Session(Tracer):
     def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.mark_born([*args, *kwargs.values()])
         is_object = not isinstance(function, MethodType | type)
-        return self.callee(self.rooted(function) if is_object else function)(*args, **kwargs)
+        result = self.callee(self.rooted(function) if is_object else function)(*args, **kwargs)
+        # A derivative or `vmap` has no use for a result that may be None.
+        return values.present(result) if type(current_scope()) is Scope else result
 
     def method(self, x: Any, name: str) -> Callable[..., Any] | None:
         """A special method, if it is a user's own."""
@@ -90,9 +93,9 @@ class Session(Tracer):
             return None
         return self.callee(MethodType(function, x))  # type: ignore[no-any-return]
 
-    def mark_born(self, values: Iterable[Any]) -> None:
+    def mark_born(self, objects: Iterable[Any]) -> None:
         """Note the containers that gradmesh has made, such as those of a function's arguments."""
-        for x in values:
+        for x in objects:
             is_holder = isinstance(x, (tuple, *CONTAINERS)) or is_tree_object(x)
             if is_holder and not self.is_outside(x) and not self.is_born(x):
                 self.born(x)
@@ -103,9 +106,9 @@ class Session(Tracer):
         if self.outside is not None:
             self.outside.pin(x)
 
-    def freeze(self, values: Iterable[Any]) -> None:
+    def freeze(self, objects: Iterable[Any]) -> None:
         """Check the values of the NumPy arrays that these stand for, as other code reads those."""
-        for x in values if self.outside is not None else ():
+        for x in objects if self.outside is not None else ():
             if isinstance(x, list | tuple | dict):
                 self.freeze(self.fields(x).values())
             elif self.outside is not None and id(x) in self.outside.originals:

@@ -13,6 +13,7 @@ from gradmesh.api.array import Array
 from gradmesh.api.operands import cast
 from gradmesh.api.python import integers
 from gradmesh.api.python.session import current_session
+from gradmesh.api.python.values import present
 from gradmesh.api.standard import elementwise
 from gradmesh.ir import INDEX
 from gradmesh.primitives.control.calls import require
@@ -24,7 +25,7 @@ _NEVER = 2**62
 
 
 def as_integer(x: Any) -> Integer:
-    if not isinstance(x, Array) or (session := current_session()) is None:
+    if not isinstance(x := present(x), Array) or (session := current_session()) is None:
         return operator.index(x)
     if x.dtype.kind not in "iu" or x.ndim:
         raise TypeError(f"range needs an integer scalar, got {x._value.type}")

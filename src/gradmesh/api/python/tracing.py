@@ -1,5 +1,7 @@
 """Running a function as plain Python under `compile`."""
 
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,12 +16,32 @@ from gradmesh.api.python.values import COLLECTIONS
 from gradmesh.api.scope import Scope, current_scope
 from gradmesh.errors import TraceError
 
+# Rewritten code takes several frames for each call or branch, as do the passes for nested bodies.
+_RECURSION_LIMIT = 20_000
+# The limit is the whole process's, so the last thread to leave restores it.
+_counting, _users = threading.Lock(), list[int]()
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    with _counting:
+        _users.append(sys.getrecursionlimit())
+        sys.setrecursionlimit(max(_users[0], _RECURSION_LIMIT))
+    try:
+        yield
+    finally:
+        with _counting:
+            first = _users.pop()
+            if not _users:
+                sys.setrecursionlimit(first)
+
 
 @contextmanager
 def observing(scope: Scope, session: Session) -> Iterator[Session]:
     outer, scope.observer, session.root = scope.observer, session, scope
     try:
-        yield session
+        with deep_recursion():
+            yield session
     except TraceError:
         if session.in_slices <= session.lessons.static:
             raise

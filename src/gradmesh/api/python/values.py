@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array
-from gradmesh.api.control.outlines import PerhapsBound, Unusable, built
+from gradmesh.api.control.outlines import Perhaps, PerhapsBound, PerhapsNone, Unusable, built
 from gradmesh.api.control.places import CONTAINERS, Variable, refill
 from gradmesh.api.dtypes import SUPPORTED
+from gradmesh.api.lengths.checks import checked
 from gradmesh.api.operands import cast, value_of
-from gradmesh.api.python.deferred import Text, raise_at_run_time
+from gradmesh.api.python.deferred import Text, raise_at_run_time, raising
 from gradmesh.api.python.outside import holds_data, is_plain_object, is_tree_object
 from gradmesh.api.python.session import Session, current_session
 from gradmesh.errors import TraceError
@@ -28,15 +29,30 @@ def usable(x: Any) -> Any:
     if type(x) is not PerhapsBound:
         return x
     error = UnboundLocalError("a variable is read that no branch or trip so far has assigned")
+    return _required(x, error)
 
+
+def present(x: Any) -> Any:
+    """An operand, which must not be None."""
+    if type(x) is not PerhapsNone:
+        return x
+    return _required(x, TypeError("a value is used that a branch or loop has left as None"))
+
+
+def _required(x: Perhaps, error: Exception) -> Any:
     def fail() -> tuple[()]:
         raise_at_run_time(error)
         return ()
 
     if x.is_bound is False:
-        raise error
-    if x.is_bound is not True:
-        switch(cast(x.is_bound, INDEX), [fail, tuple])
+        raise raising(error)
+    if x.is_bound is True:
+        return x.value
+    if isinstance(x.value, Array) and x.value._is_immutable:
+        # This costs less than a callback.
+        value = checked(x.value._read(), x.is_bound._read(), type(error), str(error), list)
+        return Array(value, x.value.weak)
+    switch(cast(x.is_bound, INDEX), [fail, tuple])
     return x.value
 
 
@@ -65,6 +81,7 @@ def consume(session: Session, iterator: Any) -> None:
 
 def opened(x: Any, depth: int = 1) -> Any:
     """A container whose items Python may take by itself, to a depth. It may be a copy."""
+    x = present(x) if depth else x
     if not depth or isinstance(x, Array) or (session := current_session()) is None:
         return x
     if not isinstance(x, COLLECTIONS):
@@ -116,7 +133,7 @@ class Exposure:
             return x
         if id(x) not in self._seen:
             self._seen[id(x)] = x, x
-            self._seen[id(x)] = x, self._shown(usable(x))
+            self._seen[id(x)] = x, self._shown(present(usable(x)))
         return self._seen[id(x)][1]
 
     def _shown(self, x: Any) -> Any:
