@@ -176,7 +176,7 @@ def main(arguments=None):
         weights = fine_tune(weights, tokens, options)
 
     with progress(total=options.tokens, unit="token") as bar:
-        compiled = gm.compile(generate, static=["count", "report"])
+        compiled = gm.compile(generate, static=["count", "report"], dynamic={"prompt": 0})
         result = compiled(weights, prompt, options.tokens, end, bar.update)
     text = tokenizer.decode([token for token in result.tolist() if token != end])
     if gm.process_index() == 0:

@@ -27,13 +27,14 @@ def test_logits_and_greedy_tokens(devices):
     found = {"logits": logits[:, REFERENCE["columns"]], "logsumexp": gm.logsumexp(logits, axis=1)}
     for name, values in found.items():
         np.testing.assert_allclose(values, REFERENCE[name], rtol=0, atol=1e-3)
-    generate = gm.compile(gpt2.generate, static="count")
+    generate = gm.compile(gpt2.generate, static="count", dynamic={"prompt": 0})
     assert generate(weights, PROMPT, 64, config["eos_token_id"]).tolist() == REFERENCE["greedy"]
     full_stop = REFERENCE["greedy"].index(13)
     stopped = generate(weights, PROMPT, 64, 13).tolist()
     assert stopped == REFERENCE["greedy"][:full_stop] + [13] * (len(stopped) - full_stop)
     moved = generate.explain(weights, PROMPT, 64, 13).collectives
-    assert all(step.nbytes <= len(PROMPT) * config["n_embd"] * 4 for step in moved)
+    padded = 1 << (len(PROMPT) - 1).bit_length()
+    assert all(step.nbytes <= padded * config["n_embd"] * 4 for step in moved)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The array type: a box around an immutable value, or a view of another such box."""
 
 import dis
+import gc
 import operator
 import sys
 from types import FrameType
@@ -131,6 +132,28 @@ class Array(Cell, Methods):
         """The length of each axis. One that only compiled code knows is a traced integer."""
         shape = self._value.type.shape
         return shape if current_builder() is None else tuple(map(_as_number, shape))
+
+    @shape.setter
+    def shape(self, shape: int | Shape) -> None:
+        self._become(self.reshape(shape, copy=False))
+
+    def _become(self, view: Array) -> None:
+        """Turn into a view of itself. Its other views keep their shapes."""
+        if self._is_scalar() or (
+            current_builder() is not None and self._scope is not current_scope()
+        ):
+            raise TraceError(
+                "the shape of a number, or of an array from outside a traced function, loop or "
+                "branch, cannot be set; write x = x.reshape(shape)"
+            )
+        if type(self._value) is not View:
+            cell = Array(self._value)._boxed()
+            cell._scope = self._scope
+            # This is rare, so no cell pays for a list of its views.
+            for other in gc.get_referrers(self):
+                if type(other) is View:
+                    other.cell = cell
+        self._value = view._value
 
     @property
     def dtype(self) -> DType:

@@ -128,7 +128,7 @@ escaped = []
 @pytest.mark.parametrize(
     ("function", "way_out"),
     [
-        (lambda x, n: x if x[0] > 0 else x[1:], "one shape and dtype"),
+        (lambda x, n: x if x[0] > 0 else x[None], "one shape and dtype"),
         (lambda x, n: gm.zeros((int(x[0]), 2)), "static="),
         (lambda x, n: gm.reshape(x, (int(x[0]), -1)), "static=|fixed length"),
         (lambda x, n: [x for _ in range(int(x[0]))], "static="),

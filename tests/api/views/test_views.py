@@ -72,6 +72,23 @@ def test_scalars_are_immutable():
         assert_same([run(a), a], [function(host), host])
 
 
+def test_setting_a_shape_leaves_other_views_alone():
+    def function(a):
+        b = a * 2
+        row, column = b[1], b[:, 0]
+        b.shape = -1
+        row.shape = (2, 2)
+        b[4:6] = column[:2] + row[1]
+        return b, row, column
+
+    with pytest.warns(DeprecationWarning):
+        expected = function(VALUES)
+    for run in modes(function):
+        assert_same(run(gm.asarray(VALUES)), expected)
+    with pytest.raises(gm.TraceError, match="reshape"):
+        gm.compile(lambda a: setattr(a, "shape", -1))(VALUES)
+
+
 def test_the_parts_of_an_infinite_number_stay_apart():
     def function(z):
         z.imag[0] = np.inf

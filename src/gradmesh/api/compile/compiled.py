@@ -258,7 +258,7 @@ class Compiled:
                 f"{self._name} has been compiled {MANY_TRACES} times, now because {reason}; name "
                 "axes that change in dynamic=, and keep values that change out of static=",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
         self._last_traced = signature
 

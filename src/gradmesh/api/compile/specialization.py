@@ -136,6 +136,13 @@ class Specialization:
             self.check = self.guard.check
             self.changes = changes if changes.is_needed else None
             self._captured_layouts = [concrete(cell._value).layout for cell in captured]
+            if any(
+                x._value.shape != own.shape for x, own in zip(boxes.values(), inputs, strict=True)
+            ):
+                raise TraceError(
+                    "a compiled function cannot set the shape of an argument; write "
+                    "x = x.reshape(shape)"
+                )
             cells = {position: box._cell for position, box in boxes.items()}
             count = len(leaves) + len(captured)
             self._results = aliases.Results(

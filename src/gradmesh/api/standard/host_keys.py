@@ -11,7 +11,7 @@ from gradmesh.api.array import Array
 from gradmesh.api.standard.index_keys import entries_of, pick
 from gradmesh.api.views.steps import Regroup, Step
 from gradmesh.api.views.view import MOST_UNMERGED_STEPS, View, can_write_in_place, is_in_memory
-from gradmesh.ir import FLOAT64, ArrayType, Constant, NDArray, Shape, current_builder
+from gradmesh.ir import BOOL, FLOAT64, ArrayType, Constant, NDArray, Shape, Value, current_builder
 from gradmesh.layout import NO_MESH, UNPLACED, Layout, Mesh
 
 _BOUNDS = frozenset([int, type(None), np.int64])
@@ -137,6 +137,44 @@ def write_on_host(x: Array, key: Any, update: Any) -> bool:
         return False
     renew(cell)
     return True
+
+
+def read_by_mask(x: Array, mask: Any) -> Array | None:
+    """`x[mask]` for an eager mask of the first axes, unless the general way is needed."""
+    if (found := _with_mask(x, mask)) is None:
+        return None
+    whole, marks = found
+    layout = x.layout
+    layout = Layout([None, *layout.specs[marks.ndim :]], layout.mesh) if layout.specs else layout
+    return Array(Constant.of(whole[marks], layout))
+
+
+def write_by_mask(x: Array, mask: Any, update: Value) -> bool:
+    """`x[mask] = update` likewise."""
+    if type(update) is not Constant or not can_write_in_place(cell := x._cell):
+        return False
+    if update.layout.mesh not in (NO_MESH, mesh_in_memory(cell)) or not (
+        found := _with_mask(x, mask)
+    ):
+        return False
+    whole, marks = found
+    try:
+        whole[marks] = update.whole()
+    except ValueError, TypeError:
+        return False
+    renew(cell)
+    return True
+
+
+def _with_mask(x: Array, mask: Any) -> tuple[NDArray, NDArray] | None:
+    if current_builder() is not None or type(x._cell._value) is not Constant:
+        return None
+    mesh = mesh_in_memory(x._cell)
+    marks = on_host(mask, mesh) if type(mask) is Array else mask
+    if type(marks) is not np.ndarray or marks.dtype != BOOL or not marks.ndim:
+        return None
+    whole = on_host(x, mesh)
+    return None if whole is None or whole.shape[: marks.ndim] != marks.shape else (whole, marks)
 
 
 def _is_read_by(view: View, x: Array, key: Any) -> bool:

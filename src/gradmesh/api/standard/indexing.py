@@ -15,7 +15,14 @@ from gradmesh.api.operands import as_axis, as_lengths, cast, common_dtype, value
 from gradmesh.api.ownership import write_lock
 from gradmesh.api.scope import current_scope
 from gradmesh.api.standard.compile_when_large import fused
-from gradmesh.api.standard.host_keys import has_ellipsis, is_plain, read_on_host, write_on_host
+from gradmesh.api.standard.host_keys import (
+    has_ellipsis,
+    is_plain,
+    read_by_mask,
+    read_on_host,
+    write_by_mask,
+    write_on_host,
+)
 from gradmesh.api.standard.index_keys import (
     Entries,
     Selection,
@@ -53,6 +60,8 @@ def _order(selection: Selection) -> list[int]:
 def read(x: Array, key: Any) -> Array:
     """`x[key]`: a view for a basic key, but a scalar for one element."""
     if (type(key) is int or is_plain(key)) and (found := read_on_host(x, key)) is not None:
+        return found
+    if (found := read_by_mask(x, key)) is not None:
         return found
     entries = entries_of(key, x._value.shape)
     if is_basic(entries):
@@ -138,7 +147,10 @@ def _write(x: Array, key: Any, update: ArrayLike) -> None:
         _write_view(x._as_view().followed_by(pick(entries)), update, has_ellipsis(key))
         return
     require_writable(x._as_view())
-    old, new = value_of(x), _assigned(update, x.dtype)
+    new = _assigned(update, x.dtype)
+    if new.ndim and write_by_mask(x, key, new):
+        return
+    old = value_of(x)
     changed = _masked(old, entries, new) or _updated(old, entries, new, "set")
     x._write(LayoutLike(optional=True)(changed, old))
 
