@@ -146,6 +146,10 @@ class Writer:
             lambda: f"cells[{self.pick(0, 1)}] = {self.number()}",
             lambda: f"pair = ({self.number()}, pair[0])",
             lambda: f"count({self.number()})",
+            lambda: f"cells[{self.index(2)}] += 0.1 * {self.number()}",
+            lambda: f"maybe = {self.pick('None', self.number, self.number)}",
+            lambda: f"x = {self.number(1)} if maybe is None else maybe",
+            lambda: f"assert {self.number(1)} < 1e6, f'{{x}} is large'",
         ]
         if self.renames:
             choices += [
@@ -224,6 +228,7 @@ class Writer:
             "    w, top = np.zeros_like(u), m[0]",
             "    box, table = Box(0.1, v * 2), {'a': t}",
             "    cells, pair = [0.5, v[1]], (0.0, 1.0)",
+            "    maybe = None",
             "    def count(step):",
             "        nonlocal total",
             "        total += step",

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import random
 import time
@@ -82,6 +83,22 @@ def test_attributes_of_captured_and_passed_objects_are_current(monkeypatch):
     check()
     model.layers[0].bias = 7
     check()
+
+
+def test_methods_and_cached_results_are_current():
+    class Model:
+        def forward(self, x):
+            return x + table()
+
+    table, model = functools.cache(lambda: np.zeros(4)), Model()
+    compiled = gm.compile(lambda x: model.forward(x))
+    assert_close(compiled(X), X)
+    table()[:] = 1
+    assert_close(compiled(X), X + 1)
+    Model.forward = lambda self, x: -x
+    assert_close(compiled(X), -X)
+    model.forward = np.square
+    assert_close(compiled(X), X * X)
 
 
 def test_containers_that_libraries_read_are_current():
@@ -248,8 +265,8 @@ def test_random_numbers_and_clocks_are_never_frozen():
     for wrap in (lambda function: function, gm.compile):
         rng = np.random.default_rng(0)
         np.random.seed(1), random.seed(2)
-        function = wrap(lambda x: draw(x, rng))
-        results.append([function(X.copy()) for _ in range(2)])
+        captures, takes = wrap(lambda x: draw(x, rng)), wrap(draw)
+        results.append([(captures(X.copy()), takes(X.copy(), rng)) for _ in range(2)])
     assert_close(*results)
     clock = gm.compile(lambda: time.perf_counter())
     assert clock() < clock()

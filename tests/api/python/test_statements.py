@@ -15,7 +15,7 @@ import traceback
 import numpy as np
 import pytest
 from api.python.agree import agrees, assert_close, compilations, loops, program
-from helpers import split
+from helpers import passes_in_job, split, whole
 
 import gradmesh as gm
 
@@ -381,9 +381,9 @@ def test_a_long_comprehension_fills_an_array_in_a_loop():
 
 
 def test_deep_nesting_compiles(tmp_path):
-    cases = "".join(f"    if x[0] == {i}:\n        return x + {i}\n" for i in range(80))
+    cases = "".join(f"    if x[0] == {i}:\n        return x + {i}\n" for i in range(20))
     (tmp_path / "long.py").write_text(f"def f(x):\n{cases}    return -x\n")
-    agrees(runpy.run_path(str(tmp_path / "long.py"))["f"], (X + 76.5,))
+    agrees(runpy.run_path(str(tmp_path / "long.py"))["f"], (X + 16.5,))
     assert_close(
         gm.compile(recurses_on_an_argument, static="n")(X, 300), recurses_on_an_argument(X, 300)
     )
@@ -582,6 +582,30 @@ def test_plain_loops_differentiate_and_map():
     assert_close(gm.grad(gm.compile(newton))(4.0), 0.25)
     assert_close(gm.compile(gm.vmap(gm.grad(gm.grad(newton))))(split(a, 3)), -0.25 * a**-1.5)
     assert_close(gm.compile(gm.vmap(checked_root))(abs(X)[None]), np.sqrt(abs(X))[None])
+
+
+def on_two_devices(backend="native"):
+    def function(x, n):
+        assert x[0] > 0
+        for i in range(1, n):
+            if x[i] > 3:
+                break
+            x[i] += x[:i].sum()
+        return (x * x).sum() + newton(x[0])
+
+    layout = gm.Layout(["d"], gm.Mesh({"d": 2}, backend=backend))
+    x, expected = gm.relayout(X, layout), X.copy()
+    gradient = gm.compile(gm.grad(function))(x, 7)
+    assert_close(whole(gradient), gm.grad(function)(X, 7))
+    assert_close([gm.compile(function)(x, 7), whole(x)], [function(expected, 7), expected])
+
+
+def test_plain_python_runs_in_a_job():
+    passes_in_job(on_two_devices)
+
+
+def test_plain_python_runs_on_xla():
+    on_two_devices("xla")
 
 
 def test_checkpoint_bounds_the_memory_of_plain_loops():

@@ -117,6 +117,8 @@ def attribute(x: Any, name: str) -> Any:
             return value
         return usable(session.load(_outer(session, vars(x), name)))
     if isinstance(x, type):
+        if is_users(x):
+            session.require_member(x, name)
         return getattr(x, name) if (found := _of_class(session, x, name)) is UNBOUND else found
     if isinstance(x, tuple) and name in (fields := getattr(x, "_fields", ())):
         return item(x, fields.index(name))
@@ -126,7 +128,9 @@ def attribute(x: Any, name: str) -> Any:
 def _of_object(session: Session, x: Any, name: str) -> Any:
     session.check(x)
     x = session.rooted(x) if is_plain_object(x) else x
-    member, place = _member(type(x), name)[1], Attribute(x, name)
+    (owner, member), place = _member(type(x), name), Attribute(x, name)
+    if is_users(owner):
+        session.require_member(type(x), name)
     if (
         isinstance(member, property)
         and isinstance(member.fget, FunctionType)
@@ -140,6 +144,8 @@ def _of_object(session: Session, x: Any, name: str) -> Any:
         if session.load(place) is UNBOUND:
             session.store(place, session.callee(member.func)(x))
     elif is_computed and place.get() is UNBOUND:
+        if session.outside is not None and x in session.outside and is_users(owner):
+            session.outside.require_inherited(x, name)
         return _computed(session, x, name)
     own = session.load(place)
     if own is not UNBOUND and not isinstance(own, PerhapsBound):

@@ -19,6 +19,7 @@ from gradmesh.api.python.functions import NUMERIC, is_library, package_of
 from gradmesh.api.python.outside import holds_data, is_plain_object
 from gradmesh.api.python.session import Session
 from gradmesh.api.python.values import Exposure, consume, opened, pin_closure, received
+from gradmesh.api.scope import untraced
 from gradmesh.api.sharding.sparse import is_sparse
 
 # These only store their arguments.
@@ -103,6 +104,12 @@ def call(session: Session, function: Callable[..., Any], /, *args: Any, **option
     if package in _CHANGERS and args and isinstance(args[0], CONTAINERS):
         session.will_change(args[0])
         return function(*args, **options)
+    if hasattr(type(function), "cache_info"):
+        # What a cache holds outlives the trace, so it is from outside.
+        args, options = deferred.concretized((args, options), "a cached function")
+        with untraced():
+            result = function(*args, **options)
+        return session.rooted(result)
     is_ours = package == "gradmesh"
     if is_ours and getattr(function, "__name__", "") == "callback" and args:
         pin_closure(session, args[0])

@@ -300,6 +300,14 @@ class Outside:
             with untraced():
                 self.require(name, "bits({0}) == {1}", _bits(x))
 
+    def require_member(self, cls: type, name: str, member: Any) -> None:
+        self.require(self._known[id(cls)][0], "getattr({0}, {1}) is {2}", name, member)
+
+    def require_inherited(self, x: Any, name: str) -> None:
+        """Check that an object has no attribute of its own that hides its class's method."""
+        if hasattr(x, "__dict__"):
+            self.require(self._known[id(x)][0], "{1} not in {0}.__dict__", name)
+
     def has_keys(self, x: Any) -> bool:
         return f"{self._known[id(x)][0]} has keys" in self._required
 

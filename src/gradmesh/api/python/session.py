@@ -91,7 +91,15 @@ class Session(Tracer):
             return None
         if function.__code__.co_filename == "<string>" and dataclasses.is_dataclass(x):
             return None
+        self.require_member(type(x), name)
         return self.callee(MethodType(function, x))  # type: ignore[no-any-return]
+
+    def require_member(self, cls: type, name: str) -> None:
+        """Check that a user's class still has the same method or property."""
+        member = getattr(cls, name, None)
+        if self.outside is not None and isinstance(member, FunctionType | property):
+            self.outside.holder(cls, cls.__name__)
+            self.outside.require_member(cls, name, member)
 
     def mark_born(self, objects: Iterable[Any]) -> None:
         """Note the containers that gradmesh has made, such as those of a function's arguments."""
