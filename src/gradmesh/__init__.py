@@ -120,6 +120,7 @@ from gradmesh.runtime import processes as _processes
 
 # Files and datasets would add a sixth to the time of the import.
 lazy from gradmesh import data as data, nn as nn, optimizers as optimizers
+lazy from gradmesh.interop import from_torch as from_torch
 lazy from gradmesh.storage import load as load, save as save, save_safetensors as save_safetensors
 
 __version__ = "0.1.0"

@@ -7,10 +7,11 @@ from typing import Any
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
+from gradmesh.api.autodiff import side_state
 from gradmesh.api.control.state import State
 from gradmesh.api.lengths import carrying
 from gradmesh.api.operands import as_array, cast, value_of
-from gradmesh.api.scope import Scope, invoke, is_eager
+from gradmesh.api.scope import invoke, is_eager
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Equation, Program, Tangent, Tangents, Values, building, is_inexact
 from gradmesh.ir.builder import RunningBuilder
@@ -50,11 +51,8 @@ class Traced:
         eager = is_eager()
         builder = RunningBuilder() if eager else Builder()
         self._lifetime = BuilderLifetime(builder) if eager else None
-        with (
-            building(builder),
-            Scope(f"a function under {what}").entered(),
-            _differentiating(builder),
-        ):
+        scope = side_state.DerivativeScope(f"a function under {what}")
+        with building(builder), scope.entered(), _differentiating(builder):
             inputs = [builder.input(x.type, x if eager else None, x) for x in self.primals.values]
             result = invoke(function, *self.primals.holding(inputs).tree())
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -63,6 +61,8 @@ class Traced:
             self.outputs = State.of(output).padded(f"a result under {what}")
             self._aux, self._aux_structure = tree.flatten(result[1] if has_aux else None)
             extras = [value_of(leaf) for leaf in self._aux if isinstance(leaf, Array)]
+            self.updated = [x for x, _ in scope.updates.values()]
+            extras += [value for _, value in scope.updates.values()]
             self._ports = [carrying.Port(carrying.seen_from_outside(x.shape)) for x in extras]
             extras = carrying.flattened(self._ports, extras)
             program, captured = builder.finish([*self.outputs.values, *extras])
@@ -71,9 +71,11 @@ class Traced:
         self.wanted = range(len(self.outputs.values))
 
     def results(self, values: Values) -> tuple[Any, Any]:
-        """The output and the auxiliary tree."""
+        """The output and the auxiliary tree. This also makes the updates of side state."""
         extras = iter(carrying.rebuilt(self._ports, iter(values[len(self.wanted) :])))
         aux = [Array(next(extras), x.weak) if isinstance(x, Array) else x for x in self._aux]
+        for x in self.updated:
+            side_state.update(x, Array(next(extras)))
         output = self.outputs.holding(values[: len(self.wanted)]).tree()
         return output, tree.unflatten(self._aux_structure, aux)
 
@@ -107,7 +109,8 @@ def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any])
     given = directions("tangents", tuple(tangents), traced.primals)
     given += [None] * (len(traced.inputs) - len(given))
     outputs, derivatives = forward.jvp(traced.program, traced.inputs, given, traced.wanted)
-    return traced.results(outputs)[0], _derivatives(derivatives, traced.outputs.holding(outputs))
+    like = traced.outputs.holding(outputs[: len(traced.wanted)])
+    return traced.results(outputs)[0], _derivatives(derivatives[: len(traced.wanted)], like)
 
 
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:

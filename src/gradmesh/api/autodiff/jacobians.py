@@ -11,6 +11,7 @@ from gradmesh.api.autodiff.gradients import Traced, trace_arguments
 from gradmesh.api.autodiff.vmap import vmap
 from gradmesh.api.lengths.bounded import Axis, bounded, guarded
 from gradmesh.api.operands import shape_of, value_of
+from gradmesh.errors import TraceError
 from gradmesh.ir import Value, Values, is_inexact
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
@@ -79,6 +80,11 @@ def jacobian(
     @functools.wraps(fn, updated=())
     def derivative(*args: Any, **kwargs: Any) -> Any:
         traced = trace_arguments("jacobian", fn, argnums, args, kwargs, has_aux=False)
+        if traced.updated:
+            raise TraceError(
+                "a function under jacobian cannot update a model's buffers or random key; "
+                "call model.eval() first"
+            )
         primals, outputs = traced.primals, traced.outputs
         for value in (*primals.values, *outputs.values):
             if not is_inexact(value.dtype) or value.dtype.kind == "c":

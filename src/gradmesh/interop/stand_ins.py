@@ -1,0 +1,155 @@
+"""Tensors that hold gradmesh arrays, which a module gets in place of its own.
+
+PyTorch's kernels for the `meta` device work out each result's shape, strides and dtype, so the
+module sees what it would see on real tensors. The arrays themselves are never changed: a write
+replaces the value of the tensor that owns the storage, and views of it are read again.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+import gradmesh as gm
+from gradmesh.api.operands import as_array
+from gradmesh.backends.plan_cache import Cache
+from gradmesh.interop.conversion import TORCH_DTYPES
+
+# A model has a few hundred different operations, and is called with a few shapes.
+_predictions: Cache[Hashable, Any] = Cache(8192)
+
+
+class Spec(NamedTuple):
+    """All that PyTorch knows of a tensor apart from its values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: Any
+
+    @classmethod
+    def of(cls, tensor: Any) -> Spec:
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype)
+
+    @classmethod
+    def dense(cls, shape: tuple[int, ...], dtype: Any) -> Spec:
+        strides = [1] * len(shape)
+        for axis in reversed(range(1, len(shape))):
+            strides[axis - 1] = strides[axis] * max(1, shape[axis])
+        return cls(tuple(shape), tuple(strides), 0, dtype)
+
+    def as_meta(self) -> Any:
+        # It has no memory, and `as_strided` may reach anywhere in it.
+        storage = torch.empty(1 << 48, dtype=self.dtype, device="meta")
+        return storage.as_strided(self.shape, self.strides, self.offset)
+
+
+class Step(NamedTuple):
+    """How a view comes from its parent, and how the parent comes from it after a write."""
+
+    parent: Contents
+    read: Callable[[gm.Array], gm.Array]
+    write: Callable[[gm.Array, gm.Array], gm.Array]
+
+
+class Contents:
+    """The values of a tensor."""
+
+    # False for a view that is detached from its storage's derivative.
+    has_derivative = True
+    is_uniform_draw = False
+    # If it is the copy of a broadcast along the third of five axes, that broadcast.
+    repeated: gm.Array | None = None
+
+    def __init__(self, array: gm.Array, spec: Spec, step: Step | None = None) -> None:
+        self._array, self.spec, self.step = as_array(array), spec, step
+        # None, and not itself, so that arrays are freed without the cycle collector.
+        self.owner: Contents | None = None if step is None else step.parent.root
+        # How many writes to the storage the array reflects.
+        self.writes: int = 0 if self.owner is None else self.owner.writes
+
+    @property
+    def root(self) -> Contents:
+        return self.owner or self
+
+    def read(self) -> gm.Array:
+        if self.step is not None and self.writes != self.root.writes:
+            self._array = as_array(self.step.read(self.step.parent.read()))
+            self.writes = self.root.writes
+        return self._array
+
+    def write(self, new: gm.Array) -> None:
+        if self.step is None:
+            self.writes += 1
+        else:
+            self.step.parent.write(self.step.write(self.step.parent.read(), new))
+        self._array, self.writes, self.is_uniform_draw = as_array(new), self.root.writes, False
+
+
+class StandIn(torch.Tensor):  # type: ignore[misc]
+    contents: Contents
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, contents: Contents, requires_grad: bool = False) -> Any:
+        shape, strides, offset, dtype = contents.spec
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=dtype, device="cpu", requires_grad=requires_grad
+        )
+        self.contents = contents
+        return self
+
+    @classmethod
+    def of(cls, x: gm.Array, requires_grad: bool = False) -> Any:
+        spec = Spec.dense(tuple(map(int, x.shape)), TORCH_DTYPES[x.dtype])
+        return cls(Contents(x, spec), requires_grad and spec.dtype.is_floating_point)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise gm.TraceError(
+            f"{op} got a tensor that was made during a call of a model from gm.from_torch, and "
+            "kept after it; return the tensor, or write it to a buffer"
+        )
+
+    def tolist(self) -> Any:
+        return self.contents.read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.contents.read().__array__()
+
+    def __repr__(self) -> str:
+        return f"StandIn({self.contents.read()!r})"
+
+
+def each(function: Callable[[Any], Any], x: Any) -> Any:
+    """Apply a function to an operation's argument or result, or to each item if it is a list."""
+    if isinstance(x, list | tuple) and not isinstance(x, Spec):
+        return [each(function, item) for item in x]
+    return function(x)
+
+
+def _spec(x: Any) -> Any:
+    if isinstance(x, StandIn):
+        return x.contents.spec
+    return Spec.of(x) if isinstance(x, torch.Tensor) else x
+
+
+def _meta(x: Any) -> Any:
+    return x.as_meta() if isinstance(x, Spec) else x
+
+
+def common_dtype(x: Any, y: Any) -> Any:
+    return torch.result_type(_meta(_spec(x)), _meta(_spec(y)))
+
+
+def predicted(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The spec of each of an operation's results. Wrong arguments raise PyTorch's own error."""
+    specs, named = each(_spec, args), {name: each(_spec, x) for name, x in kwargs.items()}
+    # As text, 1, 1.0 and True differ.
+    key = op, repr((specs, named)), torch.get_default_dtype()
+    if (found := _predictions.get(key)) is None:
+        named = {name: each(_meta, x) for name, x in named.items()}
+        if any(x.name == "device" and x.kwarg_only for x in op._schema.arguments):
+            named["device"] = torch.device("meta")
+        found = each(_spec, op(*each(_meta, specs), **named))
+        _predictions.put(key, found)
+    return found

@@ -1,0 +1,225 @@
+"""What `from_torch` promises, on modules written in plain PyTorch."""
+
+import copy
+
+import numpy as np
+import pytest
+from helpers import assert_same, modes, split
+
+import gradmesh as gm
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+
+from gradmesh.interop.conversion import to_array  # noqa: E402
+
+
+class Calling(nn.Module):
+    """A module whose forward pass is a function of the module and its arguments."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+def assert_agrees(module, x, devices=2):
+    """The result, the gradients and the buffers, compiled with a split batch."""
+    model = gm.from_torch(module)
+
+    def loss(parameters, x):
+        return gm.sum(gm.sin(y := model(parameters, x))), y
+
+    found = gm.compile(gm.grad(loss, has_aux=True))(model.parameters, split(x, devices))
+    (y := module(torch.tensor(x))).sin().sum().backward()
+    gradients = {name: to_array(own.grad) for name, own in module.named_parameters()}
+    assert_same(found, (gradients, to_array(y)), 2e-4)
+    assert_same(model.buffers, {name: to_array(own) for name, own in module.named_buffers()})
+
+
+def u_net(m, x):
+    skip = F.silu(m.norm(m.first(x)))
+    low = F.leaky_relu(m.batch(m.down(F.max_pool2d(skip, 2))), inplace=True)
+    return m.last(torch.cat([skip, m.up(low), F.interpolate(low, scale_factor=2)], 1))
+
+
+ARCHITECTURES = {
+    "u-net": lambda: (
+        Calling(
+            u_net,
+            first=nn.Conv2d(2, 4, 3, padding=1, padding_mode="reflect"),
+            norm=nn.GroupNorm(2, 4),
+            down=nn.Conv2d(4, 4, 3, padding=1, bias=False),
+            batch=nn.BatchNorm2d(4),
+            up=nn.ConvTranspose2d(4, 2, 2, 2),
+            last=nn.Conv2d(10, 1, 1),
+        ),
+        normal(3, 2, 8, 8),
+    ),
+    "recurrent": lambda: (
+        Calling(
+            lambda m, x: m.gru(m.lstm(x)[0])[0],
+            lstm=nn.LSTM(3, 4, bidirectional=True, batch_first=True, proj_size=2),
+            gru=nn.GRU(4, 2, num_layers=2, batch_first=True),
+        ),
+        normal(3, 5, 3),
+    ),
+    "encoder": lambda: (
+        nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True).eval(),
+        normal(3, 5, 8),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architectures(name):
+    torch.manual_seed(0)
+    assert_agrees(*ARCHITECTURES[name]())
+
+
+def test_tied_parameters_appear_once_and_are_written_back():
+    module = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
+    module[2].weight = module[0].weight
+    model, x = gm.from_torch(module), normal(4, 3)
+    assert list(model.parameters) == ["0.weight", "0.bias", "1.weight", "1.bias", "2.bias"]
+    assert_agrees(copy.deepcopy(module), x)
+    doubled = {name: split(2 * own, 2) for name, own in model.parameters.items()}
+    model(doubled, x)
+    assert module[1].num_batches_tracked == 0
+    assert model.eval().to_torch(doubled) is module
+    assert module[1].num_batches_tracked == 1 and module[2].weight is module[0].weight
+    assert_same(model(doubled, x), to_array(module(torch.tensor(x))))
+    assert set(model.state_dict()) == set(module.state_dict()) - {"2.weight"}
+
+
+def test_compiled_code_follows_the_mode_the_shapes_and_the_weights():
+    module = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2, momentum=0.5))
+    model = gm.from_torch(module)
+    run = gm.compile(lambda x: model(model.parameters, x))
+    for rows, is_training in [(4, True), (4, True), (4, False), (5, False), (4, True)]:
+        model.train(is_training)
+        assert_same(run(normal(rows, 3)), to_array(module(torch.tensor(normal(rows, 3)))))
+    module[0].bias.data += 1
+    model.parameters = model.parameters | {"0.bias": to_array(module[0].bias)}
+    model.buffers = gm.tree.map(gm.copy, model.buffers)
+    for is_training in (True, False):
+        model.train(is_training)
+        assert_same(run(normal(4, 3)), to_array(module(torch.tensor(normal(4, 3)))))
+
+
+def test_dropout_differs_between_calls_and_not_between_meshes():
+    draws = []
+    for devices, wrap in [(1, lambda f: f), (3, gm.compile)]:
+        model = gm.from_torch(nn.Dropout(0.5), seed=7)
+        run, ones = wrap(model), split(np.ones(300, np.float32), devices)
+        draws.append([run({}, ones), run({}, ones)])
+    assert_same(*draws)
+    first, second = draws[0]
+    assert 100 < int(gm.sum(first != second)) < 200
+    key = gm.random.key(1)
+    assert_same(model({}, ones, random_key=key), model({}, ones, random_key=key))
+    assert_same(model.eval()({}, ones), ones)
+
+
+def test_frozen_parameters_have_no_derivative_and_may_be_left_out():
+    module = nn.Linear(3, 2)
+    module.bias.requires_grad_(False)
+    model = gm.from_torch(module)
+    gradient = gm.grad(lambda own: gm.sum(model(own, normal(4, 3))))
+    assert list(gradient(model.trainable)) == ["weight"]
+    assert not gm.any(gradient(model.parameters)["bias"])
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, scale):
+        context.save_for_backward(x)
+        context.scale = scale
+        return x.round()
+
+    @staticmethod
+    def backward(context, cotangent):
+        return -context.scale * cotangent * context.saved_tensors[0], None
+
+
+def test_derivatives_are_those_of_autograd():
+    def forward(m, x):
+        with torch.no_grad():
+            scale = m.linear.weight.abs().sum()
+        y = torch.utils.checkpoint.checkpoint(m.linear, x, use_reentrant=False)
+        return Reversed.apply(3 * y, 2.0) * scale + m.linear.bias.data * y
+
+    assert_agrees(Calling(forward, linear=nn.Linear(3, 2)), normal(4, 3))
+
+
+def test_a_backward_pass_is_never_skipped():
+    apply = Reversed.apply
+    with pytest.raises(NotImplementedError, match="backward pass"):
+        gm.from_torch(Calling(lambda m, x: apply(x, 1.0)))({}, normal(3))
+
+
+def test_eager_derivatives_update_the_buffers_once():
+    model = gm.from_torch(module := nn.BatchNorm1d(3))
+
+    def loss(parameters):
+        return gm.sum(model(parameters, normal(4, 3)) * model(parameters, normal(4, 3) + 1))
+
+    gm.jvp(gm.grad(loss), [model.parameters], [model.parameters])
+    module(torch.tensor(normal(4, 3))), module(torch.tensor(normal(4, 3) + 1))
+    assert_same(model.buffers, {name: to_array(x) for name, x in module.named_buffers()})
+    with pytest.raises(gm.TraceError, match="eval"):
+        gm.jacobian(loss)(model.parameters)
+
+
+def test_python_arguments_and_writes_to_arguments():
+    def forward(m, x, *, count, scale, how):
+        x[0] += 1
+        return {"parts": x.chunk(count), "total": getattr(x, how)() * scale}
+
+    model = gm.from_torch(Calling(forward))
+    for run in modes(model):
+        x = gm.zeros(4, gm.float32)
+        found = run({}, x, count=2, scale=0.5, how="sum")
+        assert x.tolist() == [1, 0, 0, 0] and len(found["parts"]) == 2
+        assert_same(found["total"], np.float32(0.5))
+
+
+def test_a_branch_on_data_runs_eagerly_and_raises_when_compiled():
+    model = gm.from_torch(Calling(lambda m, x: x if x.sum() > 0 else -x))
+    assert model({}, -np.ones(2)).tolist() == [1, 1]
+    with pytest.raises(gm.TraceError, match="traced"):
+        gm.compile(model)({}, np.ones(2))
+
+
+def test_a_missing_operation_is_named_with_its_module():
+    inner = Calling(lambda m, x: torch.special.zeta(x, x))
+    model = gm.from_torch(nn.Sequential(nn.ReLU(), nn.Sequential(inner)))
+    for run in modes(model):
+        with pytest.raises(NotImplementedError, match=r"aten.special_zeta.*'1.0' \(Calling\)"):
+            run({}, normal(3))
+
+
+def test_mistakes_are_named():
+    model = gm.from_torch(module := nn.Linear(3, 2))
+    for parameters, error, text in [
+        (normal(3), TypeError, "dict of parameters first"),
+        ({"weight": normal(2, 3)}, ValueError, "needs 'bias' too"),
+        (model.parameters | {"b": 1}, ValueError, "no parameter 'b'"),
+        (model.parameters | {"bias": normal(3)}, ValueError, r"'bias' needs shape \(2,\)"),
+    ]:
+        with pytest.raises(error, match=text):
+            model(parameters, normal(3))
+    with pytest.raises(RuntimeError):
+        model(model.parameters, normal(4, 4))
+    assert type(module.weight) is nn.Parameter
+    table = gm.from_torch(nn.Embedding(3, 2))
+    with pytest.raises(IndexError):
+        table(table.parameters, np.array([-1]))
