@@ -20,6 +20,7 @@ from gradmesh.ir.source_lines import current_source, source_line
 from gradmesh.ir.stages import after
 from gradmesh.layout import Mesh
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
+from gradmesh.primitives.arrays.lifetimes import Stored
 from gradmesh.primitives.arrays.movement import reshape
 from gradmesh.primitives.arrays.window import concatenate, crop
 from gradmesh.primitives.control.lanes import AmongLanes
@@ -71,7 +72,7 @@ def _scatter_sums(step: Step, wanted: dict[Value, set[Placement]], shards: _Shar
         if have.pending and len(wanted[x]) == 1:
             (want,) = wanted[x]
             if want.axes != have.axes and refines(want.axes, have.axes):
-                shards.get(x, want)
+                shards.scatter(x, want)
 
 
 def _wanted(plan: Plan) -> dict[Value, set[Placement]]:
@@ -114,6 +115,13 @@ class _Shards:
         if (value, want) in self._last_read:
             self._last_read[value, want] = self._gathered
         return versions[want]
+
+    def scatter(self, value: Value, want: Placement) -> None:
+        """Finish a sum now. A small one may still wait, to share a barrier with others."""
+        part = self.get(value, want)
+        # Between processes it is stored anyway, and a reader would have to wait for the transfer.
+        if value.type.nbytes >= KEPT_BYTES and self.device.mesh.is_local:
+            self._versions[value][want] = Stored()(part)
 
     def prepare(self, value: Value, want: Placement) -> None:
         """Get a version now, and keep it until it has been read."""

@@ -1,7 +1,8 @@
 """Emitting the function that runs one device's statements: its loops, branches and barriers."""
 
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradmesh.backends.native.emit import guards
@@ -58,6 +59,9 @@ BRIEF_WORK = 16 * POLL_WORK
 COUNTED_WORK = POLL_WORK // 16
 # In a loop, a call would be a noticeable part of a kernel with less work.
 INLINE_WORK = 48
+# LLVM's time grows faster than a function's length, so a program with more statements has runs of
+# this many in functions of their own.
+LONG_PROGRAM, RUN_LENGTH = 256, 16
 
 
 class Driver:
@@ -87,18 +91,22 @@ class Driver:
         timed = [s for s in block.walk() if is_timed and _kind(s)]
         self.timed = [(_kind(statement), statement.source) for statement in timed]
         self.timers = {statement: number for number, statement in enumerate(timed)}
+        self._external = external
         code = Function(module, POINTER, result=BOOL)
         (context,) = code.parameters
-
-        def argument(buffer: Buffer) -> Register:
-            position, offset = external[buffer]
-            items = word(context, Context.ARRAYS).load(POINTER).at(_ITEMS + 8 * position)
-            return items.load(POINTER).at(_DATA).load(POINTER).at(offset)
-
         base = word(context, Context.ARENA).load(POINTER)
-        _BlockWriter(self, context, self.arena, base, argument).run(block)
+        writer = _BlockWriter(
+            self, context, self.arena, base, functools.partial(self.argument, context)
+        )
+        writer.outlines = sum(1 for _ in block.walk()) > LONG_PROGRAM
+        writer.run(block)
         code.succeed()
         code.finish(name)
+
+    def argument(self, context: Register, buffer: Buffer) -> Register:
+        position, offset = self._external[buffer]
+        items = word(context, Context.ARRAYS).load(POINTER).at(_ITEMS + 8 * position)
+        return items.load(POINTER).at(_DATA).load(POINTER).at(offset)
 
     def write_job(self, context: Register, job: Job, argument: Pointers) -> None:
         arena, thread = Arena(job.block), word(context, Context.THREAD).load()
@@ -124,10 +132,18 @@ class _BlockWriter:
         self._prologue = self._code.place()
         self._fixed: dict[Buffer, Register] = {}
         self._depth = 0
+        self.outlines = False
+        # For a run of statements in a function of its own: its caller, and what that passes.
+        self._outer: _BlockWriter | None = None
+        self._passed: dict[Buffer, Register] = {}
 
     def _pointer(self, buffer: Buffer) -> Register:
         if buffer in self._pointers:
             return self._pointers[buffer].get()
+        if self._outer and (buffer in self._outer._pointers or buffer in self.arena.scalars):
+            if buffer not in self._passed:
+                self._passed[buffer] = self._code.parameter(POINTER)
+            return self._passed[buffer]
         if isinstance(buffer, Moved):
             return self._pointer(buffer.base).at(
                 self._value(integer(buffer.distance)) * buffer.itemsize
@@ -166,7 +182,25 @@ class _BlockWriter:
         return self._address(view).load(view.dtype)
 
     def run(self, block: Block) -> None:
-        for statement in block.statements:
+        is_long = self.outlines and not (self._depth and len(block.statements) < RUN_LENGTH)
+        for moves, run in itertools.groupby(block.statements, lambda x: is_long and _can_move(x)):
+            for statements in itertools.batched(run, RUN_LENGTH, strict=False):
+                (self._call if moves and len(statements) > 1 else self._write)(statements)
+
+    def _call(self, statements: Sequence[Statement]) -> None:
+        code = Function(self._code.module, POINTER, POINTER, result=BOOL)
+        context, base = code.parameters
+        argument = functools.partial(self._driver.argument, context)
+        inner = _BlockWriter(self._driver, context, self.arena, base, argument)
+        inner._outer = self
+        inner._write(statements)
+        code.succeed()
+        arguments = [self._context, self._base, *map(self._pointer, inner._passed)]
+        self._code.fail_if(self._code.call(code.finish(), arguments, BOOL))
+        self._poller.spend(sum(x.work for x in statements if x.work >= COUNTED_WORK))
+
+    def _write(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
             for buffer in self.arena.born[statement] if self.arena.is_guarded else ():
                 guards.set_around(self._pointer(buffer), buffer.nbytes or 0)
             start = clock(self._code) if statement in self._timers else None
@@ -322,6 +356,16 @@ class _BlockWriter:
         for number, branch in enumerate(choice.branches):
             with self._code.when(index.equals(number)):
                 self.run(branch)
+
+
+def _can_move(statement: Statement) -> bool:
+    """Whether it sets no pointer that later statements read, and holds no loop."""
+    if isinstance(statement, Choice):
+        inside = (x for branch in statement.branches for x in branch.walk())
+        return not any(isinstance(x, While | TapeEntry) for x in inside)
+    if isinstance(statement, Kernel):
+        return not statement.has_unknown_work
+    return isinstance(statement, Product | Tasks | Parallel | HostCall | Check)
 
 
 def _is_small(statement: Statement) -> bool:

@@ -7,9 +7,10 @@ from gradmesh.backends.native.emit import matmul
 from gradmesh.backends.native.emit.kernels import emit_kernel
 from gradmesh.backends.native.emit.recipes import call_tasks
 from gradmesh.backends.native.emit.support import WORDS, Context, word
+from gradmesh.backends.native.emit.tiles import shared
 from gradmesh.backends.native.ir.expressions import Buffer
 from gradmesh.backends.native.ir.statements import Job, Parallel, Product, Tasks
-from gradmesh.backends.native.llvm.writer import POINTER, Function, Register
+from gradmesh.backends.native.llvm.writer import POINTER, Function, Module, Register
 from gradmesh.ir import BOOL, INDEX
 
 
@@ -56,17 +57,26 @@ def emit_parallel(
                     routine.call(task.parameters[0], [*interval, *addresses])
     task.succeed()
 
-    arguments, team = code.stack(f"[{len(positions)} x ptr]"), word(context, WORDS)
+    arguments = code.stack(f"[{len(positions)} x ptr]")
     for buffer, position in positions.items():
         word(arguments, position).store(pointer(buffer))
     name = task.finish()
     entry = Register(code, f"@{name}", POINTER)
     count = len(statement.split[1] if statement.split else statement.parts)
     count = statement.team if isinstance(statement.parts[0], Job) else count
+    return code.call(_launcher(code.module, count), [context, entry, arguments], BOOL), name
+
+
+@shared
+def _launcher(module: Module, count: int) -> str:
+    """It takes the context, the function for this many threads, and that function's arguments."""
+    code = Function(module, POINTER, POINTER, POINTER, result=BOOL)
+    context, entry, arguments = code.parameters
+    team = word(context, WORDS)
     for field in (Context.THREADS, Context.RUNNERS):
         word(team, field).store(code.constant(count))
     with code.count(0, count) as member:
         word(team.at(member * WORDS, INDEX), Context.ENTRY).store(entry)
     workers = word(context, Context.WORKERS).load(POINTER)
-    failed: Register = code.call("gm_launch", [team, workers, arguments], INDEX).differs(0)
-    return failed, name
+    code.give(code.call("gm_launch", [team, workers, arguments], INDEX).differs(0))
+    return code.finish()
