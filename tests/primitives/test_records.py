@@ -54,7 +54,7 @@ def random_layouts(arrays, mesh, rng):
 @each(EXAMPLES)
 def test_native_code_matches_numpy(op, arrays, run_by_numpy):
     assert_same(gm.compile(applying(op))(*arrays), expected(op, arrays))
-    assert run_by_numpy == {op.name} & LEFT_TO_NUMPY
+    assert not run_by_numpy
 
 
 def another(x):

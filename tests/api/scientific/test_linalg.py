@@ -7,8 +7,8 @@ import pytest
 import scipy.fft
 import scipy.linalg
 import scipy.sparse.linalg
-from api.standard.cases import agrees, draw
-from helpers import assert_same, modes
+from api.standard.cases import draw, placed
+from helpers import assert_same, modes, split
 
 import gradmesh as gm
 from gradmesh.api import dispatch
@@ -50,7 +50,8 @@ def test_numpys_spelling(call):
     given = draw(rng, 3, 4, 4), draw(rng, 7, 4), draw(rng, 4), draw(rng, 4, 4, dtype=complex)
     function = eval(f"lambda a, t, v, z: np.{call}")
     wanted = gm.tree.map(np.asarray, function(*given))
-    agrees(function, given, wanted, rng, 1e-9)
+    assert_same(function(*placed(rng, given)), wanted, 1e-9)
+    assert_same(gm.compile(function)(*given), wanted, 1e-9)
 
 
 @pytest.mark.parametrize("module", [np.linalg, np.fft])
@@ -111,8 +112,14 @@ def test_scipys_solvers(dtype):
             la.expm(a * np.array([0, 0.1, -1, 1j, -9])[:, None, None]),
         ]
 
-    agrees(lambda *x: solutions(gm.linalg, *x), (a, b), solutions(scipy.linalg, a, b), rng)
-    gm.testing.check_gradients(lambda *x: solutions(gm.linalg, *x), a, b, tolerance=1e-4)
+    for run in modes(lambda *x: solutions(gm.linalg, *x)):
+        assert_same(run(split(a, 2), b), solutions(scipy.linalg, a, b))
+    gm.testing.check_gradients(lambda *x: solutions(gm.linalg, *x), a, b, order=1, tolerance=1e-4)
+
+
+def test_the_exponential_of_badly_scaled_matrices():
+    a = np.array([[[0, 1], [-1e8, -1]], [[1, 1e8], [0, -1]], [[0, 1e30], [0, 0]], [[0, 0], [0, 0]]])
+    np.testing.assert_allclose(gm.linalg.expm(a), scipy.linalg.expm(a), 1e-10)
 
 
 def system(rng, dtype, symmetric):

@@ -57,6 +57,7 @@ def operations(a, b, x):
         b * b.T,
         a.T @ a @ b,
         x - abs(a) ** 2,
+        a.T / x[:, 0],
         *(a.sum(axis) for axis in (None, 0, 1)),
         *(a.T.diagonal(k) for k in (0, 3, -9)),
     ]
@@ -70,7 +71,7 @@ def dense(results):
 def test_arithmetic_as_in_scipy(layout, run_by_numpy):
     a, b, x = matrix(7), matrix(5), draw(np.random.default_rng(0), 7, 5)
     given = [gm.relayout(own, layout) if layout else gm.SparseArray(own) for own in (a, b)]
-    for run in modes(lambda *own: dense(operations(*own)))[layout is BY_ROW[-1] :]:
+    for run in modes(lambda *own: dense(operations(*own)))[: 1 if layout is BY_ROW[-1] else 2]:
         assert_same(run(*given, gm.asarray(x)), dense(operations(a, b, x)))
     assert not run_by_numpy
 
@@ -80,6 +81,11 @@ def test_dtypes_and_wide_operands(dtype):
     a, x = (matrix(7) * 9).astype(dtype), draw(np.random.default_rng(0), 5, 71, dtype=dtype)
     for run in modes(lambda a, x: (a @ x, a.T @ (a @ x))):
         assert_same(run(gm.SparseArray(a), x), (a @ x, a.T @ (a @ x)), 1e-4)
+
+
+def test_padding_does_not_reach_gradients():
+    a = gm.relayout(matrix(7), ROWS)
+    gm.testing.check_gradients(lambda s, x: ((s * a / x) ** 0.5).sum(), 2.0, np.arange(1.0, 6))
 
 
 def test_assembly_from_traced_values():

@@ -1,10 +1,13 @@
 """The matrix exponential, by scaling and squaring.
 
 The method is Higham's, "The scaling and squaring method for the matrix exponential revisited"
-(2005), which takes the Padé approximant of degree 13 for every matrix.
+(2005), with the Padé approximant of degree 13 for every matrix. As in Al-Mohy and Higham (2009),
+the scaling goes by the norms of powers, which for a badly scaled matrix are far smaller.
 """
 
 import math
+
+import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.autodiff.gradients import stop_gradient
@@ -30,9 +33,22 @@ def expm(A: ArrayLike) -> Array:
     return linalg.computed(exponential, linalg.matrices("expm", A))[0]
 
 
+def _reach(a: Array) -> Array:
+    """A bound on the `k`-th root of the norm of each even power `k` from the fourth on."""
+    norm = linalg.matrix_norm(a, keepdims=True, ord=1)
+    sizes = abs(a) / norm
+    sums, roots = statistics.sum(sizes, -2, keepdims=True), []
+    for power in range(2, 7):
+        sums = sums @ sizes
+        if power in (4, 6):
+            roots.append(statistics.max(sums, -1, keepdims=True) ** (1 / power))
+    # The sixth power of less than this could have underflowed.
+    least = 2.0 ** -(np.finfo(norm.dtype).maxexp // 8)
+    return norm * elementwise.maximum(elementwise.maximum(roots[0], roots[1]), least)
+
+
 def _exponential(a: Array) -> Array:
-    norm = stop_gradient(linalg.matrix_norm(a, keepdims=True, ord=1))
-    halvings = elementwise.ceil(elementary.log2(norm / _LARGEST_NORM))
+    halvings = elementwise.ceil(elementary.log2(_reach(stop_gradient(a)) / _LARGEST_NORM))
     halvings = elementwise.where((halvings > 0) & elementary.isfinite(halvings), halvings, 0)
     most = statistics.max(halvings)
 

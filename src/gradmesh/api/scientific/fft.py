@@ -3,13 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from gradmesh.api import dispatch
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
 from gradmesh.api.numpy.outputs import stored
-from gradmesh.api.operands import as_array, as_axes, as_axis, as_shape, value_of
+from gradmesh.api.operands import as_array, as_axes, as_axis, as_shape, shape_of, value_of
 from gradmesh.api.standard.creation import Device, made_on
 from gradmesh.api.standard.elementwise import conj
 from gradmesh.api.standard.manipulation import roll
@@ -62,7 +60,7 @@ def _transformed(a: ArrayLike, steps: Sequence[Step], norm: Norm, out: Any) -> A
 
 def _steps(kind: str, a: ArrayLike, s: Lengths, axes: Lengths) -> list[Step]:
     """The transforms along several axes, in order. Only the last axis is a real signal's."""
-    shape = np.shape(a)
+    shape = shape_of(a)
     if axes is None:
         axes = range(-len(shape if s is None else s), 0)
     chosen = [as_axis(axis, len(shape)) for axis in as_shape(axes)]

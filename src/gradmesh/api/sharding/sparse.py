@@ -25,6 +25,7 @@ from gradmesh.backends.transfer import move
 from gradmesh.errors import TraceError
 from gradmesh.ir import INDEX, ArrayType, Constant, DType, NDArray, Shape, Value
 from gradmesh.layout import UNPLACED, Layout, box_shape
+from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.gather_scatter import Gather, Scatter
 from gradmesh.primitives.arrays.layout_constraints import Relayout
@@ -220,19 +221,21 @@ class SparseArray:
     def __pow__(self, exponent: float) -> SparseArray:
         if not exponent > 0:
             raise ValueError(f"a sparse matrix needs a positive exponent, got {exponent}")
-        return self._holding(self.values**exponent)
+        # A root's infinite slope at the zeros of the padding must not reach a gradient.
+        is_entry = scalar.less_equal(0, self._pattern.rows)
+        return self._holding(Array(scalar.where(is_entry, self._checked_values(), 1)) ** exponent)
 
     def _scaled(self, scale: Callable[[Any, Any], Any], dense: ArrayLike) -> SparseArray:
         factor = as_array(dense)
-        if not factor.ndim:
-            return self._holding(scale(self.values, factor))
         if np.broadcast_shapes(factor.shape, self.shape) != self.shape:
             raise ValueError(f"a sparse matrix of shape {self.shape} cannot grow to {factor.shape}")
-        factor = factor.reshape(-1, factor.shape[-1])
-        places = [index % length for index, length in zip(self.coords, factor.shape, strict=True)]
-        return self.with_data(
-            scale(self.data, Array(Gather(0)(value_of(factor), *_indices(*places))))
-        )
+        if factor.size == 1:
+            return self._holding(scale(self.values, factor.reshape(()) if factor.ndim else factor))
+        places = self._pattern.places[:: -1 if self._is_transposed else 1]
+        varying = [x for x, n in zip(places, (1, *factor.shape)[-2:], strict=True) if n != 1]
+        picked = Gather(0)(value_of(factor.squeeze()), *varying)
+        is_entry = scalar.less_equal(0, self._pattern.rows)
+        return self._holding(scale(self.values, Array(scalar.where(is_entry, picked, 1))))
 
     def _alike(self, other: Any) -> SparseArray:
         matrix = other if isinstance(other, SparseArray) else SparseArray(other)
@@ -341,11 +344,9 @@ class SparseArray:
 
     def diagonal(self, k: int = 0) -> Array:
         """The main diagonal, or for a positive `k` one above it."""
-        rows, columns = self.coords
         length = max(0, min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0)))
-        on = columns - rows == k
-        data = self._taken(self._pattern.entries[0][on])
-        return Array(_added_at((length,), data, np.minimum(rows, columns)[on]))
+        slots, places = self._pattern.diagonal(-k if self._is_transposed else k)
+        return Array(_added_at((length,), self._taken(slots), places))
 
     def trace(self, offset: int = 0) -> Array:
         return self.diagonal(offset).sum()

@@ -58,6 +58,7 @@ class Pattern:
         own: Any = [max(len(rows) for rows, _ in blocks), digest.hexdigest()]
         found = [own] if mesh.is_local else gather("placing a sparse matrix", own, mesh.timeout)
         self.width: int = max(width for width, _ in found)
+        self._diagonals: dict[int, tuple[NDArray, NDArray]] = {}
         self._key = (shape, layout.key, *(text for _, text in found))
         # Narrow indices save a quarter of a product's reads.
         dtype = np.int32 if max(*shape, self.width) < 2**31 else INDEX
@@ -100,15 +101,31 @@ class Pattern:
         return from_components([row[None] for row in rows], self.layout)
 
     @cached_property
+    def places(self) -> list[Constant]:
+        """Like `rows` and `columns`, but counted in the whole matrix."""
+        devices, layout = self.layout.mesh.local_device_ids, self.layout
+        firsts = [np.int64(layout.box(self.shape, device)[0][0]) for device in devices]
+        rows = [
+            np.where(x < 0, -1, x + first)
+            for x, first in zip(self.rows.shards(), firsts, strict=True)
+        ]
+        columns = [x.astype(INDEX) for x in self.columns.shards()]
+        return [from_components(own, layout) for own in (rows, columns)]
+
+    def diagonal(self, k: int) -> tuple[NDArray, NDArray]:
+        """The slots of the entries on a diagonal, and their places along it."""
+        if k not in self._diagonals:
+            slots, rows, columns = self.entries
+            on = np.flatnonzero(columns - rows == k)
+            self._diagonals = {k: (slots[on], np.minimum(rows[on], columns[on]))}
+        return self._diagonals[k]
+
+    @cached_property
     def entries(self) -> tuple[NDArray, NDArray, NDArray]:
         """The slot, row and column of each. In a job, every process gets all of them."""
-        rows, columns = (on_every_host(x).astype(INDEX) for x in (self.rows, self.columns))
+        rows, columns = map(on_every_host, self.places)
         is_real = rows >= 0
-        return (
-            np.flatnonzero(is_real),
-            (rows + np.array(self.spans)[:, :1])[is_real],
-            columns[is_real],
-        )
+        return np.flatnonzero(is_real), rows[is_real], columns[is_real]
 
 
 def product(pattern: Pattern, transposed: bool, values: Value, x: Value) -> Value:

@@ -34,6 +34,7 @@ from gradmesh.api.standard.products import matmul, matrix_transpose, tensordot, 
 from gradmesh.ir import FLOAT64, DType, Primitive, Value, Values, bind, is_inexact
 from gradmesh.ir.types import HALVES
 from gradmesh.layout import NO_MESH
+from gradmesh.primitives.arrays import movement
 from gradmesh.primitives.arrays.gather_scatter import Gather
 from gradmesh.primitives.arrays.movement import Iota
 from gradmesh.primitives.linalg import decompositions, solving
@@ -76,7 +77,7 @@ def _inexact(*arrays: ArrayLike) -> DType:
 
 
 def matrices(what: str, x: ArrayLike, square: bool = True) -> Array:
-    shape = np.shape(x)
+    shape = shape_of(x)
     if len(shape) < 2 or (square and shape[-1] != shape[-2]):
         raise np.linalg.LinAlgError(f"{what} needs {'square ' * square}matrices, got shape {shape}")
     return viewable(x)
@@ -149,21 +150,21 @@ def solve_by(
     what: str, method: Callable[[Value, Value], Value], a: ArrayLike, b: ArrayLike
 ) -> Array:
     """Broadcast a solve. Right-hand sides that share a matrix become its columns."""
-    a, b = matrices(what, a), as_array(b)
-    if b.ndim < 1 or b.shape[-min(2, b.ndim)] != a.shape[-1]:
+    a, b = matrices(what, a), viewable(b)
+    given, is_vector = shape_of(b), b.ndim == 1
+    if not given or given[-min(2, b.ndim)] != shape_of(a)[-1]:
         raise ValueError(f"{what} needs {a.shape[-1]} rows on the right, got shape {b.shape}")
-    if b.ndim == 1:
-        return solve_by(what, method, a, b[:, None])[..., 0]
-    batch = broadcast_shapes(shape_of(a)[:-2], shape_of(b)[:-2])
-    # A length that is known only at run time cannot be merged with the columns.
-    shared = 0 if has_symbols(batch) else max(0, b.ndim - a.ndim)
-    a, b = broadcast_to(a, batch[shared:] + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:])
 
     def solved(matrix: Value, sides: Value) -> list[Value]:
-        if not shared:
-            return [method(matrix, sides)]
-        columns = method(matrix, solving.as_columns(sides, shared))
-        return [solving.from_columns(columns, sides.shape, shared)]
+        sides = movement.reshape(sides, (*given, 1)) if is_vector else sides
+        batch = broadcast_shapes(matrix.shape[:-2], sides.shape[:-2])
+        # A length that is known only at run time cannot be merged with the columns.
+        shared = 0 if has_symbols(batch) else max(0, sides.ndim - matrix.ndim)
+        matrix = movement.broadcast_to(matrix, batch[shared:] + matrix.shape[-2:])
+        sides = movement.broadcast_to(sides, batch + sides.shape[-2:])
+        x = method(matrix, solving.as_columns(sides, shared) if shared else sides)
+        x = solving.from_columns(x, sides.shape, shared) if shared else x
+        return [movement.reshape(x, x.shape[:-1]) if is_vector else x]
 
     return computed(solved, a, b)[0]
 

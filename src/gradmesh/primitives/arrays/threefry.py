@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.ir import DType, NDArray
+from gradmesh.ir import ArrayType, DType, NDArray
 from gradmesh.primitives.arrays.elementwise import Elementwise
 
 UINT32: DType = np.dtype(np.uint32)
@@ -40,5 +40,11 @@ def _threefry(key: NDArray, counter: NDArray) -> NDArray:
     return np.asarray(high.astype(UINT64) << 32 | low)
 
 
+class _Hash(Elementwise):
+    def arithmetic(self, *types: ArrayType) -> int:
+        # NumPy makes a hundred passes over the words.
+        return self.infer(*types)[0].size * 100
+
+
 # `(key, counter)` to 64 random bits, all uint64. The high half of each is its first word.
-threefry = Elementwise("threefry", _threefry, [None, None], "u")
+threefry = _Hash("threefry", _threefry, [None, None], "u")

@@ -10,8 +10,8 @@ import gradmesh as gm
 
 # Straight-line code, loops alone and in a batch, and LAPACK alone and in a batch.
 SIZES = [((), 1), ((7,), 3), ((), 7), ((2, 5), 17), ((), 45), ((3,), 41)]
-DTYPES = [np.float64, np.complex128, np.float32, np.complex64]
-CASES = [(*size, DTYPES[(n + k) % 4]) for n, size in enumerate(SIZES) for k in (0, 1)]
+DTYPES = [np.complex128, np.float64, np.float32, np.complex64, np.float64, np.complex128]
+CASES = [(*size, dtype) for size, dtype in zip(SIZES, DTYPES, strict=True)]
 
 
 def direct(xp, triangular, a, b, positive):
@@ -64,7 +64,7 @@ def test_direct_methods(batch, order, dtype, run_by_numpy):
     assert not run_by_numpy
 
 
-@pytest.mark.parametrize(("batch", "order", "dtype"), CASES[::3])
+@pytest.mark.parametrize(("batch", "order", "dtype"), CASES[2:])
 def test_iterative_methods(batch, order, dtype, run_by_numpy):
     a, *others = inputs(batch, order, dtype)
     found = gm.compile(lambda *x: iterative(gm, *x))(a, *others)

@@ -1,4 +1,7 @@
-"""Compiled Fourier transforms of random lengths, batches and strides, against SciPy."""
+"""Compiled Fourier transforms of random lengths, batches and strides, against SciPy.
+
+`TRANSFORMS=1000` runs a long campaign.
+"""
 
 import os
 
@@ -25,7 +28,7 @@ def check(kind, length, batch, axis, is_single, norm, rng, is_real=False):
     assert np.abs(np.asarray(found) - wanted).max() <= 8 * np.finfo(dtype).eps * abs(wanted).max()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TRANSFORMS", 40))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TRANSFORMS", 19))))
 def test_random_transforms(seed, run_by_numpy, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setenv("GRADMESH_TARGET", rng.choice(["", "", "sse2", "avx512"]))

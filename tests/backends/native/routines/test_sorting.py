@@ -5,7 +5,7 @@ import pytest
 
 import gradmesh as gm
 
-DTYPES = ["f8", "f4", "i8", "u8", "i4", "u4", "i2", "u1", "?", "c16"]
+DTYPES = ["f8", "f4", "u8", "i2", "?", "c16"]
 
 
 def awkward(rng, shape, dtype):

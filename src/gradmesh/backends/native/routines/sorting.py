@@ -28,6 +28,7 @@ from gradmesh.backends.native.routines.lanes import Batch, load_lanes, span, sto
 from gradmesh.backends.native.target import current_target
 from gradmesh.ir import BOOL, INDEX, DType, Var
 from gradmesh.ir.types import HALVES
+from gradmesh.primitives.arrays.partition import Partition
 from gradmesh.primitives.arrays.sorting import Search, Sort
 from gradmesh.primitives.arrays.threefry import UINT64
 from gradmesh.primitives.precision import real_dtype
@@ -243,6 +244,14 @@ def _sort(op: Sort, frame: Frame, result: Var, x: Tensor) -> Tensor | None:
         batch = Batch.of([others(source), others(target)], result.ndim - 1, 1)
     add_routine(frame, method(length, x.dtype, op.positions, strides, batch), [source], [target])
     return target
+
+
+@rules.lower.register
+def _partition(op: Partition, frame: Frame, result: Var, x: Tensor) -> Tensor | None:
+    """A short line is sorted in less time than a call to NumPy takes."""
+    if x.shape[-1] > LONGEST_NETWORK:
+        return None
+    return _sort(Sort(result.ndim - 1, op.positions), frame, result, x)
 
 
 def _precedes(x: Node, y: Node) -> Node:
