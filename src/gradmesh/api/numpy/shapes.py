@@ -13,6 +13,7 @@ from gradmesh.api.numpy.direct import direct_when_small
 from gradmesh.api.numpy.orders import resolved
 from gradmesh.api.operands import as_axes, as_axis, as_lengths, as_shape, read_only, value_of
 from gradmesh.api.standard import creation, elementwise, indexing, manipulation, products
+from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.manipulation import Axes
 from gradmesh.ir import Value
 
@@ -166,6 +167,7 @@ def tile(A: ArrayLike, reps: Axes) -> Array:
     return manipulation.tile(A, reps)
 
 
+@fused
 def repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Array:
     """Repeat each element, by one count or by one each. The counts cannot be traced."""
     return manipulation.repeat(a, repeats, axis)

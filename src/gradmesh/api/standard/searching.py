@@ -137,14 +137,15 @@ def searchsorted(
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
     """Whether each element of `x1` is among those of `x2`."""
     values, members = (_wide(Array(x)) for x in promoted(x1, x2))
+    # Sorting also gathers split members at once, which else would come one at a time.
+    ordered = Sort(0)(flat(members))
     if isinstance(members.type.size, int) and members.type.size <= _FEW:
-        hits = [Array(values) == member for member in Array(flat(members))]
+        hits = [Array(values) == member for member in Array(ordered)]
         hits.append(zeros_like(Array(values), BOOL))
         # Pairs of pairs keep the expression shallow enough to be one kernel.
         while len(hits) > 1:
             hits = [*hits[2:], hits[0] | hits[1]]
         return hits[0] ^ invert
-    ordered = Sort(0)(flat(members))
     places, last = Search("left")(ordered, values), value_for(ordered.shape[0] - 1)
     hit = scalar.equal(Gather(0)(ordered, scalar.minimum(places, last)), values)
     hit = scalar.bitwise_and(hit, scalar.less_equal(places, last))
