@@ -98,3 +98,20 @@ def test_functions_that_numpy_calls_may_branch():
         assert found.tolist() == np.vectorize(ramp)(HOST).tolist()
         rows = gm.compile(lambda x: module.apply_along_axis(lambda row: ramp(row[0]), 1, x))(HOST)
         assert rows.tolist() == [3, 2]
+
+
+def test_no_result_shares_memory_with_a_numpy_argument():
+    edges = np.array([-5.0, 0, 9])
+    _, found, _ = np.histogram2d(*gm.asarray(HOST), [edges, edges])
+    edges[0] = 1
+    assert found.tolist() == [-5, 0, 9]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_composed_elementary_functions_are_accurate(dtype):
+    x = np.random.default_rng(0).uniform(-120, 120, 4000).astype(dtype)
+    whole = np.arange(200, dtype=dtype)
+    for function, given in (np.exp2, x), (np.cbrt, np.exp2(x)), (np.sinc, x / 200):
+        np.testing.assert_array_max_ulp(np.asarray(gm.compile(function)(given)), function(given), 4)
+    assert gm.compile(np.cbrt)(whole**3).tolist() == whole.tolist()
+    assert gm.compile(np.exp2)(whole - 140).tolist() == np.exp2(whole - 140).tolist()

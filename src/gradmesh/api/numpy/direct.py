@@ -10,8 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from gradmesh.api.array import Array
-from gradmesh.api.dtypes import SUPPORTED
-from gradmesh.api.operands import holds_arrays
+from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED
 from gradmesh.api.sharding.defaults import current_default
 from gradmesh.backends.eager.execute import FUSED_SIZE
 from gradmesh.ir import Constant, NDArray, current_builder
@@ -21,6 +20,8 @@ from gradmesh.ir.types import HALVES
 _NUMPYS = SUPPORTED.difference(HALVES)
 # Below this many elements, the cost of a short composition is that of its Python.
 SMALL = 1 << 14
+# Other objects might lend NumPy memory that then shows up in a result.
+_PLAIN = (int, float, complex, str, slice, range, type, np.generic, np.dtype)
 
 
 class _Unsuited(Exception):
@@ -36,8 +37,11 @@ def _host(x: Any, limit: float) -> Any:
         if x.weak:
             return value.whole().item()
         x = value.whole()
-    elif not isinstance(x, np.ndarray):
-        return type(x)(_host(part, limit) for part in x) if holds_arrays(x) else x
+    elif isinstance(x, list | tuple):
+        are_numbers = set(map(type, x)) <= NUMBER_DTYPES.keys()
+        return x if are_numbers else type(x)(_host(part, limit) for part in x)
+    elif x is None or isinstance(x, _PLAIN):
+        return x
     if type(x) is not np.ndarray or x.dtype not in _NUMPYS:
         raise _Unsuited
     view = x.view()
