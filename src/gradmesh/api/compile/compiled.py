@@ -24,10 +24,8 @@ from gradmesh.api.compile.signature import (
     unwrapped,
 )
 from gradmesh.api.compile.specialization import Specialization
-from gradmesh.api.dtypes import NUMBER_DTYPES, host_array
+from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED, host_array
 from gradmesh.api.operands import as_array
-from gradmesh.api.python import tracing
-from gradmesh.api.python.session import current_session
 from gradmesh.api.scope import concrete, invoke, is_eager
 from gradmesh.api.sharding.defaults import current_default
 from gradmesh.api.sharding.explain import Report
@@ -39,6 +37,8 @@ from gradmesh.errors import brief_traceback
 from gradmesh.ir import ArrayType, Constant, current_builder
 from gradmesh.ir.source_lines import watching
 from gradmesh.layout import UNPLACED
+lazy from gradmesh.api.python import tracing
+lazy from gradmesh.api.python.session import current_session
 
 # A function that has been traced this often says why.
 MANY_TRACES = 8
@@ -86,6 +86,7 @@ class Compiled:
         self._dynamic = DynamicAxes(function, axes) if axes else None
         self._static = frozenset(static)
         self._static_positions = static_positions(function, self._static) if static else frozenset()
+        self._is_usual = not static and not axes
         self._cache: Cache[Hashable, Specialization] = Cache(MOST_PROGRAMS)
         self._last_traced: Sequence[Any] = ()
 
@@ -127,6 +128,13 @@ class Compiled:
             raise
 
     def _prepared(self, args: Sequence[Any], kwargs: dict[str, Any], room: int = 1) -> Prepared:
+        if (
+            self._is_usual
+            and room == 1
+            and not kwargs
+            and _USUAL_LEAVES.issuperset(map(type, args))
+        ):
+            return self._specialize(args, _flat_structure(len(args)), ())
         leaves, structure, orders = self._flatten(args, kwargs)
         orders = orders if room == 1 else (orders, room)
         if self._dynamic is None:
@@ -175,8 +183,6 @@ class Compiled:
         if self._static:
             args = [Static(x) if p in self._static_positions else x for p, x in enumerate(args)]
             kwargs = {name: Static(x) if name in self._static else x for name, x in kwargs.items()}
-        if not kwargs and _USUAL_LEAVES.issuperset(map(type, args)):
-            return args, _flat_structure(len(args)), ()
         return tree.flatten_ordered((args, kwargs))
 
     def _specialize(
@@ -200,6 +206,8 @@ class Compiled:
                         leaf._take_cell()
                         strides.append(aliases.strides_of(leaf, len(inputs)))
                     value = concrete(leaf._value)
+            elif type(leaf) is np.ndarray and leaf.dtype in SUPPORTED:
+                value, weak = Constant(ArrayType(leaf.shape, leaf.dtype), UNPLACED, leaf), False
             elif number := _NUMBER_TYPES.get(type(leaf)):
                 value, weak = Constant(number, UNPLACED, np.array(leaf, number.dtype)), True
             elif is_static(leaf):

@@ -9,9 +9,9 @@ import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
-from gradmesh.api.python.outside import is_plain_object
 from gradmesh.layout import Layout, Mesh
 lazy from gradmesh.api.python.impure import is_generator
+lazy from gradmesh.api.python.outside import is_plain_object
 
 _STATIC_LEAVES = (bool, str, bytes, enum.Enum, np.dtype, Layout, Mesh)
 
@@ -48,7 +48,8 @@ class Static:
 
 def is_static(leaf: Any) -> bool:
     return isinstance(leaf, (Static, *_STATIC_LEAVES)) or (
-        not isinstance(leaf, Array) and (callable(leaf) or is_followed(leaf) or is_generator(leaf))
+        not isinstance(leaf, Array | np.ndarray)
+        and (callable(leaf) or is_followed(leaf) or is_generator(leaf))
     )
 
 

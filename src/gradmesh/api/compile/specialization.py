@@ -15,9 +15,6 @@ from gradmesh.api.compile.asynchronous import current_queue
 from gradmesh.api.compile.signature import Static, is_static, unwrapped
 from gradmesh.api.operands import as_array, is_weak, value_of
 from gradmesh.api.ownership import is_private
-from gradmesh.api.python import tracing
-from gradmesh.api.python.changes import Changes
-from gradmesh.api.python.session import Lessons, Retry, Session
 from gradmesh.api.scope import CompileScope, concrete, untraced
 from gradmesh.api.views.view import View, forget_reads, require_writable
 from gradmesh.backends.build import build
@@ -32,6 +29,9 @@ from gradmesh.transforms.autodiff.reverse_calls import compiled_call
 from gradmesh.transforms.early_exit import with_early_exit
 from gradmesh.transforms.effects import has_callbacks
 from gradmesh.transforms.simplify import simplify
+lazy from gradmesh.api.python import tracing
+lazy from gradmesh.api.python.changes import Changes
+lazy from gradmesh.api.python.session import Lessons, Retry, Session
 lazy from gradmesh.backends.native.executable import NativeExecutable
 lazy from gradmesh.backends.native.runtime.ctrl_c import Overwriting
 
@@ -56,6 +56,15 @@ def _write_all(writes: Sequence[tuple[Any, Value]]) -> None:
             target[...] = concrete(value).whole()
 
 
+def _overlap(targets: Sequence[Any], leaves: Sequence[Any], borrowers: Sequence[Any]) -> bool:
+    return any(
+        other is not x and isinstance(other, np.ndarray) and np.shares_memory(x, other)
+        for x in targets
+        if isinstance(x, np.ndarray)
+        for other in (borrowers if x.base is None else leaves)
+    )
+
+
 def _is_scalar(leaf: Any) -> bool:
     return leaf._is_immutable if isinstance(leaf, Array) else not isinstance(leaf, np.ndarray)
 
@@ -76,7 +85,7 @@ class Specialization:
         inputs: Sequence[Constant],
         pins_arrays: bool = False,
     ) -> None:
-        with compiling(), untraced(), _uncollected():
+        with compiling(), untraced(), _uncollected(), tracing.deep_recursion():
             lessons = Lessons()
             while True:
                 with suppress(Retry):
@@ -174,7 +183,7 @@ class Specialization:
 
     @cached_property
     def _executable(self) -> Executable:
-        with untraced(), _uncollected():
+        with untraced(), _uncollected(), tracing.deep_recursion():
             return build(self.lowered)
 
     @cached_property
@@ -274,12 +283,9 @@ class Specialization:
 
     def _targets(self, leaves: Sequence[Any]) -> list[Any]:
         targets = [leaves[position] for position in self._written]
-        hosts = [x for x in targets if not isinstance(x, Array)]
-        if any(
-            other is not x and isinstance(other, np.ndarray) and np.shares_memory(x, other)
-            for x in hosts
-            for other in leaves
-        ):
+        # Two NumPy arrays that own their memory share none.
+        borrowers = [x for x in leaves if isinstance(x, np.ndarray) and x.base is not None]
+        if borrowers and _overlap(targets, leaves, borrowers):
             raise TraceError(
                 f"{self.lowered.what} writes to a NumPy array that overlaps another that it uses; "
                 "pass views of one gm.asarray(x), or a copy() for one of them"

@@ -40,8 +40,7 @@ def deep_recursion() -> Iterator[None]:
 def observing(scope: Scope, session: Session) -> Iterator[Session]:
     outer, scope.observer, session.root = scope.observer, session, scope
     try:
-        with deep_recursion():
-            yield session
+        yield session
     except TraceError:
         if session.in_slices <= session.lessons.static:
             raise
@@ -66,7 +65,7 @@ def inlined(run: Callable[[], Any]) -> Any:
     scope = current_scope()
     if scope is None or current_session() is not None:
         return run()
-    with observing(scope, Session(Lessons(), callee)):
+    with deep_recursion(), observing(scope, Session(Lessons(), callee)):
         return run()
 
 
