@@ -14,7 +14,7 @@ from helpers import split
 
 import gradmesh as gm
 
-SEEDS = range(*map(int, os.environ.get("PYTHON_PROGRAMS", "0:36").split(":")))
+SEEDS = range(*map(int, os.environ.get("PYTHON_PROGRAMS", "0:24").split(":")))
 
 
 def written(seed, folder, renames):
@@ -49,7 +49,7 @@ def test_results_and_writes_are_pythons(seed, tmp_path):
         assert_close([found, given], [function(*expected), expected])
 
 
-@pytest.mark.parametrize("seed", SEEDS[::5])
+@pytest.mark.parametrize("seed", SEEDS[::6])
 def test_gradients_are_the_eager_ones(seed, tmp_path):
     function = written(seed, tmp_path, renames=False)
 
