@@ -201,7 +201,11 @@ class Array(Cell, Methods):
         return self.copy()
 
     def __bool__(self) -> bool:
-        return bool(self._number("a Python if or while", "use gm.cond, gm.where or gm.while_loop"))
+        way_out = (
+            "gm.compile traces it in a function that has source, except in a generator or the "
+            "filter of a comprehension; elsewhere use gm.cond, gm.where or gm.while_loop"
+        )
+        return bool(self._number("a Python if or while", way_out))
 
     def __int__(self) -> int:
         return int(self._number("int()"))

@@ -82,7 +82,9 @@ class Session(Tracer):
         is_object = not isinstance(function, MethodType | type)
         result = self.callee(self.rooted(function) if is_object else function)(*args, **kwargs)
         # A derivative or `vmap` has no use for a result that may be None.
-        return values.present(result) if type(current_scope()) is Scope else result
+        scope = current_scope()
+        is_plain = isinstance(scope, CompileScope) or getattr(scope, "is_strict", False)
+        return result if is_plain else values.present(result)
 
     def method(self, x: Any, name: str) -> Callable[..., Any] | None:
         """A special method, if it is a user's own."""
