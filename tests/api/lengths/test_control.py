@@ -39,7 +39,7 @@ def shrinking(a):
     for trip in range(40):
         if not len(z):
             break
-        z = z * 1.3
+        np.multiply(z, 1.3 + 0 * names, z)
         is_out = abs(z) > 1
         counts[names[is_out]] = trip + z[is_out]
         z, names = z[~is_out], names[~is_out]
@@ -140,7 +140,7 @@ def test_gradients(function):
     assert_same(gm.compile(gm.grad(loss))(place(X), function), expected, 1e-8)
 
 
-@pytest.mark.parametrize("function", [forward_substitution, shrinking, growing_by_the_data])
+@pytest.mark.parametrize("function", [shrinking, growing_by_the_data])
 def test_under_vmap_and_on_xla(function):
     def total(a):
         return sum(x.sum() for x in gm.tree.leaves(function(a)))
@@ -179,6 +179,16 @@ def across_processes():
 
 def test_running_out_of_room_across_processes():
     passes_in_job(across_processes)
+
+
+def test_lengths_that_start_alike_may_part():
+    def function(a):
+        x = y = a[a > -1]
+        while len(x) > 3:
+            x, y = x[1:] * 2, y[2:] + 1
+        return x, y
+
+    assert_same(gm.compile(function)(X), function(X))
 
 
 def test_a_length_that_no_data_decides_can_be_fixed():

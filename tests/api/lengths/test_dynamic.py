@@ -71,6 +71,17 @@ def test_writes_and_views_reach_the_callers_array(place):
         assert_same(state, host)
 
 
+@pytest.mark.parametrize("mask", [None, "keys", "pairs"])
+def test_causal_attention(mask):
+    def loss(x):
+        marks = {None: None, "keys": x[:, 0] < 1, "pairs": x @ x.T > -1}[mask]
+        return gm.sin(gm.nn.attention(x, 2 * x, 1 / x, mask=marks, causal=True)).sum()
+
+    x = RNG.normal(size=(5, 4))
+    compiled = gm.compile(lambda x: gm.value_and_grad(loss)(x), dynamic={"x": 0})
+    assert_same(compiled(x), gm.value_and_grad(loss)(x), 1e-9)
+
+
 def test_arguments_may_alias():
     def function(x, y):
         x += 1

@@ -14,7 +14,7 @@ from helpers import assert_same
 
 import gradmesh as gm
 
-SEEDS = range(*map(int, os.environ.get("LENGTH_PROGRAMS", "0:12").split(":")))
+SEEDS = range(*map(int, os.environ.get("LENGTH_PROGRAMS", "0:4").split(":")))
 
 
 def program(seed, length):

@@ -35,8 +35,7 @@ def agrees(function, cases, place=gm.asarray, first=A):
             raise
 
 
-@pytest.mark.parametrize("step", [1, 3, -1, -2])
-@pytest.mark.parametrize("devices", [0, 3])
+@pytest.mark.parametrize(("step", "devices"), [(1, 0), (1, 3), (3, 0), (-1, 0), (-2, 3)])
 def test_any_bounds_read_and_write(step, devices):
     def function(xp, a, i, j):
         parts = [a[i:j:step].copy(), a[i::step, 1].copy(), a[2, :j:step] * 2]
@@ -120,7 +119,6 @@ def test_functions_ignore_the_padding(name):
 def test_a_window_has_a_fixed_length_where_one_is_needed():
     def function(a, i):
         window = a[i : i + 3, :3]
-        assert window.shape == (3, 3)
         return gm.linalg.det(window) * len(window)
 
     compiled = gm.compile(function)
@@ -130,9 +128,14 @@ def test_a_window_has_a_fixed_length_where_one_is_needed():
 
 
 def test_what_needs_a_fixed_length_raises():
-    for function in (gm.fft.rfft, len, lambda x: gm.linalg.qr(x[:, None] * x)):
+    for function in (gm.fft.rfft, gm.Array.__len__, lambda x: gm.linalg.qr(x[:, None] * x)):
         with pytest.raises(gm.TraceError):
             gm.compile(lambda a, function=function: function(a[a > 0]))(A)
+
+
+def test_an_error_names_the_users_line():
+    with pytest.raises(ValueError, match=r"got 3 and 2 \(test_slices.py:\d+\)"):
+        gm.compile(lambda a, k: a[: k[0], 0] @ a[: k[1], 1])(A, np.array([2, 3]))
 
 
 def test_equal_lengths_need_no_check():

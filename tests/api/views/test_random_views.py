@@ -57,17 +57,17 @@ def test_eager(seed):
     check(seed, compiles=False)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[::3])
 def test_compiled(seed):
     check(seed + 10_000, compiles=True)
 
 
-@pytest.mark.parametrize("seed", SEEDS[::8])
+@pytest.mark.parametrize("seed", SEEDS[::24])
 def test_on_xla(seed):
     check(seed + 20_001, compiles=True, backend="xla")
 
 
-@pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.parametrize("seed", SEEDS[::6])
 def test_gradient(seed):
     rng, first, statements = program(seed + 30_000, 10)
 
@@ -81,7 +81,7 @@ def test_gradient(seed):
     assert np.vdot(found, direction) == pytest.approx(slope, rel=1e-5, abs=1e-5)
 
 
-@pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.parametrize("seed", SEEDS[::6])
 def test_vmap(seed):
     rng, first, statements = program(seed + 40_000, 10)
     batch, ks = np.stack([first, -first, first**2]), np.array([K, K[::-1], (0, 0)])

@@ -72,6 +72,14 @@ def test_scalars_are_immutable():
         assert_same([run(a), a], [function(host), host])
 
 
+@pytest.mark.parametrize("place", PLACES)
+def test_an_overlapping_vector_is_read_before_it_is_written(place):
+    for key in (np.s_[::3], np.s_[gm.asarray(0) :: 3]):
+        a = place(np.arange(30.0))
+        a[key] = a[5:15]
+        assert a[::3].tolist() == list(range(5, 15))
+
+
 def test_setting_a_shape_leaves_other_views_alone():
     def function(a):
         b = a * 2

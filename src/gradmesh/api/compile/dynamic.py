@@ -21,6 +21,7 @@ from gradmesh.api.lengths.bounded import Axis, as_shape, bounded, data_of, packe
 from gradmesh.api.lengths.integers import assume, has_symbols
 from gradmesh.api.lengths.results import cut_short
 from gradmesh.api.lengths.runs import Run, read_runs
+from gradmesh.api.lengths.symbolic import Symbolic
 from gradmesh.api.operands import as_axes, value_of
 from gradmesh.api.scope import concrete
 from gradmesh.api.views.steps import Pick, Step, Strides, row_major
@@ -30,7 +31,8 @@ from gradmesh.primitives.arrays.movement import reshape
 
 # For each padded leaf, its position and, for each of its dynamic axes, the number of its length.
 type Plan = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
-_MOST_REMEMBERED = 64
+# Enough for the shapes and structures of most loops over calls.
+_MOST_REMEMBERED = 1024
 _static = functools.lru_cache(_MOST_REMEMBERED)(Static)
 
 
@@ -40,7 +42,7 @@ class _Resize(Step):
 
     source: Shape
     shape: Shape
-    runs_on_host = False
+    runs_on_host, is_dense = False, True
 
     def then(self, outer: Step) -> Step | None:
         if isinstance(outer, _Resize) and outer.shape == self.source and not has_symbols(outer):
@@ -61,7 +63,7 @@ class _Resize(Step):
 
 
 def _with_shape(x: Value, shape: Shape) -> Value:
-    if has_symbols(shape):
+    if Symbolic in map(type, shape):
         return bounded(x, list(map(Axis, shape)))
     if all(map(operator.le, shape, x.shape)):
         return cut_short(x, shape)
@@ -102,6 +104,7 @@ class DynamicAxes:
                 f"{list(self._signature.parameters)}"
             )
         self._outline = functools.lru_cache(_MOST_REMEMBERED)(self._outline_of)
+        self._padding = functools.lru_cache(_MOST_REMEMBERED)(self._padding_of)
 
     def _outline_of(self, structure: tree.Structure) -> tuple[list[Any], tree.Structure]:
         """The position and parameter of each dynamic leaf, and the padded call's structure."""
@@ -110,6 +113,16 @@ class DynamicAxes:
         given = self._signature.bind(*args, **kwargs).arguments
         places = [(p, name) for name in self._axes for p in tree.leaves(given.get(name))]
         return places, tree.flatten((call, 0, 0))[1]
+
+    def _padding_of(self, name: str, shape: Shape) -> tuple[Shape, _Resize]:
+        try:
+            axes = as_axes(self._axes[name], len(shape))
+        except np.exceptions.AxisError:
+            raise ValueError(
+                f"dynamic= names axis {self._axes[name]} of {name}, which has shape {shape}"
+            ) from None
+        room = tuple(_capacity(n) if a in axes else n for a, n in enumerate(shape))
+        return axes, _Resize(shape, room)
 
     def padded(
         self, leaves: Sequence[Any], structure: tree.Structure
@@ -122,20 +135,16 @@ class DynamicAxes:
         places, outline = self._outline(structure)
         for position, name in places:
             x = leaves[position]
-            if is_static(x) or not np.ndim(x):
-                continue
-            try:
-                axes = as_axes(self._axes[name], x.ndim)
-            except np.exceptions.AxisError:
-                raise ValueError(
-                    f"dynamic= names axis {self._axes[name]} of {name}, which has shape {x.shape}"
-                ) from None
-            if not isinstance(x, Array):
+            if type(x) is not Array:
+                if is_static(x) or not np.ndim(x):
+                    continue
                 x = _Host(value_of(x))
                 x.original = leaves[position]
-            shape = tuple(_capacity(n) if a in axes else n for a, n in enumerate(x.shape))
-            leaves[position] = x._viewed(_Resize(x.shape, shape), begins=False)
-            numbers = [lengths.setdefault(x.shape[axis], len(lengths)) for axis in axes]
+            if not (shape := x.shape):
+                continue
+            axes, step = self._padding(name, shape)
+            leaves[position] = x._viewed(step, begins=False)
+            numbers = [lengths.setdefault(shape[axis], len(lengths)) for axis in axes]
             plan.append((position, tuple(zip(axes, numbers, strict=True))))
         return [*leaves, np.array(list(lengths), INDEX), _static(tuple(plan))], outline
 

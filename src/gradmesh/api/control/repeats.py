@@ -58,6 +58,7 @@ class Repeat:
         self._variables = list(variables)
         self._source = current_source()
         self._spreads_writes = False
+        self._equal = carrying.EqualLengths()
         self._outlines: dict[Place, Outline] = {}
         self._first: dict[Place, Any] = {}
         self.body = LoopRegion(what, is_strict, False)
@@ -147,7 +148,9 @@ class Repeat:
         self._starts = self._flattened(self._leaves)
         self._inputs = [Var(value.type, body.builder) for value in self._starts]
         body.builder.models.update(zip(self._inputs, self._starts, strict=True))
-        lengths = iter(self._inputs[len(self._leaves) :])
+        count = len(self._leaves)
+        self._equal.begin(self._ports, self._starts[count:])
+        lengths = self._equal.shared(self._inputs[count:])
         # A mutable array's cell is outside the body, which therefore sees how it is used.
         self._entering = [
             outlines.array_for(tracer, leaf, port.whole(start if leaf.is_mutable else var, lengths))
@@ -174,7 +177,13 @@ class Repeat:
         except Unsettled as error:
             error.loop = self if error.loop is body else error.loop
             raise
-        return self._widened() & self._keeps_links_out() and self._outputs is not None
+        has_settled = self._widened() & self._keeps_links_out() and self._outputs is not None
+        return has_settled and self._equal.hold(self._last_lengths)
+
+    def _last_lengths(self) -> Values:
+        with self.body.building():
+            last = [(leaf, x) for leaf, x in self._parts(self.body.after) if isinstance(leaf, Leaf)]
+            return self._flattened(last)[len(last) :]
 
     def _widened(self) -> bool:
         body, tracer, has_settled = self.body, self._tracer, True
@@ -285,7 +294,10 @@ class Repeat:
         results = iter(bind(Loop(program, trips, checkpoints, spills), *operands))
 
         given = [next(results) for _ in self._given]
-        last = zip(self._leaves, carrying.rebuilt(self._ports, results), strict=True)
+        data = [next(results) for _ in self._leaves]
+        lengths = self._equal.shared([next(results) for _ in self._starts[len(data) :]])
+        whole = carrying.rebuilt(self._ports, itertools.chain(data, lengths))
+        last = zip(self._leaves, whole, strict=True)
         arrays = [outlines.array_for(self._tracer, leaf, value) for (leaf, _), value in last]
         for (cell, _, _), model in zip(cells, written, strict=True):
             cell._write(with_data(model, next(results)))

@@ -6,7 +6,7 @@ A length that is the same on every trip or path stays outside. Any other is carr
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,6 +113,10 @@ class Port:
     def __init__(self, shape: Shape) -> None:
         self._shape: Sequence[Any] = shape
 
+    @property
+    def varying(self) -> list[Varying]:
+        return [own for own in self._shape if isinstance(own, Varying)]
+
     def data(self, x: Value) -> Value:
         return resized(data_of(packed(x)), list(map(_room, self._shape)))
 
@@ -126,6 +130,38 @@ class Port:
             for own in self._shape
         )
         return data if shape == data.shape else bounded(data, list(map(Axis, shape)))
+
+
+class EqualLengths:
+    """Which of a loop's lengths stay equal, as those of `x[keep]` and `y[keep]` do.
+
+    Those that start alike are taken to, until a trace of the body shows them apart.
+    """
+
+    def __init__(self) -> None:
+        # For each length, the number of the first that equals it.
+        self._firsts: list[int] = []
+
+    def _split_by(self, keys: Iterable[Hashable]) -> None:
+        seen: dict[Hashable, int] = {}
+        pairs = zip(self._firsts, keys, strict=True)
+        self._firsts = [seen.setdefault(pair, number) for number, pair in enumerate(pairs)]
+
+    def begin(self, ports: Sequence[Port], starts: Sequence[Value]) -> None:
+        if len(starts) != len(self._firsts):
+            self._firsts = [0] * len(starts)
+        rooms = [own.capacity for port in ports for own in port.varying]
+        self._split_by(zip(starts, rooms, strict=True))
+
+    def shared(self, lengths: Sequence[Value]) -> Iterator[Value]:
+        return (lengths[first] for first in self._firsts)
+
+    def hold(self, ends: Callable[[], Sequence[Value]]) -> bool:
+        """Whether the trace was right to take them as equal."""
+        before = self._firsts
+        if len(set(before)) < len(before):
+            self._split_by(ends())
+        return self._firsts == before
 
 
 def _within(length: symbolic.Integer, limit: Varying) -> Value:

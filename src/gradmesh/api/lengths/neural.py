@@ -13,7 +13,7 @@ from gradmesh.primitives.neural.attention import Attention
 
 @translate.register
 def _attention(op: Attention, q: Value, k: Value, v: Value, *mask: Value) -> Values:
-    """The padding of the keys joins the mask, so machine code skips its blocks."""
+    """The padding joins the mask, so machine code skips its blocks."""
     *batch, head, query, key, depth, width = range(q.ndim + 2)
     scores = [*batch, head, query, key]
     labels: list[list[int | None]] = [[*batch, head, query, depth], [*batch, key, depth]]
@@ -21,10 +21,20 @@ def _attention(op: Attention, q: Value, k: Value, v: Value, *mask: Value) -> Val
     labels += [[None if n == 1 else a for a, n in zip(scores, x.shape, strict=True)] for x in mask]
     given, axes = aligned(list(map(packed, (q, k, v, *mask))), labels)
     data = [masked(x, 0) for x in given]
-    if not axes[key].is_fixed:
-        counts = axes[key].counts(tuple(axes[label].room for label in scores), len(scores) - 1)
-        absent = False if not mask or mask[0].dtype == BOOL else -np.inf
-        data[3:] = [scalar.where(counts, data[3], absent) if mask else counts]
+    room = tuple(axes[label].room for label in scores)
+    is_causal = op.diagonal == 0 and axes[query] == axes[key]
+    # A mask over both would take memory for each pair. A causal query sees no padding anyway.
+    hidden = (
+        [query, key]
+        if mask and query in labels[3]
+        else [query]
+        if is_causal and not mask
+        else [key]
+    )
+    absent = False if not mask or mask[0].dtype == BOOL else -np.inf
+    for label in (own for own in hidden if not axes[own].is_fixed):
+        counts = axes[label].counts(room, scores.index(label))
+        data[3:] = [scalar.where(counts, data[3], absent) if data[3:] else counts]
     rows = [axes[label] for label in scores[:-1]]
     result, logsumexp = bind(op, *data)
     return [guarded(bounded(result, [*rows, axes[width]])), guarded(bounded(logsumexp, rows))]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from gradmesh.api.lengths import symbolic
-from gradmesh.api.lengths.bounded import Axis, bounded, data_of, packed
-from gradmesh.api.lengths.integers import has_symbols, rebound, substituted, symbols_in
+from gradmesh.api.lengths.bounded import Axis, as_shape, bounded, data_of, packed
+from gradmesh.api.lengths.integers import rebound, symbols_in
 from gradmesh.ir import Constant, Shape, Value
 from gradmesh.runtime.memory import copied
 
@@ -17,11 +17,17 @@ def flattened(x: Value) -> list[Value]:
 def rebuilt(shape: Shape, values: Iterator[Value]) -> Value:
     """The array, from what has become of the values that `flattened` gave."""
     data = next(values)
-    return cut_short(data, substituted(shape, lambda old: rebound(old, next(values))))
+    return cut_short(
+        data, as_shape(n if isinstance(n, int) else rebound(n, next(values)) for n in shape)
+    )
 
 
 def cut_short(data: Value, shape: Shape) -> Value:
-    if not isinstance(data, Constant) or has_symbols(shape) or data.shape == shape:
+    if (
+        not isinstance(data, Constant)
+        or symbolic.Symbolic in map(type, shape)
+        or data.shape == shape
+    ):
         return bounded(data, list(map(Axis, shape)))
     if not data.layout.mesh.is_local or data.layout.mesh.backend != "native":
         return bounded(data, list(map(Axis, shape)))

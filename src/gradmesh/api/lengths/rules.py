@@ -50,7 +50,8 @@ from gradmesh.primitives.linalg.dot import Dot
 
 def apply(op: Primitive, operands: Values) -> Values:
     if Bounded in map(type, operands) or (not op.bodies and has_symbols(op)):
-        result = translate(op, *operands)
+        # The dispatcher's own frame would pass for the user's line.
+        result = translate.dispatch(type(op))(op, *operands)
         return [result] if isinstance(result, Value) else result
     builder = current_builder()
     assert builder is not None

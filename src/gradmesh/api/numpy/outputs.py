@@ -6,8 +6,9 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import FLOAT16
+from gradmesh.api.lengths.integers import has_symbols
 from gradmesh.api.numpy.arguments import fresh
-from gradmesh.api.operands import cast, common_dtype, is_weak
+from gradmesh.api.operands import cast, common_dtype, is_weak, shape_of
 from gradmesh.api.standard.elementwise import where as select
 from gradmesh.api.views.view import View
 from gradmesh.ir import DType
@@ -30,7 +31,8 @@ def stored(result: Array, out: Any, casting: str = "same_kind", where: ArrayLike
         return fresh(result) if type(result._value) is View else result
     if not isinstance(out, Array | np.ndarray):
         raise TypeError(f"out= needs an array, got {type(out).__name__}")
-    if result.shape != out.shape:
+    shapes = shape_of(result), shape_of(out)
+    if shapes[0] != shapes[1] and not has_symbols(shapes):
         raise ValueError(f"cannot write a result of shape {result.shape} to shape {out.shape}")
     require_cast(result, out.dtype, casting)
     result = Array(cast(result, out.dtype))

@@ -13,7 +13,7 @@ from gradmesh.api.dtypes import Unsupported, as_dtype
 from gradmesh.api.numpy.direct import by_numpy
 from gradmesh.api.numpy.folds import Folds
 from gradmesh.api.numpy.outputs import require_cast, stored
-from gradmesh.api.operands import cast, common_dtype, is_weak
+from gradmesh.api.operands import cast, common_dtype, is_weak, shape_of
 from gradmesh.api.standard import elementwise, manipulation
 from gradmesh.ir import BOOL, current_builder, is_inexact
 
@@ -68,8 +68,8 @@ def with_options(
             zero = np.zeros((), result.dtype)
             finished.append(result if where is True else elementwise.where(where, result, zero))
             continue
-        if result.shape != np.shape(target):
-            result = manipulation.broadcast_to(result, np.shape(target))
+        if shape_of(result) != shape_of(target):
+            result = manipulation.broadcast_to(result, shape_of(target))
         finished.append(stored(result, target, casting, where))
     return tuple(finished) if isinstance(found, tuple) else finished[0]
 

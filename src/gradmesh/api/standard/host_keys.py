@@ -131,7 +131,9 @@ def write_on_host(x: Array, key: Any, update: Any) -> bool:
         # NumPy's versions differ on a sequence of one element in place of a scalar.
         if new is None or (type(new) is np.ndarray and new.size == 1 and new.ndim):
             return False
-        place[key] = new
+        # NumPy misses an overlap of vectors whose strides differ.
+        overlaps = type(new) is np.ndarray and new.ndim == 1 and update._cell is cell
+        place[key] = new.copy() if overlaps else new
     except IndexError, ValueError, TypeError:
         # The general way words the error.
         return False

@@ -32,6 +32,8 @@ class Step:
     """A way to look at an array."""
 
     is_writable = True
+    # Whether its result counts as row-major, whatever it is given.
+    is_dense = False
 
     @property
     def operands(self) -> Sequence[Value]:

@@ -9,6 +9,8 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from gradmesh.api.ownership import is_private, write_lock
 from gradmesh.api.views.steps import Regroup, Step, Strides, merged, row_major
 from gradmesh.backends.plan_cache import Cache
@@ -95,6 +97,8 @@ class View(Value):
     @property
     def is_row_major(self) -> bool:
         """Whether NumPy would call it C-contiguous."""
+        if self.steps and self.steps[-1].is_dense:
+            return True
         pairs = zip(self.shape, self.strides, row_major(self.shape), strict=True)
         return all(own == dense for length, own, dense in pairs if length != 1)
 
@@ -234,6 +238,8 @@ def write_in_place(cell: Cell, steps: tuple[Step, ...], part: Value) -> bool:
     place = whole = old.whole()
     for step in steps:
         place = step.on_host(place)
-    place[...] = part.whole()
+    new = part.whole()
+    # NumPy misses an overlap of vectors whose strides differ.
+    place[...] = new.copy() if np.may_share_memory(place, new) else new
     cell._value = Constant(old.type, old.layout, whole)
     return True
