@@ -10,8 +10,10 @@ end. A step's arithmetic is timed on one host alone, and its transfer with no ar
 import argparse
 import contextlib
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -35,6 +37,7 @@ def address(host):
 def network(count):
     """The names of some namespaces, whose one link each leads to a switch in another."""
     switch, *hosts = names = [f"gradmesh-{os.getpid()}-{n}" for n in ("switch", *range(count))]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         for name in names:
             ip("netns", "add", name)
@@ -100,7 +103,7 @@ def gradmesh_steps(options):
     figures = {}
     for row, batch, layout in [
         ("data parallel", options.batch, copies),
-        ("fully sharded", 3 * options.batch // 2, rows),
+        ("fully sharded", options.batch, rows),
     ]:
         x = rng.normal(size=(batch * mesh.size, WIDTH)).astype("f4")
         placed = [gm.relayout(w, layout if w.ndim > 1 else copies) for w in weights]
@@ -130,7 +133,7 @@ def torch_steps(options):
 
     rank, size = (int(os.environ[name]) for name in ("PMI_RANK", "PMI_SIZE"))
     torch.set_num_threads(1)
-    distributed.init_process_group("gloo", f"tcp://{address(0)}:29500", rank=rank, world_size=size)
+    distributed.init_process_group("gloo", f"file://{options.store}", rank=rank, world_size=size)
     layers = [layer for _ in range(LAYERS) for layer in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]
     # Buckets of one layer let DDP overlap too; its default would hold this whole model.
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), bucket_cap_mb=1)
@@ -201,14 +204,16 @@ def main():
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--store", help=argparse.SUPPRESS)
     parser.add_argument("--as", dest="contender", help=argparse.SUPPRESS)
     options = parser.parse_args()
     contenders = {"steps": gradmesh_steps, "torch": torch_steps, "collectives": collectives}
     if options.contender:
         return contenders[options.contender](options)
     starts = [(sys.executable, options.what), (options.torch, "torch")]
-    with network(options.hosts) as hosts:
-        commands = [on_hosts(hosts, p, *sys.argv[1:], "--as", name) for p, name in starts if p]
+    with network(options.hosts) as hosts, tempfile.TemporaryDirectory() as folder:
+        words = [*sys.argv[1:], "--store", f"{folder}/store", "--as"]
+        commands = [on_hosts(hosts, python, *words, name) for python, name in starts if python]
         return show("Milliseconds", take_turns(commands, options.rounds), 1e3)
 
 

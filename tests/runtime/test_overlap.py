@@ -32,23 +32,46 @@ def layouts(mesh, is_sharded):
     return [gm.Layout(s, mesh) for s in [*[[dims] * is_sharded, []] * LAYERS, [dims]]]
 
 
-def outline(is_sharded, monkeypatch):
-    """The products and transfers of the last of 64 processes, in order."""
-    monkeypatch.setattr(job, "current", job.Job(63, 64))
-    shapes = [*SHAPES[:-1], (1 << 16, WIDTH)]
+def smooth(u, weights):
+    for _ in range(2):
+        padded = gm.pad(u, 2)
+        near = padded[:-4, 2:-2] * weights + padded[3:-1, 3:-1]
+        u = gm.tanh(near) + near * u
+    return [u, gm.sum(u[1:] - u[:-1])]
+
+
+def outline(function, shapes, layouts_on, monkeypatch):
+    """The products, updates and transfers of the second of 64 processes, in order."""
+    monkeypatch.setattr(job, "current", job.Job(1, 64))
     mesh, types = gm.Mesh({"d": 64}), [ArrayType(s, np.dtype("f4")) for s in shapes]
-    program, _ = trace(lambda *values: [x._read() for x in step(*map(gm.Array, values))], types)
-    lowered = Lowered(simplify(program), layouts(mesh, is_sharded), "step")
+    program, _ = trace(lambda *xs: [x._read() for x in function(*map(gm.Array, xs))], types)
+    lowered = Lowered(simplify(program), layouts_on(mesh), "step")
     (own,) = share_memory(lowered.device_programs, mesh.local_device_ids)
+    marks = {"Dot": "@", "DynamicUpdate": "update"}
     return [
-        (op.phase, *(part.collective.kind for part in op.parts)) if isinstance(op, Remote) else "@"
+        marks.get(op.name) or (op.phase, *(part.collective.kind for part in op.parts))
         for op in (equation.op for equation in own.equations)
-        if isinstance(op, Remote) or op.name == "Dot"
+        if isinstance(op, Remote) or op.name in marks
     ]
 
 
+def step_outline(is_sharded, monkeypatch):
+    shapes = [*SHAPES[:-1], (1 << 16, WIDTH)]
+    return outline(step, shapes, lambda mesh: layouts(mesh, is_sharded), monkeypatch)
+
+
+def test_a_stencils_interior_is_computed_while_its_halos_travel(monkeypatch):
+    def rows(mesh):
+        return [gm.Layout(["d"], mesh), gm.Layout([], mesh)]
+
+    events = outline(smooth, [(64 * 20, 9000), (9000,)], rows, monkeypatch)
+    phases = [event if event == "update" else event[0] for event in events]
+    assert phases[0] == "start"
+    assert phases.index("update") < phases.index("finish")
+
+
 def test_large_gradients_travel_during_the_backward_pass_and_small_ones_together(monkeypatch):
-    events = outline(False, monkeypatch)
+    events = step_outline(False, monkeypatch)
     transfers = [event for event in events if event != "@"]
     # Each weight, the loss, and all the biases.
     assert sum(len(event) - 1 for event in transfers if event[0] != "finish") == LAYERS + 2
@@ -58,7 +81,7 @@ def test_large_gradients_travel_during_the_backward_pass_and_small_ones_together
 
 
 def test_weights_are_gathered_one_product_ahead(monkeypatch):
-    events = outline(True, monkeypatch)
+    events = step_outline(True, monkeypatch)
     start, finish = ("start", "all_gather"), ("finish", "all_gather")
     assert events[:8] == [start, start, finish, "@", start, finish, "@", finish]
 
@@ -70,6 +93,10 @@ def check_steps(dims):
     for is_sharded in (False, True):
         placed = map(gm.relayout, arrays, layouts(mesh, is_sharded))
         assert_same(gm.compile(step)(*placed), expected)
+
+    u, weights = rng.normal(size=(16 * mesh.size + 1, 4200)), rng.normal(size=4200)
+    placed = gm.relayout(u, gm.Layout([tuple(dims)], mesh))
+    assert_same(gm.compile(smooth)(placed, weights), smooth(gm.asarray(u), weights), 1e-9)
 
     def collectives(comm, x):
         part = comm.along("b", "a").reduce_scatter(comm.along("a").all_gather(x, axis=1))

@@ -32,9 +32,10 @@ _PART_BYTES = 1 << 30
 
 # Unlike os.sched_yield, this lets go of the GIL.
 _yield = ctypes.CDLL(None).sched_yield
-# A yield that takes this long has given the core to a program that does not yield in turn. Waits
-# then take naps, for this many times as long, so that further trials cost a small part of the time.
-_SLICE_SECONDS, _CROWDED_FOR, _NAP_SECONDS = 0.002, 10, 1e-5
+# A yield that takes this long has given the core to a program that does not yield in turn.
+_SLICE_SECONDS = 0.001
+# Once this share of the last twenty or so yields did, waits take naps for a while.
+_CROWDED_SHARE, _CROWDED_SECONDS, _NAP_SECONDS = 0.2, 0.5, 1e-5
 
 # For each topic, when its last notice arrived and what it said.
 Board = dict[str, tuple[float, Any]]
@@ -68,7 +69,7 @@ class Link:
         self.unclaimed: set[Parcel] = set()
         self.is_closed = False
         self._mpi = mpi
-        self._crowded_until = 0.0
+        self._crowded_until = self._slow_share = 0.0
         self._tags = [itertools.cycle(_TAGS) for _ in range(self.size)]
         self._sending: deque[Any] = deque()
         self._lock = threading.Lock()
@@ -169,8 +170,10 @@ class Link:
             time.sleep(_NAP_SECONDS)
             return
         _yield()
-        if (lost := time.monotonic() - now) > _SLICE_SECONDS:
-            self._crowded_until = now + _CROWDED_FOR * min(lost, 10 * _SLICE_SECONDS)
+        is_slow = time.monotonic() - now > _SLICE_SECONDS
+        self._slow_share += (is_slow - self._slow_share) / 20
+        if is_slow and self._slow_share > _CROWDED_SHARE:
+            self._crowded_until = now + _CROWDED_SECONDS
 
     def in_flight(self, requests: list[Any]) -> bool:
         return not self._mpi.Request.Testall(requests)

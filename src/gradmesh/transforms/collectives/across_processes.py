@@ -28,6 +28,7 @@ from gradmesh.primitives.communication.collectives import (
     ReduceScatter,
 )
 from gradmesh.primitives.communication.messages import Part, Remote
+from gradmesh.transforms.collectives.halos_last import halos_last
 
 # Cheap work on fewer elements takes less time than a second call of the runtime.
 OVERLAPPED_SIZE = 1 << 15
@@ -302,6 +303,7 @@ def split_at_processes(programs: Sequence[Program], ids: Sequence[int]) -> Seque
     share = len(ids)
     if not any(crosses(e.op, share) for program in programs for e in program.equations):
         return programs
+    programs = [halos_last(program, lambda device: device not in ids) for program in programs]
     devices = [_Device(program, id, share) for program, id in zip(programs, ids, strict=True)]
     is_large = False
     for stretch in zip(*map(_stretches, programs), strict=True):
