@@ -42,6 +42,7 @@ class Courier(Messenger):
     def __init__(self, mesh: Mesh, what: str, identity: str) -> None:
         super().__init__(mesh, what, identity)
         self._header = f"{identity} {what}"
+        self._usual_wait = Wait(f"a collective in {what}", mesh.timeout)
         self._traffic = Traffic(self)
         self._tickets = itertools.count()
         self._started: dict[int, tuple[list[Transfer], Sequence[NDArray]]] = {}
@@ -56,7 +57,7 @@ class Courier(Messenger):
             raise self.mismatch(peer // self.share, header.split(" ", 1)[1])
 
     def _wait(self, timeout: float | None) -> Wait:
-        return Wait(f"a collective in {self.what}", timeout or self.mesh.timeout)
+        return self._usual_wait._replace(timeout=timeout) if timeout else self._usual_wait
 
     def _direct(self, device: int, step: Step, timeout: float | None) -> Transfer:
         everyone, wait = range(self.mesh.size), self._wait(timeout)
@@ -91,6 +92,14 @@ class Courier(Messenger):
         ticket = next(self._tickets)
         self._started[ticket] = transfers, targets
         return ticket
+
+    def trade(self, op: Remote, arrays: Sequence[NDArray], targets: Sequence[NDArray]) -> None:
+        """`start` and then `finish`. A lone transfer is spared their bookkeeping."""
+        if len(op.parts) == self.share == 1 and self._traffic.is_idle:
+            device, collective, _, _ = op.parts[0]
+            self._transfer(collective, device, arrays, targets).run()
+        else:
+            self.finish(self.start(op, arrays, targets))
 
     def finish(self, ticket: int) -> Sequence[NDArray]:
         """Wait until what was started has ended, and return the arrays that it filled."""

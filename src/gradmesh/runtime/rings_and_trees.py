@@ -9,6 +9,7 @@ array, and all ranks get the same bits.
 An array that has been sent is written again only after its receiver is known to have read it.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -55,9 +56,9 @@ def _cut(x: NDArray, count: int) -> list[NDArray]:
     return [flat[start:stop] for start, stop in cuts(x.size, (count,))]
 
 
+@np.errstate(all="ignore")
 def _combine(op: str, first: NDArray, second: NDArray, result: NDArray) -> None:
-    with np.errstate(all="ignore"):
-        getattr(np, op)(first, second, out=result, dtype=working(result.dtype))
+    getattr(np, op)(first, second, out=result, dtype=working(result.dtype))
 
 
 def takes_ring(nbytes: int, size: int, algorithm: str = "auto") -> bool:
@@ -66,17 +67,22 @@ def takes_ring(nbytes: int, size: int, algorithm: str = "auto") -> bool:
     return nbytes >= (RING_PART_BYTES * size if size > 2 else RING_OF_TWO_BYTES)
 
 
+@functools.lru_cache(maxsize=256)
+def _partners(rank: int, size: int) -> tuple[int, list[int]]:
+    """How many ranks pair up to leave a power of two, and with whom this one then swaps."""
+    levels = size.bit_length() - 1
+    paired = 2 * (size - (1 << levels))
+    seats = [*range(0, paired, 2), *range(paired, size)]
+    return paired, [seats[seats.index(rank) ^ 1 << n] for n in range(levels * (rank in seats))]
+
+
 def reduce_by_doubling(x: NDArray, total: NDArray, rank: int, size: int, op: str) -> Steps:
     """Ranks swap sums at distances 1, 2, 4 and so on. Those beyond a power of two first pair up."""
-    width = 1 << size.bit_length() - 1
-    paired = 2 * (size - width)
+    paired, peers = _partners(rank, size)
     partial = x if size == 2 else x.astype(working(x.dtype), copy=False)
-    if rank < paired and rank % 2:
+    if not peers:
         yield Step([(rank - 1, partial)], [(rank - 1, total)])
         return
-    seats = [*range(0, paired, 2), *range(paired, size)]
-    seat = seats.index(rank)
-    peers = [seats[seat ^ 1 << level] for level in range(width.bit_length() - 1)]
     for peer in [rank + 1] * (rank < paired) + peers:
         is_last = peer == peers[-1] and partial.dtype == total.dtype
         theirs = total if is_last else memory.empty(x.shape, partial.dtype)

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -27,10 +26,10 @@ type Labels = Callable[[int, int], object]
 
 def numbered(label: Callable[[int], object], device: int) -> Labels:
     """Labels for the messages of one collective, given its label with each peer."""
-    counts = Counter[tuple[int, int]]()
+    counts: dict[tuple[int, int], int] = {}
 
     def following(source: int, target: int) -> object:
-        count = counts[source, target]
+        count = counts.get((source, target), 0)
         counts[source, target] = count + 1
         own = label(target if source == device else source)
         return f"{own} {count}" if count else own
@@ -61,7 +60,7 @@ class Transfer:
         assert messenger.link is not None
         self._messenger, self._link, self._party = messenger, messenger.link, party
         self._steps = steps
-        self._step = Step()
+        self._step: Step | None = None
         self._expected: dict[str, tuple[SimpleQueue[Message], int, NDArray]] = {}
         self._staged: list[tuple[NDArray, NDArray]] = []
         self._sending: list[Any] = []
@@ -72,8 +71,9 @@ class Transfer:
     def advance(self) -> bool:
         """Go as far as possible. Returns whether the transfer has ended."""
         while not self.is_done:
-            for address in [a for a, (box, _, _) in self._expected.items() if not box.empty()]:
-                self._accept(address)
+            for address, (box, _, _) in [*self._expected.items()]:
+                if not box.empty():
+                    self._accept(address)
             if self._expected or (self._receiving and self._link.in_flight(self._receiving)):
                 break
             for target, arrived in self._staged:
@@ -129,6 +129,7 @@ class Transfer:
         return watch.waited < (5 * SLICE_SECONDS if self._expected else 100 * SLICE_SECONDS)
 
     def run(self) -> None:
+        """From start to end, with no regard to any other transfer."""
         try:
             self.complete(lambda: not self.advance())
         except BaseException:
@@ -147,6 +148,10 @@ class Traffic:
         self._error: BaseException | None = None
         self._waiters: list[Transfer] = []
         self._has_thread = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._active and self._error is None
 
     def add(self, transfer: Transfer, in_the_background: bool) -> None:
         with self._lock:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from gradmesh.backends.lowered import Lowered
 from gradmesh.backends.native.codegen import ThreadPrograms
-from gradmesh.backends.native.emit import pointers  # noqa: F401
 from gradmesh.backends.native.ir.expressions import Buffer
 from gradmesh.backends.native.ir.pointers import Origin, Point
 from gradmesh.backends.native.ir.statements import Block

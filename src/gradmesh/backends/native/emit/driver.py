@@ -10,6 +10,7 @@ from gradmesh.backends.native.emit.elements import Elements, Pointers
 from gradmesh.backends.native.emit.kernels import KernelWriter, emit_kernel
 from gradmesh.backends.native.emit.matmul import emit_product
 from gradmesh.backends.native.emit.parallel import emit_parallel
+from gradmesh.backends.native.emit.pointers import address_of
 from gradmesh.backends.native.emit.polling import POLL_WORK, Poller
 from gradmesh.backends.native.emit.recipes import call_tasks
 from gradmesh.backends.native.emit.support import (
@@ -25,6 +26,7 @@ from gradmesh.backends.native.emit.support import (
 )
 from gradmesh.backends.native.ir.expressions import Buffer, Moved, Node, Symbol
 from gradmesh.backends.native.ir.folding import integer
+from gradmesh.backends.native.ir.pointers import Point
 from gradmesh.backends.native.ir.statements import (
     Barrier,
     BeginOverwrite,
@@ -287,6 +289,10 @@ class _BlockWriter:
         address = code.call("gm_tape_entry", arguments, POINTER)
         self._code.fail_if(address.equals(0))
         self._point(entry.pointer, address)
+
+    @_emit.register
+    def _own_pointer(self, point: Point) -> None:
+        self._point(point.pointer, address_of(self._context, point, self._pointer))
 
     def _next_outbox(self) -> Register:
         thread, epoch = (word(self._context, f).load() for f in (Context.THREAD, Context.EPOCH))

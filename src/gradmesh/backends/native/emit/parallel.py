@@ -1,7 +1,9 @@
 """Emitting the hand-over of a parallel statement's parts to a team of threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from gradmesh.backends.native.emit import matmul
 from gradmesh.backends.native.emit.kernels import emit_kernel
@@ -9,7 +11,7 @@ from gradmesh.backends.native.emit.recipes import call_tasks
 from gradmesh.backends.native.emit.support import WORDS, Context, word
 from gradmesh.backends.native.emit.tiles import shared
 from gradmesh.backends.native.ir.expressions import Buffer
-from gradmesh.backends.native.ir.statements import Job, Parallel, Product, Tasks
+from gradmesh.backends.native.ir.statements import Job, Kernel, Parallel, Product, Tasks
 from gradmesh.backends.native.llvm.writer import POINTER, Function, Module, Register
 from gradmesh.ir import BOOL, INDEX
 
@@ -34,27 +36,38 @@ def emit_parallel(
     def argument(buffer: Buffer) -> Register:
         return word(table, positions.setdefault(buffer, len(positions))).load(POINTER)
 
+    def own(numbers: Sequence[int]) -> Register:
+        """The running part's entry. With tables, the code does not grow with the team."""
+        return task.table(np.array(numbers, INDEX)).at(thread, INDEX).load()
+
+    if products := [part for part in statement.parts if isinstance(part, Product)]:
+        views = zip(*((part.result, part.left, part.right) for part in products), strict=True)
+        addresses = [
+            argument(x[0].buffer).at(own([y.offset for y in x]), x[0].dtype) for x in views
+        ]
+        scratch = own([positions.setdefault(part.scratch, len(positions)) for part in products])
+        addresses.append(table.at(scratch, INDEX).load(POINTER))
+        calls = [(matmul.emit_product(code.module, x, helpers), *x.symbols) for x in products]
+        chosen = own(list(map(calls.index, calls)))
+        for call in dict.fromkeys(calls):
+            with task.when(chosen.equals(calls.index(call))):
+                call[0].call(task.parameters[0], [*addresses, *map(argument, call[1:])])
     for number, part in enumerate(statement.parts):
-        if isinstance(part, Product):
-            with task.when(thread.equals(number)):
-                views = part.result, part.left, part.right
-                addresses = [argument(x.buffer).at(x.offset, x.dtype) for x in views]
-                routine = matmul.emit_product(code.module, part, helpers)
-                routine.call(
-                    task.parameters[0], [*addresses, *map(argument, [part.scratch, *part.symbols])]
-                )
-        elif isinstance(part, Tasks):
+        if isinstance(part, Tasks):
             with task.when(thread.equals(number)):
                 call_tasks(task.parameters[0], part, argument, helpers)
         elif isinstance(part, Job):
             write_job(task.parameters[0], part, argument)
-        elif statement.split:
+        elif isinstance(part, Kernel) and statement.split:
             axis, bounds = statement.split
             routine, buffers = emit_kernel(code.module, part, axis)
-            for own, interval in enumerate(bounds):
-                with task.when(thread.equals(own)):
-                    addresses = [argument(b).at(own * statement.strides.get(b, 0)) for b in buffers]
-                    routine.call(task.parameters[0], [*interval, *addresses])
+            addresses = [
+                argument(x).at(thread * statement.strides[x])
+                if x in statement.strides
+                else argument(x)
+                for x in buffers
+            ]
+            routine.call(task.parameters[0], [*map(own, zip(*bounds, strict=True)), *addresses])
     task.succeed()
 
     arguments = code.stack(f"[{len(positions)} x ptr]")

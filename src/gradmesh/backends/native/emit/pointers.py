@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradmesh.backends.native.emit.driver import _BlockWriter
 from gradmesh.backends.native.emit.support import Context, word
 from gradmesh.backends.native.ir.expressions import Buffer
 from gradmesh.backends.native.ir.pointers import Origin, Point
@@ -23,10 +22,3 @@ def address_of(context: Register, point: Point, pointer: Callable[[Buffer], Regi
         return (offset < 0).select(unread, pointer(point.pointer).at(offset))
     turn = (word(context, Context.EPOCH).load() + int(point.origin is Origin.NEXT_POOLS)) & 1
     return word(context, Context.POOLS).at(turn, INDEX).load(POINTER).at(offset)
-
-
-def _point(writer: _BlockWriter, point: Point) -> None:
-    writer._point(point.pointer, address_of(writer._context, point, writer._pointer))
-
-
-vars(_BlockWriter)["_emit"].register(Point, _point)

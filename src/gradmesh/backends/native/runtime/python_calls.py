@@ -112,10 +112,10 @@ class Host:
         try:
             if op.phase == "start":
                 received[-1][...] = courier.start(op, sent, received[:-1])
+            elif op.phase == "finish":
+                courier.finish(int(sent[0]))
             else:
-                courier.finish(
-                    int(sent[0]) if op.phase == "finish" else courier.start(op, sent, received)
-                )
+                courier.trade(op, sent, received)
         except BaseException as error:
             # Other threads may be waiting for messages too.
             courier.fail(error)
