@@ -58,7 +58,7 @@ def mesh_of(least, **options):
     return gm.Mesh({"d": least + -least % gm.process_count()}, **options)
 
 
-def check_mismatch(name):
+def check_mismatch(name, least=2):
     *calls, words = MISMATCHES[name]
 
     def disagree(comm):
@@ -66,10 +66,15 @@ def check_mismatch(name):
             calls[comm.rank == 1](comm)
         return str(caught.value)
 
-    mesh = mesh_of(2)
+    mesh = mesh_of(least)
     assert all(word in message for message in gm.run(disagree, mesh) for word in words)
     with contextlib.nullcontext() if mesh.is_local else pytest.raises(gm.Error):
-        assert list(map(int, gm.run(lambda comm: comm.all_reduce(1), mesh))) == [2, 2]
+        assert list(map(int, gm.run(lambda comm: comm.all_reduce(1), mesh))) == [least] * least
+
+
+def check_mismatch_of_many(name):
+    """Between processes, these ranks hear of each other through a tree."""
+    check_mismatch(name, 3)
 
 
 def check_timeout(name):
@@ -110,6 +115,7 @@ def check_late_rank_and_compiling():
 
 CHECKS = [
     *((check_mismatch, name) for name in MISMATCHES),
+    *((check_mismatch_of_many, name) for name in MISMATCHES),
     *((check_timeout, name) for name in COLLECTIVES),
     (check_circle_of_groups,),
     (check_late_rank_and_compiling,),
@@ -138,7 +144,7 @@ def check_in_turn():
         link.world.Barrier()
 
 
-@pytest.mark.parametrize("processes", job_sizes(2, 5))
+@pytest.mark.parametrize("processes", job_sizes(2))
 def test_on_processes(processes):
     passes_in_job(check_in_turn, processes=processes)
 

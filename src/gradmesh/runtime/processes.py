@@ -65,8 +65,12 @@ def _forget() -> None:
 
 def fail(error: BaseException, where: str = "") -> None:
     """Tell every process that the job's meshes can no longer be trusted. The first cause stands."""
-    if link is not None and "failure" not in link.board:
-        link.publish("failure", describe(error, where or f"process {link.rank}"))
+    if link is None or "told" in link.board:
+        return
+    # Each process passes the cause on, or a third could hear of its exit before it knows why.
+    link.board["told"] = time.monotonic(), True
+    _, cause = link.board.get("failure") or (0, describe(error, where or f"process {link.rank}"))
+    link.publish("failure", cause)
 
 
 def describe(error: BaseException, where: str) -> dict[str, Any]:

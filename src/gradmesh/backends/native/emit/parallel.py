@@ -47,11 +47,11 @@ def emit_parallel(
         ]
         scratch = own([positions.setdefault(part.scratch, len(positions)) for part in products])
         addresses.append(table.at(scratch, INDEX).load(POINTER))
-        calls = [(matmul.emit_product(code.module, x, helpers), *x.symbols) for x in products]
+        calls = [(matmul.emit_product(code.module, x, helpers), (*x.symbols,)) for x in products]
         chosen = own(list(map(calls.index, calls)))
         for call in dict.fromkeys(calls):
             with task.when(chosen.equals(calls.index(call))):
-                call[0].call(task.parameters[0], [*addresses, *map(argument, call[1:])])
+                call[0].call(task.parameters[0], [*addresses, *map(argument, call[1])])
     for number, part in enumerate(statement.parts):
         if isinstance(part, Tasks):
             with task.when(thread.equals(number)):
