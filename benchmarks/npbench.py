@@ -56,7 +56,7 @@ class Program:
         if result is not None:
             return list(result) if isinstance(result, tuple | list) else [result]
         named = dict(zip(self.info["input_args"], arguments, strict=True))
-        return [named[name] for name in self.info["output_args"]]
+        return [named[name] for name in self.info["output_args"] or self.info["array_args"][:1]]
 
 
 def copy(x):

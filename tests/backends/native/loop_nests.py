@@ -3,6 +3,7 @@
 import random
 
 MATRICES, VECTORS, SCALARS = "abc", "xy", "st"
+DTYPES = ("int64", "int64", "int32", "int8", "float64", "float64", "float32")
 
 
 class Nest:
@@ -99,7 +100,7 @@ class Nest:
 
     def loop(self):
         rng, n = self.rng, self.n
-        i = "ijl"[sum(not x.startswith("#") for x in self.counters)]
+        i = "ijl"[len(self.counters)]
         ranges = [f"1, {n - 1}"] * 4 + [f"{n - 2}, 0, -1", f"1, {n - 1}, 2", "1, k"]
         for outer in self.counters:
             ranges += [
@@ -108,10 +109,16 @@ class Nest:
                 f"{outer} + 1, {n - 1}",
                 f"{outer}, 0, -1",
             ]
-        self.line(f"for {i} in range({rng.choice(ranges)}):")
+        if searches := rng.random() < 0.1:
+            self.line(f"{i} = {self.counters[-1] if self.counters else n - 2}")
+            self.line(f"while {i} >= 1 and order[{i}] != k:")
+        else:
+            self.line(f"for {i} in range({rng.choice(ranges)}):")
         self.counters.append(i)
         self.statements(rng.choice([1, 1, 2, 3]))
-        if rng.random() < 0.06:
+        if searches:
+            self.line(f"{i} -= 1")
+        elif rng.random() < 0.06:
             self.line(f"if {self.test()}:")
             self.line("    break")
         self.counters.pop()
@@ -143,11 +150,11 @@ class Nest:
             )()
 
 
-def loop_nest(seed):
+def loop_nest(seed, dtypes=DTYPES):
     """Lines that make `arguments` and define `f`, which writes to them."""
     rng = random.Random(seed)
     n = rng.choice([5, 8, 11, 18, 19, 37, 50])
-    dtype = rng.choice(["int64", "int64", "int32", "int8", "float64", "float64", "float32"])
+    dtype = rng.choice(dtypes)
     nest = Nest(rng, n, is_exact="int" in dtype)
     nest.statements(rng.randint(1, 2))
     scale, weight = (40, 3) if nest.is_exact else (1, 0.5 / n)

@@ -32,3 +32,27 @@ def test_compiled_loops_agree_with_numpy(seed, monkeypatch, tmp_path, run_by_num
         is_close = np.abs(got - wanted) <= tolerance * scale if tolerance else got == wanted
         assert is_close.all(), text
     assert not run_by_numpy
+
+
+@pytest.mark.parametrize("seed", SEEDS[::5])
+def test_gradients_of_loops_agree_with_differences(seed, monkeypatch, tmp_path):
+    random_machine(seed, monkeypatch)
+    (path := tmp_path / "nest.py").write_text(text := "\n".join(loop_nest(seed, ["float64"])))
+    names, rng = runpy.run_path(str(path), {"np": np}), np.random.default_rng(seed)
+    function, (*arrays, order, k) = names["f"], names["arguments"]
+    weights, directions = ([rng.normal(size=x.shape) for x in arrays] for _ in "wd")
+
+    def loss(arrays):
+        own = [x.copy() for x in arrays]
+        s, t = function(*own, order, k)
+        return s - 2 * t + sum([(x * w).sum() for x, w in zip(own, weights, strict=True)])
+
+    # A small step crosses few corners of `maximum`, and no threshold of a branch.
+    step = 1e-8
+    up, down = (
+        loss([x + h * d for x, d in zip(arrays, directions, strict=True)]) for h in (step, -step)
+    )
+    gradients = gm.compile(gm.grad(loss))(arrays)
+    terms = [np.asarray(g) * d for g, d in zip(gradients, directions, strict=True)]
+    size = sum(np.abs(term).sum() for term in terms) + abs(up)
+    assert abs(sum(term.sum() for term in terms) - (up - down) / (2 * step)) <= 1e-6 * size, text

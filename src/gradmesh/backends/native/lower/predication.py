@@ -8,7 +8,14 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gradmesh.backends.native.ir.expressions import Affine, Buffer, Inequalities, Node, operation
+from gradmesh.backends.native.ir.expressions import (
+    Affine,
+    Buffer,
+    Inequalities,
+    Node,
+    operation,
+    reachable,
+)
 from gradmesh.backends.native.ir.folding import inequalities_of
 from gradmesh.backends.native.ir.inequalities import negated
 from gradmesh.backends.native.ir.statements import Choice, Kernel, Store, instructions
@@ -53,7 +60,7 @@ def add_without_branch(frame: Frame, chooser: Node, choice: Choice) -> bool:
             for kernel in own
         ]
     elif selected := _selected(frame, condition, kernels):
-        if _work(kernels) > MOST_WASTED:
+        if _work(kernels) > MOST_WASTED or _delays_next_trip(frame, chooser, selected):
             choice.as_kernel = selected
             return False
         new = [selected]
@@ -64,6 +71,17 @@ def add_without_branch(frame: Frame, chooser: Node, choice: Choice) -> bool:
     for kernel in new:
         frame.add(kernel)
     return True
+
+
+def _delays_next_trip(frame: Frame, chooser: Node, kernel: Kernel) -> bool:
+    """Whether an element that a later trip may read would wait for a slow condition.
+
+    Past a branch, the processor guesses and goes on.
+    """
+    nodes = list(reachable([chooser]))
+    is_direct = not any(x.op == "load" and x.detail in frame.block.buffers for x in nodes)
+    is_quick = is_direct and sum(instructions(node.op) for node in nodes) <= MOST_WASTED
+    return not is_quick and any(store.position.symbols for store in kernel.stores)
 
 
 def _work(kernels: Sequence[Sequence[Kernel]]) -> int:
