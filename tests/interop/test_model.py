@@ -97,6 +97,9 @@ def test_tied_parameters_appear_once_and_are_written_back():
     assert model.eval().to_torch(doubled) is module
     assert module[1].num_batches_tracked == 1 and module[2].weight is module[0].weight
     assert_same(model(doubled, x), to_array(module(torch.tensor(x))))
+    module.to("meta")
+    assert_same(model(doubled, x), to_array(model.to_torch(doubled)(torch.tensor(x))))
+    assert module[2].weight is module[0].weight
     assert set(model.state_dict()) == set(module.state_dict()) - {"2.weight"}
 
 

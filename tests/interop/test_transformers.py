@@ -144,5 +144,25 @@ def test_outputs_and_caches_pass_through_compiled_functions():
         first = run(model.parameters, IDS[:, :-1])
         assert isinstance(first, hf.utils.ModelOutput) and first.loss is None
         assert first[0] is first["logits"] is first.logits
-        last = run(model.parameters, IDS[:, -1:], cache=first.past_key_values)
+        last = run(model.parameters, IDS[:, -1:], cache=first.cache)
         assert_same(gm.concat([first.logits, last.logits], axis=1), expected, 1e-6)
+
+
+def test_generation_with_a_static_cache_is_one_loop():
+    module = build("llama")[0].eval()
+    model = gm.from_torch(module)
+
+    def step(state, _):
+        output = model(model.parameters, state[0], cache=state[1])
+        token = gm.argmax(output.logits[:, -1:], axis=-1)
+        return (token, output.cache), token[:, 0]
+
+    @gm.compile
+    def generate(prompt):
+        state, _ = step((prompt, hf.StaticCache(module.config, LENGTH + 5)), None)
+        return gm.scan(step, state, gm.arange(4))[1].T
+
+    expected = torch.tensor(IDS)
+    for _ in range(5):
+        expected = torch.cat([expected, module(expected).logits[:, -1:].argmax(-1)], 1)
+    assert generate(IDS).tolist() == expected[:, -4:].tolist()

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -60,13 +60,17 @@ class _Arguments:
         return self._made[id(x)][1]
 
     def leave(self, x: Any) -> Any:
-        if id(x) in self._sources:
-            return self._sources[id(x)]
+        source = self._sources.get(id(x))
+        if isinstance(source, gm.Array) or (source is not None and not x.contents.root.writes):
+            return source
         return _as_array(x) if isinstance(x, StandIn) else x
 
-    def write_back(self) -> None:
+    def write_back(self, direct: Iterable[Any]) -> None:
+        """A trace cannot write to host memory, but within objects `leave` has replaced that."""
+        ids = set(map(id, direct))
         for source, tensor in self._made.values():
-            if tensor.contents.root.writes:
+            is_writable = isinstance(source, gm.Array) or is_eager() or id(source) in ids
+            if tensor.contents.root.writes and is_writable:
                 new = tensor.contents.root.read()
                 source[...] = to_tensor(new) if isinstance(source, torch.Tensor) else new
 
@@ -94,12 +98,23 @@ class Model:
         self.key = gm.array(gm.random.key(seed))
         self._modules = list(module.modules())
         self._names = {id(own): name for name, own in module.named_modules()}
-        self._originals = dict(module.named_parameters())
+        # Where the module keeps each tensor. It may drop the values, as by `module.to("meta")`.
+        self._holders = {name: _holder(module, name) for name in self.parameters}
+        self._first_names = _first_names(module.named_parameters(remove_duplicate=False))
+        self._first_names |= _first_names(module.named_buffers(remove_duplicate=False))
+
+    def _original(self, name: str) -> Any:
+        holder, key = self._holders[name]
+        return holder._parameters[key]
+
+    def _frozen(self) -> list[str]:
+        pairs = self._holders.items()
+        return [name for name, (own, key) in pairs if not own._parameters[key].requires_grad]
 
     @property
     def trainable(self) -> dict[str, gm.Array]:
         """The parameters that are not frozen with `requires_grad_(False)`."""
-        return {k: x for k, x in self.parameters.items() if self._originals[k].requires_grad}
+        return {k: x for k, x in self.parameters.items() if self._original(k).requires_grad}
 
     @property
     def training(self) -> bool:
@@ -124,10 +139,14 @@ class Model:
         In a job, every process calls this, and each gets all the weights.
         """
         with _calling, torch.no_grad():
+            state = {name: to_tensor(x) for name, x in self.buffers.items()}
             for name, x in self._completed(parameters).items():
-                self.module.get_parameter(name).copy_(to_tensor(x))
-            for name, x in self.buffers.items():
-                self.module.get_buffer(name).data = to_tensor(x)
+                if (old := self._original(name)).is_meta:
+                    state[name] = torch.nn.Parameter(to_tensor(x), old.requires_grad)
+                else:
+                    state[name] = old.copy_(to_tensor(x))
+            for name, first in self._first_names.items():
+                setattr(*_holder(self.module, name), state[first])
         return self.module
 
     def _completed(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -138,22 +157,21 @@ class Model:
                 f"a model takes a dict of parameters first, as in model(model.parameters, x); got "
                 f"a {type(given).__name__}"
             )
-        unknown = [name for name in given if name not in self._originals]
-        absent = [k for k, x in self._originals.items() if x.requires_grad and k not in given]
+        unknown = [name for name in given if name not in self._holders]
+        absent = [k for k in self._holders if k not in given and self._original(k).requires_grad]
         if unknown or absent:
             fault = f"has no parameter {unknown[0]!r}" if unknown else f"needs {absent[0]!r} too"
             raise ValueError(f"{type(self.module).__name__} {fault}; see model.parameters")
         for name, x in given.items():
-            if np.shape(x) != (shape := tuple(self._originals[name].shape)):
+            if np.shape(x) != (shape := tuple(self._original(name).shape)):
                 raise ValueError(f"the parameter {name!r} needs shape {shape}, got {np.shape(x)}")
-        return {k: given[k] if k in given else self.parameters[k] for k in self._originals}
+        return {k: given[k] if k in given else self.parameters[k] for k in self._holders}
 
     def _settings(self) -> Hashable:
         """What a trace depends on, apart from its arguments and the values of arrays."""
-        flags = [x.training for x in self._modules]
-        flags += [x.requires_grad for x in self._originals.values()]
-        frozen = (self.parameters[k] for k, x in self._originals.items() if not x.requires_grad)
-        return bytes(flags), *map(id, (self.key, *self.buffers.values(), *frozen))
+        modes, frozen = bytes([x.training for x in self._modules]), self._frozen()
+        arrays = self.key, *self.buffers.values(), *map(self.parameters.get, frozen)
+        return modes, *frozen, *map(id, arrays)
 
     def _guard_trace(self) -> None:
         session = current_session()
@@ -192,27 +210,29 @@ class Model:
             **kwargs: The module's other arguments.
         """
         keys, arguments = _Keys(self, random_key), _Arguments()
+        direct = *args, *kwargs.values()
         interpreter = functools.partial(Interpreter, self._names, keys)
         with _calling, self._prepared(interpreter):
             self._guard_trace()
             state = {name: StandIn.of(x) for name, x in self.buffers.items()}
             for name, x in self._completed(parameters).items():
-                is_trained = self._originals[name].requires_grad
+                is_trained = self._original(name).requires_grad
                 array = _as_array(x) if is_trained else gm.stop_gradient(_as_array(x))
                 state[name] = StandIn.of(array, is_trained)
             before = {name: x.contents for name, x in state.items()}
+            state = {name: state[first] for name, first in self._first_names.items()}
             args, kwargs = containers.replaced(arguments.enter, (args, kwargs))
             try:
                 with interpreter().running():
-                    result = torch.func.functional_call(self.module, state, args, kwargs)
+                    result = torch.func.functional_call(self.module, state, args, kwargs, tie_weights=False)
             finally:
                 containers.replaced(arguments.leave, (args, kwargs))
             result = containers.replaced(_as_array, result)
             containers.register_classes(result)
-        arguments.write_back()
-        for name, x in state.items():
-            if getattr(x, "contents", None) is not before[name] or before[name].writes:
-                self._store(name, parameters, gm.stop_gradient(_as_array(x)))
+        arguments.write_back(direct)
+        for name, contents in before.items():
+            if getattr(state[name], "contents", None) is not contents or contents.writes:
+                self._store(name, parameters, gm.stop_gradient(_as_array(state[name])))
         if keys.following is not None:
             side_state.update(self.key, keys.following)
         return result
@@ -232,6 +252,17 @@ class Model:
     def __repr__(self) -> str:
         count = sum(x.size for x in self.parameters.values())
         return f"Model({type(self.module).__name__}, {count:,} weights)"
+
+
+def _holder(module: Any, name: str) -> tuple[Any, str]:
+    path, _, key = name.rpartition(".")
+    return module.get_submodule(path), key
+
+
+def _first_names(tensors: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """For each name, the first of those that are tied to it."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(x), name) for name, x in tensors}
 
 
 def _restore(fields: dict[str, Any], saved: dict[str, Any]) -> None:
