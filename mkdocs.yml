@@ -9,6 +9,7 @@ nav:
   - Layouts: layouts.md
   - Gradients: gradients.md
   - Neural networks: networks.md
+  - PyTorch models: torch.md
   - What compiles: python.md
   - Compiling: compiling.md
   - Run-time lengths: lengths.md

@@ -67,7 +67,10 @@ def main(arguments=None):
         value = train_step(weights, state, next(batches), gm.random.key(step))
         progress.set_postfix(loss=f"{float(value):.3f}")
         if step % options.save_every == 0 or step == options.steps:
-            gm.save(checkpoint, {"weights": weights, "state": state, "done": step, "input": batches.state()})
+            gm.save(
+                checkpoint,
+                {"weights": weights, "state": state, "done": step, "input": batches.state()},
+            )
 
     gm.save_safetensors(options.output / "model.safetensors", model.state_dict(weights))
     if is_first:

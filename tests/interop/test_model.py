@@ -202,6 +202,26 @@ def test_a_branch_on_data_runs_eagerly_and_raises_when_compiled():
         gm.compile(model)({}, np.ones(2))
 
 
+def test_draws_outside_torch_are_never_fixed():
+    model = gm.from_torch(Calling(lambda m, x: x * np.random.rand()))
+    with pytest.raises(gm.TraceError, match="random numbers"):
+        gm.compile(model)({}, np.ones(2))
+
+
+def test_cond_compiles():
+    def forward(m, x):
+        if not torch.compiler.is_exporting():
+            return m.linear(x) if x.sum() > 0 else x.cos()
+        return torch.cond(x.sum() > 0, m.linear, torch.cos, (x,))
+
+    assert_agrees(Calling(forward, linear=nn.Linear(3, 3)), abs(normal(4, 3)))
+
+
+def test_a_layer_may_be_used_twice():
+    layer = nn.Sequential(nn.utils.spectral_norm(nn.Linear(3, 3, bias=False)), nn.BatchNorm1d(3))
+    assert_agrees(nn.Sequential(layer, nn.Tanh(), layer).eval(), normal(4, 3))
+
+
 def test_a_missing_operation_is_named_with_its_module():
     inner = Calling(lambda m, x: torch.special.zeta(x, x))
     model = gm.from_torch(nn.Sequential(nn.ReLU(), nn.Sequential(inner)))

@@ -1,4 +1,5 @@
-"""A `torch.autograd.Function` keeps its own backward pass, as a `custom_vjp`."""
+"""Calls that take functions: a `torch.autograd.Function` becomes a `custom_vjp`, `torch.cond` a
+`gm.cond`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,14 @@ def _holds_tensors(x: Any) -> bool:
 
 def _as_tuple(x: Any) -> tuple[Any, ...]:
     return x if isinstance(x, tuple) else (x,)
+
+
+def cond(condition: Any, if_true: Any, if_false: Any, operands: Any = ()) -> Any:
+    def branch(function: Any) -> Callable[[], Any]:
+        return lambda: gm.tree.map(_array, function(*operands))
+
+    holds = condition.contents.read().reshape(()) if isinstance(condition, StandIn) else condition
+    return gm.tree.map(_tensor, gm.cond(holds, branch(if_true), branch(if_false)))
 
 
 def applied(interpreter: Callable[[], Interpreter], function: Any, *args: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -99,17 +100,17 @@ class Model:
         self._modules = list(module.modules())
         self._names = {id(own): name for name, own in module.named_modules()}
         # Where the module keeps each tensor. It may drop the values, as by `module.to("meta")`.
-        self._holders = {name: _holder(module, name) for name in self.parameters}
         self._first_names = _first_names(module.named_parameters(remove_duplicate=False))
         self._first_names |= _first_names(module.named_buffers(remove_duplicate=False))
+        self._holders = {name: _holder(module, name) for name in self._first_names}
+        self._parameter_names = dict.fromkeys(self.parameters)
 
     def _original(self, name: str) -> Any:
         holder, key = self._holders[name]
         return holder._parameters[key]
 
     def _frozen(self) -> list[str]:
-        pairs = self._holders.items()
-        return [name for name, (own, key) in pairs if not own._parameters[key].requires_grad]
+        return [name for name in self._parameter_names if not self._original(name).requires_grad]
 
     @property
     def trainable(self) -> dict[str, gm.Array]:
@@ -146,7 +147,7 @@ class Model:
                 else:
                     state[name] = old.copy_(to_tensor(x))
             for name, first in self._first_names.items():
-                setattr(*_holder(self.module, name), state[first])
+                setattr(*self._holders[name], state[first])
         return self.module
 
     def _completed(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -157,15 +158,17 @@ class Model:
                 f"a model takes a dict of parameters first, as in model(model.parameters, x); got "
                 f"a {type(given).__name__}"
             )
-        unknown = [name for name in given if name not in self._holders]
-        absent = [k for k in self._holders if k not in given and self._original(k).requires_grad]
+        unknown = [name for name in given if name not in self._parameter_names]
+        absent = [
+            k for k in self._parameter_names if k not in given and self._original(k).requires_grad
+        ]
         if unknown or absent:
             fault = f"has no parameter {unknown[0]!r}" if unknown else f"needs {absent[0]!r} too"
             raise ValueError(f"{type(self.module).__name__} {fault}; see model.parameters")
         for name, x in given.items():
             if np.shape(x) != (shape := tuple(self._original(name).shape)):
                 raise ValueError(f"the parameter {name!r} needs shape {shape}, got {np.shape(x)}")
-        return {k: given[k] if k in given else self.parameters[k] for k in self._holders}
+        return {k: given[k] if k in given else self.parameters[k] for k in self._parameter_names}
 
     def _settings(self) -> Hashable:
         """What a trace depends on, apart from its arguments and the values of arrays."""
@@ -185,18 +188,26 @@ class Model:
     def _prepared(self, interpreter: Callable[[], Interpreter]) -> Iterator[None]:
         with ExitStack() as stack:
             for own in self._modules:
-                # A tensor that `forward` keeps in a plain attribute is of no use afterwards.
-                stack.callback(_restore, vars(own), dict(vars(own)))
+                # No stand-in may stay, not even one that `forward` keeps in a plain attribute.
+                for fields in (vars(own), own._parameters, own._buffers):
+                    stack.callback(_restore, fields, dict(fields))
             # Libraries then avoid branches on data, as they do for torch.export.
             if not is_eager():
                 flags = torch.compiler._IS_COMPILING, torch.compiler._IS_EXPORTING
                 stack.enter_context(torch.compiler._session_flags(*flags))
             apply = classmethod(functools.partial(custom_functions.applied, interpreter))
             stack.enter_context(patch.object(torch.autograd.Function, "apply", apply))
+            stack.enter_context(patch.object(torch, "cond", custom_functions.cond))
             stack.enter_context(patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
+            before = None if is_eager() else _generator_states()
             yield
+            if before is not None and before != _generator_states():
+                raise gm.TraceError(
+                    f"{type(self.module).__name__} draws from Python's or NumPy's random numbers, "
+                    "which a trace would fix; use torch.rand, or pass the draws as an argument"
+                )
 
     def __call__(
         self, parameters: Mapping[str, Any], /, *args: Any, random_key: Any = None, **kwargs: Any
@@ -220,18 +231,23 @@ class Model:
                 array = _as_array(x) if is_trained else gm.stop_gradient(_as_array(x))
                 state[name] = StandIn.of(array, is_trained)
             before = {name: x.contents for name, x in state.items()}
-            state = {name: state[first] for name, first in self._first_names.items()}
+            for name, first in self._first_names.items():
+                holder, key = self._holders[name]
+                (holder._buffers if first in self.buffers else holder._parameters)[key] = state[
+                    first
+                ]
             args, kwargs = containers.replaced(arguments.enter, (args, kwargs))
             try:
                 with interpreter().running():
-                    result = torch.func.functional_call(self.module, state, args, kwargs, tie_weights=False)
+                    result = self.module(*args, **kwargs)
             finally:
                 containers.replaced(arguments.leave, (args, kwargs))
+            state |= {name: getattr(*self._holders[name]) for name in self.buffers}
             result = containers.replaced(_as_array, result)
             containers.register_classes(result)
         arguments.write_back(direct)
         for name, contents in before.items():
-            if getattr(state[name], "contents", None) is not contents or contents.writes:
+            if contents.writes or getattr(state[name], "contents", None) is not contents:
                 self._store(name, parameters, gm.stop_gradient(_as_array(state[name])))
         if keys.following is not None:
             side_state.update(self.key, keys.following)
@@ -252,6 +268,11 @@ class Model:
     def __repr__(self) -> str:
         count = sum(x.size for x in self.parameters.values())
         return f"Model({type(self.module).__name__}, {count:,} weights)"
+
+
+def _generator_states() -> Hashable:
+    _, words, *position = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), *position
 
 
 def _holder(module: Any, name: str) -> tuple[Any, str]:

@@ -5,6 +5,7 @@ module sees what it would see on real tensors. The arrays themselves are never c
 replaces the value of the tensor that owns the storage, and views of it are read again.
 """
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -109,6 +110,16 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
             f"{op} got a tensor that was made during a call of a model from gm.from_torch, and "
             "kept after it; return the tensor, or write it to a buffer"
         )
+
+    # `torch.tensor([x, y])` asks for these while no operation can be dispatched.
+    def __float__(self) -> float:
+        return float(self.contents.read().item())
+
+    def __int__(self) -> int:
+        return int(self.contents.read().item())
+
+    def __index__(self) -> int:
+        return operator.index(self.contents.read().item())
 
     def tolist(self) -> Any:
         return self.contents.read().tolist()

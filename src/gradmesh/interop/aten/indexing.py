@@ -168,6 +168,15 @@ def _searchsorted(rows: Array, x: Any, _: bool, right: bool, side: Any, order: A
     return gm.sum(rows <= x if side == "right" else rows < x, -1)
 
 
+@rule("histc")
+def _histogram(x: Array, bins: int, low: float, high: float) -> Any:
+    start, end = (low, high) if low != high else (x.min(), x.max())
+    start, end = gm.where(start == end, start - 1, start), gm.where(start == end, end + 1, end)
+    places = gm.minimum(((x - start) * bins / (end - start)).astype(int), bins - 1)
+    places = gm.where((x >= start) & (x <= end), places, bins)
+    return gm.add_at(gm.zeros(bins + 1, int), places, 1)[:bins]
+
+
 def _unique(x: Array, _: bool, wants_inverse: bool, wants_counts: bool) -> Any:
     values, inverse, counts = gm.unique(x, return_inverse=True, return_counts=True)
     return values, inverse.reshape(x.shape), counts

@@ -79,6 +79,33 @@ def _top_k(x: Array, count: int, axis: int, largest: bool, _: bool) -> Any:
     return gm.take_along_axis(x, order, axis), order
 
 
+@rule("kthvalue")
+def _kth(x: Array, rank: int, axis: int, keeps: bool) -> Any:
+    def find(x: Array, axis: int, keepdims: bool) -> Array:
+        return gm.take(_order(x, axis, False), [rank - 1], axis)
+
+    return _with_position(find)(x, axis, keeps)
+
+
+@rule("median.dim")
+def _median(x: Array, axis: int, keeps: bool) -> Any:
+    def find(x: Array, axis: int, keepdims: bool) -> Array:
+        lower = gm.take(_order(x, axis, False), [(x.shape[axis] - 1) // 2], axis)
+        has_nan = gm.any(x != x, axis, keepdims=True)
+        return gm.where(has_nan, gm.argmax(x != x, axis, keepdims=True), lower)
+
+    return _with_position(find)(x, axis, keeps)
+
+
+def _running_extreme(function: Any, x: Array, axis: int) -> Any:
+    if not x.ndim:
+        return x, 0
+    is_record = (x == function.accumulate(gm.stop_gradient(x), axis)) | (x != x)
+    places = gm.where(is_record, gm.indices(x.shape, sparse=True)[axis], 0)
+    places = gm.maximum.accumulate(places, axis)
+    return gm.take_along_axis(x, places, axis), places
+
+
 @rule("linalg_vector_norm")
 def norm(x: Array, order: float, axes: Any, keeps: bool, _: Any = None) -> Any:
     sizes, options = abs(x.astype(working(x.dtype))), {"axis": _axes(x, axes), "keepdims": keeps}
@@ -120,6 +147,11 @@ define(
         "all": _truth(gm.all),
         "max.dim": _with_position(gm.argmax),
         "min.dim": _with_position(gm.argmin),
+        "median.default": lambda x: _median(x.reshape(-1), 0, False)[0],
+        "cummax": lambda x, axis: _running_extreme(gm.maximum, x, axis),
+        "cummin": lambda x, axis: _running_extreme(gm.minimum, x, axis),
+        "logcumsumexp": _along(gm.logaddexp.accumulate),
+        "count_nonzero": _reducing(gm.count_nonzero),
         "cumsum": _along(gm.cumsum),
         "cumprod": _along(gm.cumprod),
         "_softmax": lambda x, axis, _: _along(gm.softmax)(x, axis),

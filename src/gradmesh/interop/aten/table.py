@@ -58,6 +58,7 @@ def rule[F: Function](names: str, kind: Kind = "plain", **options: Any) -> Calla
 @functools.cache
 def rule_for(op: Any) -> Rule | None:
     namespace, family, overload = str(op).split(".")
-    if namespace != "aten" or any(x.is_out for x in op._schema.arguments):
+    if any(x.is_out for x in op._schema.arguments):
         return None
+    family = family if namespace == "aten" else f"{namespace}::{family}"
     return RULES.get(f"{family}.{overload}") or RULES.get(family)
