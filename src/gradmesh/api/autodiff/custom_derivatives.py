@@ -35,8 +35,8 @@ def checkpoint(fn: Callable[..., Any], *, checkpoints: int | None = None) -> Cal
 
     Args:
         fn: A function of trees of arrays.
-        checkpoints: Under `compile`, each outermost `for` or `while` in `fn` keeps at most this
-            many states for a first derivative, and recomputes the rest.
+        checkpoints: Under `compile`, instead, each outermost `for` or `while` in `fn` keeps at
+            most this many states for a first derivative, and recomputes the rest.
     """
     slots = checkpoint_count("checkpoint", checkpoints)
 
@@ -58,6 +58,9 @@ def checkpoint(fn: Callable[..., Any], *, checkpoints: int | None = None) -> Cal
             program, captured, known = run_isolated(run, given.values)
             operands = [ONLY_BRANCH, *given.values, *captured]
             outputs = bind_known(Checkpoint((program,)), operands, known)
+        elif slots:
+            # Its loops recompute by themselves.
+            outputs = run(*given.values)
         else:
             builder = Builder()
             with building(builder):
