@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import sys
 import threading
@@ -100,7 +101,8 @@ def check_circle_of_groups():
 
 def check_late_rank_and_compiling():
     def slowly_traced(x):
-        time.sleep(0.8)
+        # Compiled code would put `time.sleep` off until it runs.
+        select.select([], [], [], 0.8)
         return x + 1
 
     def late(comm):
