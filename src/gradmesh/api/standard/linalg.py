@@ -78,6 +78,8 @@ def _inexact(*arrays: ArrayLike) -> DType:
 
 def matrices(what: str, x: ArrayLike, square: bool = True) -> Array:
     shape = shape_of(x)
+    if square and len(shape) > 1 and shape[-1] != shape[-2]:
+        shape = (*shape[:-2], *map(operator.index, shape[-2:]))
     if len(shape) < 2 or (square and shape[-1] != shape[-2]):
         raise np.linalg.LinAlgError(f"{what} needs {'square ' * square}matrices, got shape {shape}")
     return viewable(x)
