@@ -83,6 +83,9 @@ def run(options: argparse.Namespace) -> int:
     command, stops = _command(options), list[int]()
     for number in range(options.max_restarts + 1):
         status = _attempt(command, _environment(options) | {RESTARTS: str(number)}, stops)
+        if signal.SIGINT in stops:
+            # Open MPI ends its processes by another signal, so they say nothing themselves.
+            print("gradmesh run: the job was stopped by KeyboardInterrupt", file=sys.stderr)
         if stops or not status:
             return 128 + stops[0] if stops else 0
         is_last = number == options.max_restarts
