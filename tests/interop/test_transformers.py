@@ -72,7 +72,7 @@ MODELS = {
     ),
 }
 # Compiling takes seconds for each case, so only GRADMESH_ALL_MODELS=1 runs every combination.
-CASES = [("resnet", 2), ("vit", 1), ("bert", 3), ("whisper", 1)]
+CASES = [("bert", 3)]
 if IS_THOROUGH := "GRADMESH_ALL_MODELS" in os.environ:
     CASES = [(name, devices) for name in MODELS for devices in (1, 2, 3)]
 
@@ -123,7 +123,7 @@ def test_five_steps(name, devices):
     trains_as_in_torch(name, devices)
 
 
-@pytest.mark.parametrize("name", MODELS if IS_THOROUGH else ["gpt2", "t5"])
+@pytest.mark.parametrize("name", MODELS if IS_THOROUGH else ["resnet", "vit", "whisper", "gpt2"])
 def test_five_eager_steps(name):
     trains_as_in_torch(name, 1, lambda step: step)
 
