@@ -246,6 +246,10 @@ class KernelWriter:
             value = values[store]
             if self.kernel.serial:
                 self._write(store, self._run_on(store, value), combines=False)
+            elif self._is_only_term(store):
+                neutral = value.like(identity(store.reduction, value.dtype))
+                result = operations.operate(store.reduction, neutral, value)
+                self._write(store, result, combines=False)
             elif store in self.sums:
                 total = self.sums[store][1]
                 value = self._only_valid(store, operations.convert(value, total.dtype))
@@ -258,6 +262,11 @@ class KernelWriter:
                 )
             else:
                 self._write(store, value, combines=bool(store.reduction))
+
+    def _is_only_term(self, store: Store) -> bool:
+        """Whether a reduction visits each element once, as when one tile holds all its rows."""
+        moves = all(store.position.step(level.axis) for level in self.levels)
+        return bool(store.reduction) and not store.dynamic and moves
 
     def _only_valid(self, store: Store, term: Register) -> Register:
         if not (valid := self.scopes[-1].valid) or store.position.step(self.vector.axis):
