@@ -157,6 +157,8 @@ def test_values(read, text, expected):
         ("5,10\n1,2\n", "skip_rows=0", {"skip_rows": 0}, {"5": [1], "10": [2]}),
         ("tags\na,b\nc,d\n", "skip_rows=1", {"skip_rows": 1}, {"a": ["c"], "b": ["d"]}),
         ("# a,b\nc,d\n", "skip_rows=0", {"skip_rows": 0}, {"a": ["c"], "b": ["d"]}),
+        ("a b\nroom 1\n", "one column", {"delimiter": ","}, {"a b": ["room 1"]}),
+        ("a b\nroom 1\n", "delimiter=' '", {"delimiter": " "}, {"a": ["room"], "b": [1]}),
         ("t\na, b\nc\n", "line 3|line 2", {"delimiter": "\t"}, {"t": ["a, b", "c"]}),
     ],
 )

@@ -200,6 +200,7 @@ def test_fields_that_json_lines_leave_out(tmp_path, monkeypatch):
     ("text", "words"),
     [
         ('{"x": 1}\n{"x": 2\n{"x": 3}\n', "line 2"),
+        ('{"x": {}}\n', "empty objects"),
         ('{"x": 1}\n{"x": ', "line 2"),
         ('{"x": 1}\nnull\n', "line 2"),
         ('null\n{"x": 1}\n', "line 1"),

@@ -168,6 +168,11 @@ def _best_sample(path: str, lines: list[str], options: Options) -> _Sample:
     has_numbers = all(any(map(_is_number, row.cells)) for row in spaced.rows[2:] or spaced.rows[1:])
     is_table = len(spaced.all) > 1 and has_numbers and spaced.fit()[:1] == (1,)
     is_aligned = spaced.rows and re.search(r"\S  +\S", lines[spaced.rows[0].line])
+    if is_table and not is_aligned:
+        cells = spaced.rows[-1].cells
+        if 2 * sum(map(bool, map(_is_number, cells))) <= len(cells):
+            remedy = "pass delimiter=' ', or delimiter=',' if it has one column"
+            raise unreadable(path, f"its separator may be a space; {remedy}")
     return spaced if is_table or is_aligned else best
 
 

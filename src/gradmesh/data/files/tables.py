@@ -74,7 +74,10 @@ class Table:
                 columns[name] = converted(column, (source,), self.gaps)
             except (ValueError, pa.ArrowException) as error:
                 raise unreadable(self.path, f"column {name!r}: {error}; {REMEDY}") from None
-        return Columns.of(columns)
+        block = Columns.of(columns)
+        if not block.leaves:
+            raise unreadable(self.path, "its columns hold nothing but empty objects")
+        return block
 
 
 class ParquetFile(Table):
