@@ -61,6 +61,13 @@ def test_numpy_functions_take_arrays():
 
 @pytest.mark.parametrize("export", [np.asarray, np.from_dlpack, np.array2string])
 def test_no_derivative_is_dropped_silently(export):
-    for transform in (gm.grad, gm.compile):
+    def function(x):
+        return gm.sum(x * export(x))
+
+    with pytest.raises(gm.TraceError):
+        gm.grad(function)(VALUES)
+    if export is np.asarray:
+        assert_same(gm.compile(gm.grad(function))(VALUES), 2 * VALUES)
+    else:
         with pytest.raises(gm.TraceError):
-            transform(lambda x: gm.sum(x * export(x)))(VALUES)
+            gm.compile(function)(VALUES)

@@ -13,13 +13,13 @@ from helpers import assert_same, split
 
 import gradmesh as gm
 from gradmesh.backends.native import disk_cache
-from gradmesh.backends.native.emit.support import support
 from gradmesh.backends.native.llvm import jit
+from gradmesh.backends.native.runtime.library import library
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    support()
+    library()
     monkeypatch.setenv("GRADMESH_CACHE_DIR", str(tmp_path))
     return disk_cache.location()
 
@@ -27,7 +27,9 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def assembled(monkeypatch):
     texts, assemble = [], jit.assemble
-    monkeypatch.setattr(jit, "assemble", lambda text: texts.append(text) or assemble(text))
+    monkeypatch.setattr(
+        jit, "assemble", lambda text, *rest: texts.append(text) or assemble(text, *rest)
+    )
     return texts
 
 
@@ -94,7 +96,7 @@ def test_a_folder_that_others_can_write_to_is_not_used(folder, assembled, monkey
 
 @pytest.mark.parametrize("setting", ["", os.devnull])
 def test_no_folder_is_needed(monkeypatch, assembled, setting):
-    support()
+    library()
     assembled.clear()
     monkeypatch.setenv("GRADMESH_CACHE_DIR", setting)
     call(), call()

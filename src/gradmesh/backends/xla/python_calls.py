@@ -79,7 +79,7 @@ class Host:
         return running.result()
 
     def _answer_requests(self, running: Future[Any]) -> None:
-        # This loop needs a frame of its own. In Python 3.11, a signal at the back edge of a loop
+        # This loop has a frame of its own: in some Pythons, a signal at the back edge of a loop
         # that opens a `try` block escapes that block.
         requests = self._requests
         running.add_done_callback(lambda _: requests.put(None))
