@@ -4,6 +4,7 @@ A key is a uint64 scalar array, so it passes through `compile`, loops, `vmap` an
 any array does. Use each key for one draw, and get more with `split` or `fold_in`.
 """
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,10 @@ _NUMPYS = {
     "Generator", "MT19937", "PCG64", "Philox", "RandomState", "SeedSequence", "default_rng", "rand",
     "randint", "randn", "random", "random_sample", "seed", "standard_normal",
 }  # fmt: skip
+
+
+# NumPy's own `shuffle` asks an array nothing before it loses rows. Its warning is the only way in.
+warnings.filterwarnings("error", f"you are shuffling a '{Array.__name__}' object", UserWarning)
 
 
 def shuffle(x: Any) -> None:
