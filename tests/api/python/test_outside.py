@@ -295,3 +295,16 @@ def test_returned_objects_and_callbacks_refer_to_the_present_call():
     first, second = Optimizer(), Optimizer()
     report(first), report(first), report(second)
     assert (first.history, second.history) == ([1, 1], [1])
+
+
+def test_a_tuple_is_appended_at_each_call_unless_it_is_constant():
+    shapes, totals = [], []
+
+    @gm.compile
+    def record(x):
+        shapes.append(("x", x.shape))
+        totals.append(("x", x.sum()))
+
+    record(np.ones(2)), record(np.full(2, 3.0))
+    assert shapes == [("x", (2,))]
+    assert [(name, float(total)) for name, total in totals] == [("x", 2), ("x", 6)]

@@ -54,6 +54,11 @@ def _differs(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
     return list(old) != list(new) or not all(are_same(x, new[key]) for key, x in old.items())
 
 
+def _is_constant(x: Any) -> bool:
+    """Whether it is a plain value, or a tuple of constants such as a shape."""
+    return all(map(_is_constant, x)) if type(x) is tuple else is_value(x)
+
+
 class Changes:
     """Made as a function is traced. `apply` then takes the program's results at each call."""
 
@@ -162,7 +167,7 @@ class Changes:
             holders.append(container)
             values.append(contents(container))
         for container, items in session.appended.values():
-            if all(map(is_value, items)):
+            if all(map(_is_constant, items)):
                 # Like any call that is not rewritten, this happens as the function is traced.
                 container.extend(items)
             else:
