@@ -49,7 +49,7 @@ def load(model, mesh):
         for name, x in saved.items()
         if not name.endswith((".attn.bias", ".masked_bias", "lm_head.weight"))
     }
-    tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     return nn.shard(weights, mesh, SPLITS), config, tokenizer
 
 
