@@ -20,7 +20,7 @@ def fresh(x):
 
 def run(statements, x, k=K):
     x = list(x)
-    xp = np if isinstance(x[0], np.ndarray) else gm
+    xp = gm if isinstance(x[0], gm.Array) else np
     for statement in statements:
         exec(statement, {"x": x, "k": k, "xp": xp, "np": np, "fresh": fresh})
     return x
