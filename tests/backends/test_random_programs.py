@@ -98,7 +98,8 @@ def random_machine(seed, monkeypatch):
     return rng.choice([1, 1, 1, 1, 3, 4])
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+# A product cut to one column, and a result written over memory that peers still read.
+@pytest.mark.parametrize("seed", [*SEEDS, 41724, 50743])
 def test_compiled_code_agrees_with_eager_code(seed, monkeypatch, run_by_numpy):
     devices = random_machine(seed, monkeypatch)
     lines = random_program(seed)

@@ -146,7 +146,7 @@ class _ProductWriter(RoutineWriter):
         if not plan.packs_left:
             return a, row_step, term_step, row_step
         packed, lanes = self._scratch.at(plan.right_bytes), current_target().lanes(dtype)
-        if row_step != 1:
+        if row_step != 1 and (left.shape[-2] > 1 or term_step == 1):
             with code.count(0, height) as row:
                 source = self._at(a, left, row, 0)
                 copy_row(packed.at(row * plan.pitch, dtype), source, left.dtype, depth)
@@ -177,7 +177,8 @@ class _ProductWriter(RoutineWriter):
             return b, row_step, 1
         # Panels lie an odd number of lines apart, so that a row's stores spread over the cache.
         step = plan.depth | 1
-        if column_step == 1:
+        # An axis of length 1 has no step, and the other one need not be contiguous then.
+        if column_step == 1 or (right.shape[-1] == 1 and row_step != 1):
             with code.count(0, depth) as row:
                 for left, columns in pieces(code, width, plan.columns):
                     into = packed.at(left * step + row * plan.columns, dtype)

@@ -57,7 +57,7 @@ def deliver(
 ) -> Block:
     """End a program by writing its results, whose targets in `shared` also held its inputs."""
     pending = [(x, view) for x, view in zip(results, targets, strict=True) if not view.same_as(x)]
-    if kept_by(frame.lent) & shared:
+    if kept_by(frame.lent) & (shared | roots(view for _, view in pending)):
         pending = [(frame.detached(x, frame.borrowed), view) for x, view in pending]
         frame.values.clear()
         barriers.take_back(frame)
