@@ -1,8 +1,5 @@
 """Random numbers: their bits, their distributions, and their independence of the layout."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from helpers import assert_same, layouts, modes
@@ -176,12 +173,3 @@ def test_uniform_differentiates_in_its_bounds():
 def test_misuse_names_its_cause(call, error, cause):
     with pytest.raises(error, match=cause):
         call()
-
-
-@pytest.mark.parametrize("generator", ["np.random", "np.random.default_rng(0)"])
-def test_numpys_shuffle_loses_no_rows(generator):
-    # pytest replaces the warning filters, so this needs a process of its own.
-    script = f"import gradmesh as gm, numpy as np; {generator}.shuffle(gm.eye(4))"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "may contain duplicates" in result.stderr

@@ -16,7 +16,8 @@ from gradmesh.api.lengths.integers import settled
 from gradmesh.api.lengths.symbolic import Integer, Symbolic
 from gradmesh.api.ownership import ONE_HOLDER
 from gradmesh.api.scope import Cell, current_scope, demanded, is_eager, keep_derivative, known
-from gradmesh.api.views.steps import Step
+from gradmesh.api.views.foreign_writers import is_output, lent, swaps
+from gradmesh.api.views.steps import Order, Step
 from gradmesh.api.views.view import View, is_in_memory
 from gradmesh.errors import TraceError
 from gradmesh.ir import Constant, DType, NDArray, Shape, Value, Var, current_builder
@@ -50,7 +51,7 @@ def _as_number(length: Integer) -> int:
 class Array(Cell, Methods):
     """An array on a mesh. Make one with `asarray`, `relayout` or a creation function."""
 
-    __slots__ = ("__weakref__", "_is_boxed", "_lock", "weak")
+    __slots__ = ("__weakref__", "_is_boxed", "_lock", "_order", "weak")
 
     def __init__(self, value: Value, weak: bool = False) -> None:
         self._value = value
@@ -58,6 +59,8 @@ class Array(Cell, Methods):
         self.weak = weak
         # With no axes, it is one of NumPy's immutable scalars unless it is boxed.
         self._is_boxed = False
+        # How NumPy would store a cell's axes, unless in their own order. See `result_order`.
+        self._order: Order | None = None
 
     def _boxed(self) -> Array:
         """Make a new result an array even if it has no axes, as `np.zeros(())` is."""
@@ -148,7 +151,7 @@ class Array(Cell, Methods):
             )
         if type(self._value) is not View:
             cell = Array(self._value)._boxed()
-            cell._scope = self._scope
+            cell._scope, cell._order, self._order = self._scope, self._order, None
             # This is rare, so no cell pays for a list of its views.
             for other in gc.get_referrers(self):
                 if type(other) is View:
@@ -184,6 +187,8 @@ class Array(Cell, Methods):
         return _as_number(self._value.type.nbytes)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        if copy is not True and is_output(self, sys._getframe().f_back):
+            return lent(self._as_view())
         whole = self._concrete("NumPy", "use gradmesh's functions, or gm.callback").whole()
         keep_derivative(self._read(), "NumPy")
         # An export of a few rows must not make the next write copy all the others.
@@ -195,10 +200,10 @@ class Array(Cell, Methods):
         return np.array(view, dtype, copy=copy)
 
     def __copy__(self) -> Array:
-        return self.copy()
+        return self.copy("K")
 
     def __deepcopy__(self, memo: object) -> Array:
-        return self.copy()
+        return self.copy("K")
 
     def __bool__(self) -> bool:
         way_out = (
@@ -250,9 +255,10 @@ class Array(Cell, Methods):
         return display.as_html(constant) if constant else None
 
     def __len__(self) -> int:
-        if not self.ndim:
+        if not (shape := self._value.type.shape):
             raise TypeError("a 0-dimensional array has no length")
-        return operator.index(self.shape[0])
+        swaps.note_length(sys._getframe().f_back)
+        return shape[0] if type(shape[0]) is int else operator.index(self.shape[0])
 
     def tolist(self) -> Any:
         return self._concrete("tolist()", "return it, or use gm.callback").whole().tolist()

@@ -23,6 +23,7 @@ from gradmesh.api.numpy import (
     selection,
     shapes,
     sorting,
+    universal,
 )
 from gradmesh.api.numpy.attributes import Flags, Flat
 from gradmesh.api.numpy.outputs import require_cast
@@ -38,6 +39,7 @@ from gradmesh.api.standard import (
     products,
 )
 from gradmesh.api.standard.datatypes import API_VERSIONS
+from gradmesh.api.standard.result_order import like_operands
 from gradmesh.layout import Layout, Mesh
 
 Function = Callable[..., Array]
@@ -64,10 +66,13 @@ def _on_host(name: str) -> Callable[..., Any]:
 
 
 def _binary(function: Function, reflected: bool = False) -> Operator:
+    is_elementwise = function is not products.matmul
+
     def method(self: Array, other: ArrayLike) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return function(other, self) if reflected else function(self, other)
+        result = function(other, self) if reflected else function(self, other)
+        return like_operands(result, self, other) if is_elementwise else result
 
     return method
 
@@ -227,16 +232,16 @@ class Methods:
         return other // self, other % self
 
     def __neg__(self: Any) -> Array:
-        return elementwise.negative(self)
+        return like_operands(elementwise.negative(self), self)
 
     def __pos__(self: Any) -> Array:
-        return elementwise.positive(self)
+        return like_operands(elementwise.positive(self), self)
 
     def __abs__(self: Any) -> Array:
-        return elementwise.abs(self)
+        return like_operands(elementwise.abs(self), self)
 
     def __invert__(self: Any) -> Array:
-        return elementwise.bitwise_invert(self)
+        return like_operands(elementwise.bitwise_invert(self), self)
 
     __matmul__, __rmatmul__ = _binary(products.matmul), _binary(products.matmul, reflected=True)
 
@@ -256,7 +261,7 @@ class Methods:
     def copy(self: Any, order: str = "C") -> Array:
         result = Array(self._detached(), self.weak)
         result._is_boxed = not self._is_immutable
-        return result if order == "C" else orders.in_order(result, orders.resolved(self, order))
+        return result if order == "C" else orders.laid_out(result, order, self)
 
     def flatten(self: Any, order: str = "C") -> Array:
         return shapes.ravel(self, order).copy()
@@ -273,7 +278,8 @@ class Methods:
     ) -> Array:
         if casting != "unsafe":
             require_cast(self, as_dtype(dtype), casting)
-        return orders.in_order(creation.astype(self, dtype, copy=copy, device=device), order)
+        new = creation.astype(self, dtype, copy=copy, device=device)
+        return orders.with_order(new, order) if new is self else orders.laid_out(new, order, self)
 
     def view(self: Any, dtype: Any = None) -> Array:
         """A view of the same bytes. In another dtype it is read-only."""
@@ -298,7 +304,7 @@ class Methods:
 
     sort, partition = _in_place(sorting.sort), _in_place(sorting.partition)
     tobytes, tofile = _on_host("tobytes"), _on_host("tofile")
-    conj = conjugate = elementwise.conj
+    conj = conjugate = universal.conj
     ravel, repeat, squeeze, swapaxes = shapes.ravel, shapes.repeat, shapes.squeeze, shapes.swapaxes
     clip, round, dot = numbers.clip, numbers.round, numpy_products.dot
     choose, nonzero, take = selection.choose, selection.nonzero, selection.take

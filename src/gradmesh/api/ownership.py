@@ -22,18 +22,19 @@ def write_lock(cell: Any) -> threading.RLock:
     return lock
 
 
-def _is_plain(block: NDArray) -> bool:
+def _is_plain(block: NDArray, in_any_order: bool = False) -> bool:
     flags = block.flags
-    return flags.c_contiguous and flags.writeable and (flags.owndata or owns_memory(block))
+    is_dense = flags.c_contiguous or (in_any_order and flags.owndata)
+    return is_dense and flags.writeable and (flags.owndata or owns_memory(block))
 
 
-def is_private(array: Any, holders: int = 0) -> bool:
+def is_private(array: Any, holders: int = 0, in_any_order: bool = False) -> bool:
     """Whether only this array, and `holders` of the caller's references, reach its memory."""
     if type(array._value) is not Constant or getrefcount(array._value) != ONE_HOLDER + holders:
         return False
     value = array._value
     if (shards := value._shards) is None:
-        return getrefcount(value._whole) == ONE_HOLDER and _is_plain(value._whole)
+        return getrefcount(value._whole) == ONE_HOLDER and _is_plain(value._whole, in_any_order)
     return all(
         getrefcount(shards[p]) == ONE_HOLDER and _is_plain(shards[p]) for p in range(len(shards))
     )

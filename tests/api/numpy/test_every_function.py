@@ -99,6 +99,20 @@ def test_eager(name):
             assert ours.flags.writeable == theirs.flags.writeable
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_results_have_numpys_order(order):
+    """That decides whether `ravel` and `reshape` give views."""
+    wrong = set()
+    for name in (name for name in CALLS if name in OWN or name.startswith("fft.")):
+        hosts = {key: x.copy(order) for key, x in used_inputs(name, HOSTS).items()}
+        found = call(name, gm, gm.tree.map(gm.asarray, hosts))
+        pairs = zip(gm.tree.leaves(found), gm.tree.leaves(expected(name, hosts)), strict=True)
+        if any(np.ndim(y) > 1 and x.flags["C"] != y.flags["C"] for x, y in pairs):
+            wrong.add(name)
+    # NumPy's are parts of larger arrays.
+    assert wrong == {"histogram2d", "histogramdd", "unravel_index"}
+
+
 @pytest.mark.parametrize("name", sorted(set(CALLS) - EAGER_ONLY))
 def test_compiled_on_a_random_layout(name, run_by_numpy):
     hosts = used_inputs(name, HOSTS)

@@ -13,16 +13,11 @@ import gradmesh as gm
 K = (1, -1)
 
 
-def fresh(x):
-    """NumPy lays a new result out like its operands, whereas gradmesh's are row-major."""
-    return np.array(x, order="C") if isinstance(x, np.ndarray) else x
-
-
 def run(statements, x, k=K):
     x = list(x)
     xp = gm if isinstance(x[0], gm.Array) else np
     for statement in statements:
-        exec(statement, {"x": x, "k": k, "xp": xp, "np": np, "fresh": fresh})
+        exec(statement, {"x": x, "k": k, "xp": xp, "np": np})
     return x
 
 
@@ -69,7 +64,12 @@ def _view(rng, x):
         f"{name}.flatten()",
         f"{name}.copy()",
         f"{name}.real",
-        f"fresh({name} * 0.5)",
+        f"{name} * 0.5",
+        f"{name}.T + xp.sin({name}).T",
+        f"xp.where({name}.real > 0, {name}, x[{rng.integers(len(x))}])",
+        f"xp.array({name})",
+        f"xp.ones_like({name})",
+        f"{name}.copy('F')",
         f"xp.squeeze({name})",
         f"xp.asarray({name})",
     ]
@@ -83,7 +83,11 @@ def _view(rng, x):
             f"xp.expand_dims({name}, axis={axis})",
             f"list({name})[-1]",
             f"xp.broadcast_to({name}, {(2, *a.shape)})[1]",
-            f"fresh({name}[np.array([0, -1])])",
+            f"{name}[np.array([0, -1])]",
+            f"{name}[..., [0, -1]]",
+            f"{name}[xp.asarray(k[0])]",
+            f"{name}.sum({axis})",
+            f"xp.concat([{name}, {name}], axis={axis})",
         ]
     if a.ndim > 1:
         choices += [f"{name}.mT", f"xp.linalg.diagonal({name})"]

@@ -121,9 +121,10 @@ def test_a_view_argument_compiles_once_for_all_positions():
     assert smooth._cache.misses == 1
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place", [*PLACES, lambda x: gm.asarray(x, order="F").T])
 def test_an_eager_write_does_not_copy_the_array(place):
     a = place(np.zeros((1000, 1000)))
+    a.reshape(-1)[0] = 0
     kept = [a[5], a.T, a.reshape(-1), a[3, 3], a[7].copy(), np.asarray(a[8])]
     tracemalloc.start()
     a[1] = a[0] + 1
@@ -132,6 +133,8 @@ def test_an_eager_write_does_not_copy_the_array(place):
     a[4, 1:] += a[2, 1:]
     kept[0] *= 2
     kept[1][6] = 3
+    kept[2][7] = 0
+    a[[8, 9], 2] = 0
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < a.nbytes / 10

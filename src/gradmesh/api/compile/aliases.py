@@ -17,7 +17,8 @@ from gradmesh.api.lengths import results
 from gradmesh.api.lengths.integers import has_symbols
 from gradmesh.api.operands import as_array, is_weak, value_of
 from gradmesh.api.scope import Cell
-from gradmesh.api.views.steps import Pick, Step, merged
+from gradmesh.api.standard.result_order import in_order, order_of, unusual_strides, with_strides_of
+from gradmesh.api.views.steps import Order, Pick, Step, merged
 from gradmesh.api.views.view import View
 from gradmesh.ir import Shape, Value, current_builder
 
@@ -26,22 +27,17 @@ def _steps(x: Array) -> tuple[Step, ...]:
     return merged(x._value.steps) if isinstance(x._value, View) else ()
 
 
-def strides_of(x: Array, position: int) -> Hashable:
+def strides_of(x: Any, position: int) -> Hashable:
     """What tells an argument from a fresh array, and decides which of its reshapes are views."""
-    view = x._value
-    return (
-        None if not isinstance(view, View) or view.is_row_major else (position, repr(view.strides))
-    )
+    strides = unusual_strides(x)
+    return strides and (position, repr(strides))
 
 
 def stand_in(leaf: Any, value: Value) -> Array:
     """The array that a traced function gets for an argument."""
     cell = Array(value, is_weak(leaf))
     cell._is_boxed = not leaf._is_immutable if isinstance(leaf, Array) else type(leaf) is np.ndarray
-    view = leaf._value if isinstance(leaf, Array) else None
-    if not isinstance(view, View) or view.is_row_major:
-        return cell
-    return Array(View(value.type, cell, (), True, view.strides))
+    return with_strides_of(leaf, cell)
 
 
 def _followed(x: Array, steps: Sequence[Step]) -> Array:
@@ -120,10 +116,11 @@ class Fresh(NamedTuple):
 
     weak: bool
     is_boxed: bool = False
+    order: Order | None = None
 
     def array(self, value: Value) -> Array:
         result = Array(value, self.weak)
-        result._is_boxed = self.is_boxed
+        result._is_boxed, result._order = self.is_boxed, self.order
         return result
 
 
@@ -131,19 +128,24 @@ class Padded(NamedTuple):
     """A result that is one output, cut short to the lengths that the next ones give."""
 
     shape: Shape
+    order: Order | None
 
 
 def _fresh(x: Array, outputs: list[Value]) -> Fresh | Padded:
     outputs += results.flattened(value := value_of(x))
     if has_symbols(value.shape):
-        return Padded(value.shape)
-    return Fresh(x.weak, not x.ndim and not x._is_immutable)
+        return Padded(value.shape, order_of(x))
+    return Fresh(x.weak, not x.ndim and not x._is_immutable, order_of(x))
 
 
 def _made(slot: Fresh | Padded, outputs: Iterator[Value]) -> Array:
     if isinstance(slot, Fresh):
         return slot.array(next(outputs))
-    return Array(results.rebuilt(slot.shape, outputs))
+    return Fresh(False, order=slot.order).array(results.rebuilt(slot.shape, outputs))
+
+
+def _adopted(host: Any) -> Array:
+    return in_order(as_array(host), order_of(host))
 
 
 class Shared(NamedTuple):
@@ -193,7 +195,7 @@ class Results:
 
         def shared(slot: Shared) -> Array:
             source = sources[slot.place]
-            source = sources[slot.place] = source if type(source) is Array else as_array(source)
+            source = sources[slot.place] = source if type(source) is Array else _adopted(source)
             if slot.steps is None:
                 return source
             view = _followed(source, [step.with_operands(outputs) for step in slot.steps])

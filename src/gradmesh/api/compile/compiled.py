@@ -206,8 +206,12 @@ class Compiled:
                         leaf._take_cell()
                         strides.append(aliases.strides_of(leaf, len(inputs)))
                     value = concrete(leaf._value)
+                if leaf._order is not None:
+                    strides.append(aliases.strides_of(leaf, len(inputs)))
             elif type(leaf) is np.ndarray and leaf.dtype in SUPPORTED:
                 value, weak = Constant(ArrayType(leaf.shape, leaf.dtype), UNPLACED, leaf), False
+                if not leaf.flags.c_contiguous:
+                    strides.append(aliases.strides_of(leaf, len(inputs)))
             elif number := _NUMBER_TYPES.get(type(leaf)):
                 value, weak = Constant(number, UNPLACED, np.array(leaf, number.dtype)), True
             elif is_static(leaf):
@@ -215,6 +219,7 @@ class Compiled:
                 continue
             else:
                 value, weak = self._host_input(leaf), False
+                strides.append(aliases.strides_of(leaf, len(inputs)))
             inputs.append(value)
             signature.append((value.type, value.layout.key, weak))
         if pinned or any(strides):

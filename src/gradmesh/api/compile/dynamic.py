@@ -21,10 +21,11 @@ from gradmesh.api.lengths.bounded import Axis, as_shape, bounded, data_of, packe
 from gradmesh.api.lengths.integers import assume, has_symbols
 from gradmesh.api.lengths.results import cut_short
 from gradmesh.api.lengths.runs import Run, read_runs
-from gradmesh.api.lengths.symbolic import Symbolic
+from gradmesh.api.lengths.symbolic import Symbolic, high
 from gradmesh.api.operands import as_axes, value_of
 from gradmesh.api.scope import concrete
-from gradmesh.api.views.steps import Pick, Step, Strides, row_major
+from gradmesh.api.standard.result_order import with_strides_of
+from gradmesh.api.views.steps import Pick, Step, Strides, outermost_first
 from gradmesh.api.views.view import is_in_memory
 from gradmesh.ir import INDEX, ArrayType, Constant, Shape, Value
 from gradmesh.primitives.arrays.movement import reshape
@@ -42,7 +43,7 @@ class _Resize(Step):
 
     source: Shape
     shape: Shape
-    runs_on_host, is_dense = False, True
+    runs_on_host, keeps_row_major = False, True
 
     def then(self, outer: Step) -> Step | None:
         if isinstance(outer, _Resize) and outer.shape == self.source and not has_symbols(outer):
@@ -53,7 +54,20 @@ class _Resize(Step):
         return x.with_shape(self.shape)
 
     def strides(self, strides: Strides) -> Strides:
-        return row_major(self.shape)
+        """Ones that let the same axes join, and do not depend on the lengths before padding."""
+        order = [axis for axis in outermost_first(strides) if self.source[axis] != 1]
+        found: list[Any] = [0] * len(strides)
+        given: Any = strides
+        joining, extent = 1, 1
+        for axis in reversed(order):
+            sign = -1 if high(given[axis]) < 0 else 1
+            # Any gap is as good as another.
+            spacing = 0 if given[axis] == 0 else 1 if sign * given[axis] == joining else 2
+            found[axis] = sign * spacing * extent
+            if spacing:
+                joining = sign * given[axis] * self.source[axis]
+                extent = spacing * extent * self.shape[axis]
+        return tuple(found)
 
     def read(self, x: Value) -> Value:
         return _with_shape(x, self.shape)
@@ -140,6 +154,7 @@ class DynamicAxes:
                     continue
                 x = _Host(value_of(x))
                 x.original = leaves[position]
+                x = with_strides_of(x.original, x)
             if not (shape := x.shape):
                 continue
             axes, step = self._padding(name, shape)

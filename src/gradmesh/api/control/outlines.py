@@ -19,6 +19,8 @@ from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED, promote
 from gradmesh.api.lengths import carrying
 from gradmesh.api.lengths.integers import has_symbols
 from gradmesh.api.operands import cast
+from gradmesh.api.standard.result_order import in_order, order_of
+from gradmesh.api.views.steps import Order
 from gradmesh.ir import INDEX, ArrayType, Shape, Value
 from gradmesh.primitives.arrays.movement import full
 
@@ -96,6 +98,7 @@ class Leaf:
     is_weak: bool
     is_mutable: bool
     may_overflow: bool = False
+    order: Order | None = None
 
 
 @dataclass
@@ -127,9 +130,12 @@ def _leaf(tracer: Tracer, x: Any) -> Leaf | None:
             x.weak,
             not x._is_immutable,
             is_far,
+            order_of(x),
         )
     if isinstance(x, np.ndarray | np.generic) and x.dtype in SUPPORTED:
-        return Leaf(ArrayType(x.shape, x.dtype), False, isinstance(x, np.ndarray))
+        return Leaf(
+            ArrayType(x.shape, x.dtype), False, isinstance(x, np.ndarray), order=order_of(x)
+        )
     return None
 
 
@@ -202,6 +208,7 @@ def _joined_leaves(x: Leaf, y: Leaf, widens: bool) -> Leaf | None:
         is_weak,
         is_mutable,
         may_overflow,
+        x.order if x.order == y.order else None,
     )
 
 
@@ -284,7 +291,7 @@ def value_for(leaf: Leaf, x: Any) -> Value:
 def array_for(tracer: Tracer, leaf: Leaf, value: Value) -> Array:
     if leaf.may_overflow:
         tracer.bounds[value] = ALL_INTEGERS
-    array = Array(value, leaf.is_weak)
+    array = in_order(Array(value, leaf.is_weak), leaf.order)
     return array._boxed() if leaf.is_mutable else array
 
 

@@ -152,5 +152,10 @@ def rebound(old: Symbolic, value: Value) -> Integer:
     return assume(value, *ends) if symbolic.is_exact(old) else variable(value, *ends, False)
 
 
+_FIXED = frozenset([int])
+
+
 def has_symbols(record: object) -> bool:
-    return next(symbols_in(record), None) is not None
+    if type(record) is not tuple:
+        return type(record) is not int and next(symbols_in(record), None) is not None
+    return not _FIXED.issuperset(map(type, record)) and any(map(has_symbols, record))

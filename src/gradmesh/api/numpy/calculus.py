@@ -23,12 +23,14 @@ from gradmesh.api.operands import as_axes, as_axis, common_dtype
 from gradmesh.api.standard import elementwise, indexing, manipulation, searching, statistics
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.elementwise import where
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.api.standard.statistics import Axis
 from gradmesh.ir import FLOAT64
 
 __all__ = ["diff", "ediff1d", "gradient", "interp", "trapezoid", "unwrap"]
 
 
+@follows_order
 @direct_when_small
 def diff(
     a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
@@ -79,6 +81,7 @@ def _slopes(f: Array, axis: int, spacing: ArrayLike, order: int) -> Array:
     return manipulation.concat([typed(part, dtype) for part in (first, inner, last)], axis)
 
 
+@follows_order
 @direct
 def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Axis = None, edge_order: int = 1) -> Any:
     """Slopes along each axis by central differences, given its spacing or its positions."""
@@ -95,6 +98,7 @@ def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Axis = None, edge_order: i
     return found[0] if len(found) == 1 else tuple(found)
 
 
+@follows_order
 @direct
 @fused
 def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
@@ -150,6 +154,7 @@ def interp(
     return _between(x, xp, fp, *ends)
 
 
+@follows_order
 @direct
 @fused
 def unwrap(

@@ -9,7 +9,7 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
 from gradmesh.api.numpy.arguments import insisted, is_known, typed
-from gradmesh.api.numpy.orders import in_order, resolved
+from gradmesh.api.numpy.orders import laid_out, with_order
 from gradmesh.api.operands import as_lengths, common_dtype, holds_arrays
 from gradmesh.api.standard import creation, elementary
 from gradmesh.api.standard.compile_when_large import made_together
@@ -21,7 +21,11 @@ __all__ = [
     "identity", "ones", "ones_like", "require", "tri", "zeros", "zeros_like",
 ]  # fmt: skip
 
-astype = creation.astype
+
+def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: Device = None) -> Array:
+    """The array in another dtype. Without `copy`, that may be the array itself."""
+    result = creation.astype(x, dtype, copy=copy, device=device)
+    return result if result is x else laid_out(result, "K", x)
 
 
 def asarray(
@@ -35,11 +39,9 @@ def asarray(
 ) -> Array:
     """An array with the given values. Host data is always copied, so `copy=False` refuses it."""
     x = creation.asarray(a, dtype, device=device, copy=copy)
-    if order is None:
-        return x
-    # A copy of a transpose is laid out as the transpose is.
-    keeps = order in "KA" and isinstance(a, Array) and a.ndim > 1 and x is not a
-    ordered = in_order(x, resolved(a, order) if keeps else order)
+    if x is not a:
+        return laid_out(x, order, a)
+    ordered = with_order(x, order)
     if copy is False and ordered is not x:
         raise ValueError(f"asarray needs a copy for order={order!r}, but got copy=False")
     return ordered
@@ -110,7 +112,7 @@ def full(
 ) -> Array:
     """An array that repeats one value."""
     x = creation.full(shape, fill_value, dtype, device=device)
-    return x if order == "C" else in_order(x, order)
+    return x if order == "C" else laid_out(x, order)
 
 
 def zeros(
@@ -161,10 +163,9 @@ def full_like(
 ) -> Array:
     """An array that repeats one value, with the shape and layout of `a`."""
     if shape is None:
-        return in_order(creation.full_like(a, fill_value, dtype, device=device), order)
-    return full(
-        shape, fill_value, common_dtype(a) if dtype is None else dtype, order, device=device
-    )
+        return laid_out(creation.full_like(a, fill_value, dtype, device=device), order, a)
+    dtype = common_dtype(a) if dtype is None else dtype
+    return laid_out(full(shape, fill_value, dtype, device=device), order, a)
 
 
 def zeros_like(
@@ -217,7 +218,7 @@ def eye(
     like: Any = None,
 ) -> Array:
     """Ones on diagonal `k`, and zeros elsewhere."""
-    return in_order(creation.eye(N, M, k, dtype, device=device), order)
+    return laid_out(creation.eye(N, M, k, dtype, device=device), order)
 
 
 def identity(n: int, dtype: Any = None, *, like: Any = None) -> Array:

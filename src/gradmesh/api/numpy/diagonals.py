@@ -14,6 +14,7 @@ from gradmesh.api.numpy.shapes import resize
 from gradmesh.api.scope import untraced
 from gradmesh.api.standard import creation, elementwise, linalg, manipulation
 from gradmesh.api.standard.compile_when_large import made_together
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.ir import BOOL
 
 __all__ = [
@@ -87,12 +88,14 @@ def _matrix(m: ArrayLike) -> Array:
     return manipulation.broadcast_to(x, x.shape * 2) if x.ndim == 1 else x
 
 
+@follows_order
 @direct_when_small
 def tril(m: ArrayLike, k: int = 0) -> Array:
     """The matrices with zeros above diagonal `k`."""
     return creation.tril(_matrix(m), k)
 
 
+@follows_order
 @direct_when_small
 def triu(m: ArrayLike, k: int = 0) -> Array:
     """The matrices with zeros below diagonal `k`."""

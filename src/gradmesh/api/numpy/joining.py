@@ -22,6 +22,7 @@ from gradmesh.api.numpy.arguments import (
 )
 from gradmesh.api.numpy.creation import array
 from gradmesh.api.numpy.direct import direct, direct_when_small
+from gradmesh.api.numpy.orders import keeps_column_major
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.numpy.shapes import atleast_1d, atleast_2d, atleast_3d
 from gradmesh.api.operands import as_axes, as_axis, common_dtype
@@ -30,6 +31,7 @@ from gradmesh.api.standard import creation, indexing, manipulation, searching, s
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.elementwise import where
 from gradmesh.api.standard.index_keys import positions
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.ir import BOOL, INDEX
 
 __all__ = [
@@ -52,6 +54,7 @@ def _cast_all(arrays: Arrays, dtype: Any, out: Any, casting: str) -> Arrays:
     return [typed(x, dtype) for x in arrays]
 
 
+@follows_order
 def concatenate(
     arrays: Arrays,
     /,
@@ -68,6 +71,7 @@ def concatenate(
 concat = concatenate
 
 
+@follows_order
 @direct_when_small
 def stack(
     arrays: Arrays, axis: int = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
@@ -77,12 +81,14 @@ def stack(
     return stored(manipulation.stack(_cast_all(parts, dtype, out, casting), axis), out, casting)
 
 
+@follows_order
 @direct_when_small
 def vstack(tup: Arrays, *, dtype: Any = None, casting: str = "same_kind") -> Array:
     """Join arrays along the first axis. Vectors are rows."""
     return concatenate([atleast_2d(x) for x in tup], dtype=dtype, casting=casting)
 
 
+@follows_order
 @direct_when_small
 def hstack(tup: Arrays, *, dtype: Any = None, casting: str = "same_kind") -> Array:
     """Join arrays along the second axis, or vectors end to end."""
@@ -91,12 +97,14 @@ def hstack(tup: Arrays, *, dtype: Any = None, casting: str = "same_kind") -> Arr
     return concatenate(arrays, axis, dtype=dtype, casting=casting)
 
 
+@follows_order
 @direct_when_small
 def dstack(tup: Arrays) -> Array:
     """Join arrays along the third axis."""
     return concatenate([atleast_3d(x) for x in tup], 2)
 
 
+@follows_order
 @direct_when_small
 def column_stack(tup: Arrays) -> Array:
     """Join arrays along the second axis. Vectors are columns."""
@@ -115,6 +123,7 @@ def _measured(blocks: Any) -> tuple[int, int]:
     return depths[0] + 1, max(ranks)
 
 
+@follows_order
 @direct_when_small
 @fused
 def block(arrays: Any) -> Array:
@@ -129,6 +138,7 @@ def block(arrays: Any) -> Array:
     return joined(arrays, depth)
 
 
+@follows_order
 @direct_when_small
 def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
     """The array with more values at its end; with no axis, flattened."""
@@ -190,6 +200,7 @@ def _gone(obj: Any, length: int) -> np.ndarray[Any, Any]:
     return np.unique(named.astype(INDEX) % max(length, 1))
 
 
+@keeps_column_major
 @direct_when_small
 def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Array:
     """The array without the slices at some positions of an axis; with no axis, flattened."""
@@ -215,6 +226,7 @@ def _resized(x: Array, axis: int, length: int) -> tuple[int, ...]:
     return (*x.shape[:axis], length, *x.shape[axis + 1 :])
 
 
+@keeps_column_major
 @direct
 def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None) -> Array:
     """The array with values before some positions of an axis; with no axis, flattened."""

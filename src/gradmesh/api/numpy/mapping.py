@@ -11,6 +11,7 @@ from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.autodiff.vmap import vmap
 from gradmesh.api.numpy.arguments import arrayed, fresh, typed
+from gradmesh.api.numpy.orders import laid_out
 from gradmesh.api.operands import as_axis, as_shape
 from gradmesh.api.scope import invoke
 from gradmesh.api.sharding.relayout import on_host
@@ -38,11 +39,13 @@ def apply_along_axis(
     if current_builder() is None:
         host = on_host("apply_along_axis", x).view()
         host.flags.writeable = False
-        return arrayed(np.apply_along_axis(func1d, axis, host, *args, **kwargs))
+        results = np.apply_along_axis(func1d, axis, host, *args, **kwargs)
+        return laid_out(arrayed(results), "K", results)
     mapped = _over_leading(lambda row: arrayed(invoke(func1d, row, *args, **kwargs)), x.ndim - 1)
     found = mapped(manipulation.moveaxis(x, axis, -1))
     own = range(x.ndim - 1, found.ndim)
-    return fresh(manipulation.moveaxis(found, own, range(axis, axis + len(own))))
+    found = manipulation.moveaxis(found, own, range(axis, axis + len(own)))
+    return laid_out(fresh(found), "K", found)
 
 
 def apply_over_axes(func: Callable[..., Any], a: ArrayLike, axes: Any) -> Array:

@@ -13,6 +13,7 @@ from gradmesh.api.numpy.shapes import atleast_2d
 from gradmesh.api.operands import common_dtype
 from gradmesh.api.standard import creation, elementary, elementwise, manipulation
 from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.api.standard.statistics import Axis
 from gradmesh.ir import FLOAT64, is_inexact
 
@@ -24,6 +25,7 @@ def _weighted_sum(x: Array, weights: Array, axis: Axis, keepdims: bool) -> Array
     return reductions.sum(x * weights, axis, keepdims=keepdims)
 
 
+@follows_order
 @direct
 def average(
     a: ArrayLike,

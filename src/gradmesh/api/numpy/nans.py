@@ -13,6 +13,7 @@ from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.standard import elementwise
 from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.api.standard.statistics import Axis
 from gradmesh.ir import is_inexact
 
@@ -41,6 +42,7 @@ def _of_numbers(
     return reduce(x, *args, where=_numbers(x, where), **options)
 
 
+@follows_order
 @direct
 def nansum(
     a: ArrayLike,
@@ -56,6 +58,7 @@ def nansum(
     return stored(_of_numbers(arrayed(a), reductions.sum, axis, dtype, **options), out, "unsafe")
 
 
+@follows_order
 @direct
 def nanprod(
     a: ArrayLike,
@@ -71,18 +74,21 @@ def nanprod(
     return stored(_of_numbers(arrayed(a), reductions.prod, axis, dtype, **options), out, "unsafe")
 
 
+@follows_order
 @direct_when_small
 def nancumsum(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Array:
     """Running sums, with NaN as 0."""
     return reductions.cumsum(_replaced(arrayed(a), 0), axis, dtype, out)
 
 
+@follows_order
 @direct_when_small
 def nancumprod(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Array:
     """Running products, with NaN as 1."""
     return reductions.cumprod(_replaced(arrayed(a), 1), axis, dtype, out)
 
 
+@follows_order
 @direct
 def nanmean(
     a: ArrayLike,
@@ -115,6 +121,7 @@ def _spread(
     return elementwise.where(counts > lost, spread, math.nan)
 
 
+@follows_order
 @direct
 def nanvar(
     a: ArrayLike,
@@ -133,6 +140,7 @@ def nanvar(
     return stored(_of_numbers(arrayed(a), _spread, *options, where=where), out, "unsafe")
 
 
+@follows_order
 @direct
 def nanstd(
     a: ArrayLike,
@@ -165,6 +173,7 @@ def _extreme(
     return elementwise.where(is_found, best, math.nan)
 
 
+@follows_order
 @direct
 def nanmax(
     a: ArrayLike,
@@ -178,6 +187,7 @@ def nanmax(
     return stored(_extreme(arrayed(a), -math.inf, axis, keepdims, initial, where), out, "unsafe")
 
 
+@follows_order
 @direct
 def nanmin(
     a: ArrayLike,

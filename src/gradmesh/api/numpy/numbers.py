@@ -18,6 +18,7 @@ from gradmesh.api.standard import elementary, elementwise, statistics
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.datatypes import finfo
 from gradmesh.api.standard.elementwise import where
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.ir import FLOAT64, is_inexact
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.precision import working
@@ -32,6 +33,7 @@ __all__ = [
 _SMALL_ANGLE = 0.03
 
 
+@follows_order
 def clip(
     a: ArrayLike,
     min: ArrayLike = None,
@@ -68,6 +70,7 @@ def _rounded(x: Array, decimals: int) -> Array:
     return elementwise.round(x / scale) * scale
 
 
+@follows_order
 def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Array:
     """Round to so many decimal places, ties to even."""
     places = operator.index(decimals)
@@ -77,11 +80,13 @@ def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Array:
 around = round
 
 
+@follows_order
 def fix(x: ArrayLike, out: Any = None) -> Array:
     """Round towards zero."""
     return stored(elementwise.trunc(x), out)
 
 
+@follows_order
 @fused
 def angle(z: ArrayLike, deg: bool = False) -> Array:
     """The argument of complex numbers, in radians or degrees."""
@@ -90,6 +95,7 @@ def angle(z: ArrayLike, deg: bool = False) -> Array:
     return radians * (180 / math.pi) if deg else radians
 
 
+@follows_order
 @direct
 @fused
 def sinc(x: ArrayLike) -> Array:
@@ -115,6 +121,7 @@ def _finite(x: Array, nan: ArrayLike, posinf: ArrayLike, neginf: ArrayLike) -> A
     return where(x == x, bounded, typed(nan, x.dtype))
 
 
+@follows_order
 def nan_to_num(
     x: ArrayLike,
     copy: bool | None = True,
@@ -135,21 +142,25 @@ def _is_infinity(x: ArrayLike, infinity: float, out: Any) -> Array:
     return stored(elementwise.equal(x, infinity), out)
 
 
+@follows_order
 def isposinf(x: ArrayLike, out: Any = None) -> Array:
     """Whether each element is positive infinity."""
     return _is_infinity(x, math.inf, out)
 
 
+@follows_order
 def isneginf(x: ArrayLike, out: Any = None) -> Array:
     """Whether each element is negative infinity."""
     return _is_infinity(x, -math.inf, out)
 
 
+@follows_order
 def iscomplex(x: ArrayLike) -> Array:
     """Whether each element's imaginary part is not zero."""
     return elementwise.not_equal(elementwise.imag(x), 0)
 
 
+@follows_order
 def isreal(x: ArrayLike) -> Array:
     """Whether each element's imaginary part is zero."""
     return elementwise.equal(elementwise.imag(x), 0)
@@ -164,6 +175,7 @@ def real_if_close(a: ArrayLike, tol: float = 100) -> Array:
     return x.real if on_host("real_if_close", statistics.all(abs(x.imag) < bound)) else x
 
 
+@follows_order
 @direct
 @fused
 def isclose(

@@ -10,6 +10,7 @@ from gradmesh.api.dtypes import Unsupported
 from gradmesh.api.numpy import quantiles, ranges, reductions
 from gradmesh.api.numpy.arguments import along, arrayed, cut, fresh, one_of, typed
 from gradmesh.api.numpy.direct import direct_when_small
+from gradmesh.api.numpy.orders import keeps_column_major
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import elementwise, manipulation
 from gradmesh.ir import is_inexact
@@ -76,6 +77,7 @@ def _margin(x: Array, axis: int, width: int, mode: str, option: Any) -> Any:
     return manipulation.flip(manipulation.concat(runs, axis), axis)
 
 
+@keeps_column_major
 @direct_when_small
 def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Array:
     """Extend the array at both ends of each axis, in any of NumPy's named modes."""
@@ -85,6 +87,8 @@ def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", **kwargs: Any)
     if unknown := kwargs.keys() - {_OPTIONS[mode]}:
         raise ValueError(f"pad's mode {mode!r} does not take {unknown}")
     x = arrayed(array)
+    if mode == "constant" and type(pad_width) is int:
+        return manipulation.pad(x, pad_width, **kwargs)
     widths = _widths(pad_width, x.ndim)
     if mode in ("constant", "empty"):
         return manipulation.pad(x, widths, **kwargs)

@@ -16,6 +16,7 @@ from gradmesh.api.operands import as_lengths, cast, common_dtype
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import creation, elementary, elementwise, linalg, manipulation
 from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.ir import FLOAT64, bind
 from gradmesh.primitives.linalg.decompositions import LeastSquares
 
@@ -38,6 +39,7 @@ def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Arra
     return powers if increasing else fresh(powers[:, ::-1])
 
 
+@follows_order
 @direct
 @fused
 def polyval(p: ArrayLike, x: ArrayLike) -> Array:

@@ -13,6 +13,7 @@ from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.operands import read_only, shape_of, value_of
 from gradmesh.api.standard import einsum as summation, elementwise, linalg, manipulation, products
+from gradmesh.api.standard.result_order import as_from
 
 __all__ = [
     "cross", "dot", "einsum", "inner", "kron", "matmul", "matvec", "outer", "tensordot", "vdot",
@@ -161,9 +162,12 @@ def einsum(*operands: Any, out: Any = None, optimize: Any = True, **kwargs: Any)
     is_plain = len(arrays) == 1 and out is None and not kwargs
     if is_plain and (view := _rearranged(subscripts, arrayed(arrays[0]))) is not None:
         return view
-    return _with_options(
+    result = _with_options(
         lambda *arrays: summation.einsum(subscripts, *arrays),
         arrays,
         out,
         **{"casting": "safe", **kwargs},
     )
+    # With more operands, NumPy's search over the models would take long.
+    is_asked = out is None and len(arrays) < 3
+    return as_from(np.einsum, result, (subscripts, *arrays)) if is_asked else result

@@ -14,6 +14,7 @@ from gradmesh.api.numpy.sorting import partition
 from gradmesh.api.operands import as_axes, common_dtype, holds_arrays, is_weak, shape_of
 from gradmesh.api.standard import creation, indexing, manipulation, searching
 from gradmesh.api.standard.elementwise import where
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.api.standard.statistics import Axis
 from gradmesh.ir import INDEX, is_inexact
 from gradmesh.primitives.arrays.reduction import kept_shape
@@ -164,6 +165,7 @@ def _quantile(
     return manipulation.moveaxis(found, -1, 0).reshape(shape)
 
 
+@follows_order
 @direct
 def median(
     a: ArrayLike,
@@ -176,6 +178,7 @@ def median(
     return stored(_median(arrayed(a), axis, keepdims, False), out)
 
 
+@follows_order
 @direct
 def nanmedian(
     a: ArrayLike,

@@ -15,6 +15,7 @@ from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.operands import as_array, as_axes, cast, common_dtype
 from gradmesh.api.standard import elementary, elementwise, manipulation, searching, statistics
 from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.api.standard.statistics import Axis
 from gradmesh.ir import FLOAT64, is_inexact
 from gradmesh.primitives.arrays import reduction
@@ -43,6 +44,7 @@ def _from(initial: ArrayLike, combine: Callable[..., Array], result: Array) -> A
     return result if initial is None else combine(Array(cast(initial, result.dtype)), result)
 
 
+@follows_order
 def sum(
     a: ArrayLike,
     axis: Axis = None,
@@ -57,6 +59,7 @@ def sum(
     return stored(_from(initial, elementwise.add, total), out, "unsafe")
 
 
+@follows_order
 def prod(
     a: ArrayLike,
     axis: Axis = None,
@@ -88,6 +91,7 @@ def _extreme(
     return _from(initial, elementwise.maximum if op == "maximum" else elementwise.minimum, best)
 
 
+@follows_order
 def max(
     a: ArrayLike,
     axis: Axis = None,
@@ -100,6 +104,7 @@ def max(
     return stored(_extreme("maximum", a, axis, keepdims, initial, where), out, "unsafe")
 
 
+@follows_order
 def min(
     a: ArrayLike,
     axis: Axis = None,
@@ -124,6 +129,7 @@ def _both_extremes(
     return manipulation.stack([_extreme(op, a, axis, keepdims, own, where) for op, own in pairs])
 
 
+@follows_order
 @direct_when_small
 def minmax(
     a: ArrayLike,
@@ -139,6 +145,7 @@ def minmax(
     return stored(least, outs[0], "unsafe"), stored(most, outs[1], "unsafe")
 
 
+@follows_order
 @direct_when_small
 def ptp(a: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Array:
     """The largest element less the smallest."""
@@ -146,6 +153,7 @@ def ptp(a: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = False
     return stored(most - least, out)
 
 
+@follows_order
 def any(
     a: ArrayLike,
     axis: Axis = None,
@@ -158,6 +166,7 @@ def any(
     return stored(statistics.any(masked(a, where, False), axis, keepdims=keepdims), out)
 
 
+@follows_order
 def all(
     a: ArrayLike,
     axis: Axis = None,
@@ -170,6 +179,7 @@ def all(
     return stored(statistics.all(masked(a, where, True), axis, keepdims=keepdims), out)
 
 
+@follows_order
 def count_nonzero(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Array:
     """How many elements are not zero."""
     return statistics.count_nonzero(a, axis, keepdims=keepdims)
@@ -226,6 +236,7 @@ def masked_mean(a: ArrayLike, axis: Axis, dtype: Any, keepdims: bool, where: Arr
     return Array(cast(total / count_of(wide, axis, keepdims, where), result))
 
 
+@follows_order
 def mean(
     a: ArrayLike,
     axis: Axis = None,
@@ -275,6 +286,7 @@ def _lost_or_nan(a: ArrayLike, axis: Axis, ddof: float, correction: float | None
     return math.nan if not isinstance(count, Array) and count <= lost else lost
 
 
+@follows_order
 @direct_when_small
 def var(
     a: ArrayLike,
@@ -293,6 +305,7 @@ def var(
     return stored(fused(spread)(a, axis, dtype, lost, keepdims, where, mean, False), out, "unsafe")
 
 
+@follows_order
 @direct_when_small
 def std(
     a: ArrayLike,
@@ -311,6 +324,7 @@ def std(
     return stored(fused(spread)(a, axis, dtype, lost, keepdims, where, mean, True), out, "unsafe")
 
 
+@follows_order
 def cumulative_sum(
     x: ArrayLike,
     /,
@@ -325,6 +339,7 @@ def cumulative_sum(
     return stored(totals, out, "unsafe")
 
 
+@follows_order
 def cumulative_prod(
     x: ArrayLike,
     /,
@@ -339,12 +354,14 @@ def cumulative_prod(
     return stored(totals, out, "unsafe")
 
 
+@follows_order
 @direct_when_small
 def cumsum(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Array:
     """Running sums along an axis, or over all elements."""
     return cumulative_sum(flat_unless(axis, a), axis, dtype=dtype, out=out)
 
 
+@follows_order
 @direct_when_small
 def cumprod(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Array:
     """Running products along an axis, or over all elements."""

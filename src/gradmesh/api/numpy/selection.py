@@ -22,7 +22,8 @@ from gradmesh.api.numpy.arguments import (
     written,
 )
 from gradmesh.api.numpy.direct import direct, direct_when_small, writes_directly
-from gradmesh.api.numpy.orders import is_row_major
+from gradmesh.api.numpy.joining import stack
+from gradmesh.api.numpy.orders import is_row_major, laid_out
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.numpy.shapes import resize
 from gradmesh.api.operands import as_axis, as_shape, common_dtype, shape_of
@@ -36,6 +37,7 @@ from gradmesh.api.standard import (
     statistics,
 )
 from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.api.standard.result_order import follows_order, like_operands
 from gradmesh.ir import BOOL, INDEX
 
 __all__ = [
@@ -47,7 +49,15 @@ __all__ = [
 # Up to this many choices are tested in turn, which fuses; more are stacked and gathered.
 _FEW_CHOICES = 16
 
-where = elementwise.where
+
+def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> Any:
+    """`x` where the condition holds, and `y` elsewhere. With neither, `nonzero`."""
+    if x is None and y is None:
+        return nonzero(condition)
+    if x is None or y is None:
+        raise ValueError("where needs both x and y, or neither")
+    # NumPy's is an array even if it has no axes.
+    return like_operands(elementwise.where(condition, x, y)._boxed(), condition, x, y)
 
 
 def nonzero(a: ArrayLike) -> tuple[Array, ...]:
@@ -60,11 +70,10 @@ def flatnonzero(a: ArrayLike) -> Array:
     return nonzero(flat(a))[0]
 
 
-@direct_when_small
 def argwhere(a: ArrayLike) -> Array:
     """A row with the position of each element that is not zero."""
     x = arrayed(a)
-    return manipulation.stack(nonzero(x), 1) if x.ndim else fresh(argwhere(x[None])[:, :0])
+    return laid_out(stack(nonzero(x), 1), "F") if x.ndim else fresh(argwhere(x[None])[:, :0])
 
 
 def _integers(what: str, indices: ArrayLike) -> Array:
@@ -97,6 +106,7 @@ def take(
     return stored(indexing.take(a, indices, axis), out, "unsafe")
 
 
+@follows_order
 @direct_when_small
 def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Array:
     """For each position on the other axes, the elements at `indices` along `axis`."""
@@ -179,7 +189,7 @@ def piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], *args: Any, 
     result = creation.zeros_like(elements)
     for mask, piece in zip(masks, funclist, strict=True):
         result[mask] = invoke(piece, elements[mask], *args, **kw) if callable(piece) else piece
-    return fresh(result.reshape(x.shape))
+    return laid_out(fresh(result.reshape(x.shape)), "K", x)
 
 
 def write_flat(target: Array, key: Any, values: ArrayLike) -> None:
@@ -275,6 +285,7 @@ def _digit(number: Array, unit: int, base: int) -> Array:
     return (number if unit == 1 else number // unit) % base
 
 
+@follows_order
 @direct
 @fused
 def ravel_multi_index(

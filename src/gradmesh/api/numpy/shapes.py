@@ -15,6 +15,7 @@ from gradmesh.api.operands import as_axes, as_axis, as_lengths, as_shape, read_o
 from gradmesh.api.standard import creation, elementwise, indexing, manipulation, products
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.manipulation import Axes
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.ir import Value
 
 __all__ = [
@@ -157,6 +158,7 @@ def imag(val: ArrayLike) -> Array:
     return elementwise.imag(val)
 
 
+@follows_order
 def roll(a: ArrayLike, shift: ArrayLike, axis: Axes | None = None) -> Array:
     """Shift elements along axes, round the ends; with no axis, in row-major order."""
     return manipulation.roll(a, shift, axis)

@@ -13,6 +13,7 @@ from gradmesh.api.operands import as_axis, cast, value_of
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import indexing, searching
 from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.api.standard.top_k import top_k
 from gradmesh.ir import is_inexact
 from gradmesh.primitives.arrays.elementwise import convert
@@ -37,6 +38,7 @@ def _keys(x: Array, order: Any, descending: bool | None) -> Array:
     return x if not descending else -x if is_inexact(x.dtype) else ~x
 
 
+@follows_order
 def sort(
     a: ArrayLike,
     axis: int | None = -1,
@@ -107,6 +109,7 @@ def argpartition(
     return _partitioned(_keys(flat_unless(axis, a), order, descending), kth, axis, positions=True)
 
 
+@follows_order
 @direct_when_small
 def sort_complex(a: ArrayLike) -> Array:
     """The elements in order of their real and then their imaginary parts, as complex numbers."""

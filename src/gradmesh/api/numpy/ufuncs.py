@@ -10,11 +10,14 @@ import numpy as np
 from gradmesh.api import dispatch
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported, as_dtype
+from gradmesh.api.numpy import orders
+from gradmesh.api.numpy.arguments import fresh
 from gradmesh.api.numpy.direct import by_numpy
 from gradmesh.api.numpy.folds import Folds
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.operands import cast, common_dtype, is_weak, shape_of
 from gradmesh.api.standard import elementwise, manipulation
+from gradmesh.api.standard.result_order import like_operands
 from gradmesh.ir import BOOL, current_builder, is_inexact
 
 Function = Callable[..., Any]
@@ -50,6 +53,7 @@ def with_options(
     """Call an elementwise function as NumPy calls a universal one."""
     if signature is not None:
         raise Unsupported("signature= is not supported; use dtype=")
+    given = (*inputs, where)
     # A boolean dtype names the result of a test, and any other the type to compute in.
     if dtype is not None and (dtype := as_dtype(dtype)) != BOOL:
         for x in inputs:
@@ -66,7 +70,10 @@ def with_options(
             raise Unsupported(f"{function.__name__} has no result of {dtype}")
         if target is None:
             zero = np.zeros((), result.dtype)
-            finished.append(result if where is True else elementwise.where(where, result, zero))
+            new = fresh(result if where is True else elementwise.where(where, result, zero))
+            new.weak = result.weak and where is True
+            is_fixed = order in ("C", "F")
+            finished.append(orders.laid_out(new, order) if is_fixed else like_operands(new, *given))
             continue
         if shape_of(result) != shape_of(target):
             result = manipulation.broadcast_to(result, shape_of(target))
@@ -109,10 +116,12 @@ def universal(function: Function, nin: int, nout: int = 1) -> Ufunc:
 
     # Functions, since calling an object would add a tenth to a small operation.
     def unary(x: ArrayLike, /, *out: Any, **options: Any) -> Any:
-        return general((x,), out, options) if out or options else function(x)
+        return general((x,), out, options) if out or options else like_operands(function(x), x)
 
     def binary(x1: ArrayLike, x2: ArrayLike, /, *out: Any, **options: Any) -> Any:
-        return general((x1, x2), out, options) if out or options else function(x1, x2)
+        if out or options:
+            return general((x1, x2), out, options)
+        return like_operands(function(x1, x2), x1, x2)
 
     ufunc: Any = unary if nin == 1 else binary
     ufunc.__name__ = ufunc.__qualname__ = function.__name__

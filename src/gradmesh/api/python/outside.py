@@ -35,6 +35,7 @@ from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED, host_array
 from gradmesh.api.python.functions import is_users
 from gradmesh.api.scope import concrete, untraced
 from gradmesh.api.sharding.sparse import SparseArray, is_sparse
+from gradmesh.api.standard.result_order import unusual_strides, with_strides_of
 from gradmesh.api.views.view import View
 from gradmesh.ir import Constant
 
@@ -66,8 +67,7 @@ def _is_array(x: Any) -> bool:
 
 
 def _strides(x: Any) -> str | None:
-    view = x._value if type(x) is Array else None
-    return repr(view.strides) if isinstance(view, View) and not view.is_row_major else None
+    return repr(strides) if (strides := unusual_strides(x)) else None
 
 
 def _value(x: Any, strides: str | None) -> Constant:
@@ -271,9 +271,7 @@ class Outside:
         if type(x) is not Array or (type(x._value) is View and not self.pins_arrays):
             array = cell = Array(value, _scalar_kind(x)[0])
             cell._is_boxed, cell._scope = not _scalar_kind(x)[1], None
-            if strides:
-                array = Array(View(value.type, cell, (), True, x._value.strides))
-                array._scope = None
+            array = with_strides_of(x, cell)
         if not is_number(x):
             self._known[id(x)] = name, x, array
         if array is not x or type(x._value) is not View:
@@ -282,7 +280,8 @@ class Outside:
         if strides:
             self._add(f"x{name} = {slow}", name)
         else:
-            self._add(f"x{name} = {name}._value if type({name}) is Array else None", name)
+            is_usual = f"type({name}) is Array and {name}._order is None"
+            self._add(f"x{name} = {name}._value if {is_usual} else None", name)
             self._add(f"if type(x{name}) is not Constant: x{name} = {slow}", name)
         self._require_like(name, value)
         if not value.ndim:

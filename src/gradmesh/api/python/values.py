@@ -15,6 +15,7 @@ from gradmesh.api.operands import cast, value_of
 from gradmesh.api.python.deferred import Text, raise_at_run_time, raising
 from gradmesh.api.python.outside import holds_data, is_plain_object, is_tree_object
 from gradmesh.api.python.session import Session, current_session
+from gradmesh.api.standard.result_order import in_order, order_of
 from gradmesh.errors import TraceError
 from gradmesh.ir import INDEX
 from gradmesh.primitives.control.loop_switch import switch
@@ -172,7 +173,9 @@ def received(session: Session, x: Any) -> Any:
     if type(x) is np.ndarray:
         if session.is_outside(x):
             return session.rooted(x)
-        return Array(value_of(x))._boxed() if x.dtype in SUPPORTED else session.born(x)
+        if x.dtype not in SUPPORTED:
+            return session.born(x)
+        return in_order(Array(value_of(x))._boxed(), order_of(x))
     if isinstance(x, Array | int | float | str | np.generic | None):
         return x
     if session.is_outside(x) or session.is_born(x):

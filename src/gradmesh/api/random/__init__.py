@@ -4,7 +4,6 @@ A key is a uint64 scalar array, so it passes through `compile`, loops, `vmap` an
 any array does. Use each key for one draw, and get more with `split` or `fold_in`.
 """
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -55,12 +54,8 @@ _NUMPYS = {
 }  # fmt: skip
 
 
-# NumPy's own `shuffle` asks an array nothing before it loses rows. Its warning is the only way in.
-warnings.filterwarnings("error", f"you are shuffling a '{Array.__name__}' object", UserWarning)
-
-
 def shuffle(x: Any) -> None:
-    """`np.random.shuffle`, which itself would swap an array's rows through views, and lose some."""
+    """`np.random.shuffle`, as one operation and not a swap for each row."""
     if isinstance(x, Array):
         x[...] = x[invoke(np.random.permutation, len(x))]
     else:

@@ -11,6 +11,7 @@ from gradmesh.api.operands import as_array, as_axes, as_axis, as_shape, shape_of
 from gradmesh.api.standard.creation import Device, made_on
 from gradmesh.api.standard.elementwise import conj
 from gradmesh.api.standard.manipulation import roll
+from gradmesh.api.standard.result_order import follows_order
 from gradmesh.ir import FLOAT64, Value, is_inexact
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
@@ -73,6 +74,7 @@ def _steps(kind: str, a: ArrayLike, s: Lengths, axes: Lengths) -> list[Step]:
     return steps if kind == "irfft" else steps[::-1]
 
 
+@follows_order
 def fft(
     a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward", out: Any = None
 ) -> Array:
@@ -80,6 +82,7 @@ def fft(
     return _transformed(a, [("fft", n, axis)], norm, out)
 
 
+@follows_order
 def ifft(
     a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward", out: Any = None
 ) -> Array:
@@ -87,6 +90,7 @@ def ifft(
     return _transformed(a, [("ifft", n, axis)], norm, out)
 
 
+@follows_order
 def rfft(
     a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward", out: Any = None
 ) -> Array:
@@ -94,6 +98,7 @@ def rfft(
     return _transformed(a, [("rfft", n, axis)], norm, out)
 
 
+@follows_order
 def irfft(
     a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward", out: Any = None
 ) -> Array:
@@ -101,6 +106,7 @@ def irfft(
     return _transformed(a, [("irfft", n, axis)], norm, out)
 
 
+@follows_order
 def hfft(
     a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward", out: Any = None
 ) -> Array:
@@ -108,6 +114,7 @@ def hfft(
     return irfft(conj(a), n, axis, SWAPPED_NORMS[_norm(norm)], out)
 
 
+@follows_order
 def ihfft(
     a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward", out: Any = None
 ) -> Array:
@@ -115,6 +122,7 @@ def ihfft(
     return stored(conj(rfft(a, n, axis, SWAPPED_NORMS[_norm(norm)])), out)
 
 
+@follows_order
 def fftn(
     a: ArrayLike, s: Lengths = None, axes: Lengths = None, norm: Norm = "backward", out: Any = None
 ) -> Array:
@@ -122,6 +130,7 @@ def fftn(
     return _transformed(a, _steps("fft", a, s, axes), norm, out)
 
 
+@follows_order
 def ifftn(
     a: ArrayLike, s: Lengths = None, axes: Lengths = None, norm: Norm = "backward", out: Any = None
 ) -> Array:
@@ -129,6 +138,7 @@ def ifftn(
     return _transformed(a, _steps("ifft", a, s, axes), norm, out)
 
 
+@follows_order
 def rfftn(
     a: ArrayLike, s: Lengths = None, axes: Lengths = None, norm: Norm = "backward", out: Any = None
 ) -> Array:
@@ -136,6 +146,7 @@ def rfftn(
     return _transformed(a, _steps("rfft", a, s, axes), norm, out)
 
 
+@follows_order
 def irfftn(
     a: ArrayLike, s: Lengths = None, axes: Lengths = None, norm: Norm = "backward", out: Any = None
 ) -> Array:
@@ -143,6 +154,7 @@ def irfftn(
     return _transformed(a, _steps("irfft", a, s, axes), norm, out)
 
 
+@follows_order
 def fft2(
     a: ArrayLike,
     s: Lengths = None,
@@ -154,6 +166,7 @@ def fft2(
     return fftn(a, s, axes, norm, out)
 
 
+@follows_order
 def ifft2(
     a: ArrayLike,
     s: Lengths = None,
@@ -165,6 +178,7 @@ def ifft2(
     return ifftn(a, s, axes, norm, out)
 
 
+@follows_order
 def rfft2(
     a: ArrayLike,
     s: Lengths = None,
@@ -176,6 +190,7 @@ def rfft2(
     return rfftn(a, s, axes, norm, out)
 
 
+@follows_order
 def irfft2(
     a: ArrayLike,
     s: Lengths = None,
@@ -215,11 +230,13 @@ def _shift(x: ArrayLike, axes: int | Lengths, direction: int) -> Array:
     return roll(array, [direction * (array.shape[axis] // 2) for axis in chosen], chosen)
 
 
+@follows_order
 def fftshift(x: ArrayLike, axes: int | Lengths = None) -> Array:
     """Move the zero frequency to the centre."""
     return _shift(x, axes, 1)
 
 
+@follows_order
 def ifftshift(x: ArrayLike, axes: int | Lengths = None) -> Array:
     """The inverse of `fftshift`."""
     return _shift(x, axes, -1)

@@ -12,6 +12,7 @@ import numpy as np
 from gradmesh.api.array import Array
 from gradmesh.api.ownership import write_lock
 from gradmesh.api.standard.host_keys import mesh_in_memory, on_host, renew
+from gradmesh.api.standard.result_order import like_operands
 from gradmesh.api.views.view import can_write_in_place
 from gradmesh.backends.eager.by_device import THREADED_BYTES
 from gradmesh.ir import FLOAT32, FLOAT64, Constant, current_builder
@@ -49,7 +50,8 @@ def binary(ufunc: np.ufunc, general: Operator, reflected: bool = False) -> Opera
             ):
                 run = _silent.copy().run
                 result = run(ufunc, y, x) if reflected else run(ufunc, x, y)
-                return Array(Constant(type, UNPLACED, result if type.shape else np.asarray(result)))
+                new = Array(Constant(type, UNPLACED, result if type.shape else np.asarray(result)))
+                return like_operands(new, self, other) if len(type.shape) > 1 else new
         return general(self, other)
 
     return method

@@ -1,4 +1,4 @@
-"""Eager indexing by integers and slices, which NumPy does itself on an array in this process.
+"""Eager indexing that NumPy does itself on an array in this process.
 
 These shortcuts give what `indexing` would, in a microsecond or two.
 """
@@ -10,12 +10,21 @@ import numpy as np
 from gradmesh.api.array import Array
 from gradmesh.api.standard.index_keys import entries_of, pick
 from gradmesh.api.views.steps import Regroup, Step
-from gradmesh.api.views.view import MOST_UNMERGED_STEPS, View, can_write_in_place, is_in_memory
+from gradmesh.api.views.view import (
+    MOST_UNMERGED_STEPS,
+    View,
+    can_write_in_place,
+    has_its_order,
+    is_in_memory,
+)
 from gradmesh.ir import BOOL, FLOAT64, ArrayType, Constant, NDArray, Shape, Value, current_builder
 from gradmesh.layout import NO_MESH, UNPLACED, Layout, Mesh
 
-_BOUNDS = frozenset([int, type(None), np.int64])
+_INTEGERS = frozenset([int, np.int64])
+_BOUNDS = frozenset([*_INTEGERS, type(None)])
 _OTHERS = frozenset([*_BOUNDS, type(...)])
+# From this many elements, `where` fills a mask sooner than NumPy's assignment does.
+_WHERE_IS_FASTER = 1 << 14
 
 
 def is_plain(key: Any) -> bool:
@@ -36,11 +45,17 @@ def has_ellipsis(key: Any) -> bool:
 class Key(Step):
     """A plain key that is not yet worked out."""
 
-    runs_on_host = True
+    runs_on_host, may_permute = True, False
 
     def __init__(self, key: Any, source: Shape) -> None:
         self.key = key
         self.source = source
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Key and (self.key, self.source) == (other.key, other.source)
+
+    def __hash__(self) -> int:
+        return hash((self.key, self.source))
 
     def plain(self) -> Step:
         return pick(entries_of(self.key, self.source))
@@ -66,7 +81,7 @@ def on_host(x: Any, mesh: Mesh = NO_MESH) -> NDArray | None:
     for step in steps:
         if type(step) is Key:
             part = part[step.key]
-        elif type(step) is Regroup and not value.whole().flags.c_contiguous:
+        elif type(step) is Regroup and not has_its_order(x._value.cell):
             return None
         else:
             part = step.on_host(part)
@@ -141,42 +156,71 @@ def write_on_host(x: Array, key: Any, update: Any) -> bool:
     return True
 
 
-def read_by_mask(x: Array, mask: Any) -> Array | None:
-    """`x[mask]` for an eager mask of the first axes, unless the general way is needed."""
-    if (found := _with_mask(x, mask)) is None:
+def read_by_arrays(x: Array, key: Any) -> Array | None:
+    """`x[key]` for an eager key with a mask or index array, unless the general way is needed."""
+    if (found := _with_arrays(x, key)) is None:
         return None
-    whole, marks = found
-    layout = x.layout
-    layout = Layout([None, *layout.specs[marks.ndim :]], layout.mesh) if layout.specs else layout
-    return Array(Constant.of(whole[marks], layout))
-
-
-def write_by_mask(x: Array, mask: Any, update: Value) -> bool:
-    """`x[mask] = update` likewise."""
-    if type(update) is not Constant or not can_write_in_place(cell := x._cell):
-        return False
-    if update.layout.mesh not in (NO_MESH, mesh_in_memory(cell)) or not (
-        found := _with_mask(x, mask)
-    ):
-        return False
-    whole, marks = found
+    (whole, entries), layout = found, UNPLACED
+    if x._cell._value.layout.mesh is not NO_MESH:  # type: ignore[attr-defined]
+        # Only a mask of the first axes leaves no choice of the layout.
+        if not _is_lone_mask(entries):
+            return None
+        layout = x.layout
+        layout = (
+            Layout([None, *layout.specs[entries[0].ndim :]], layout.mesh)
+            if layout.specs
+            else layout
+        )
     try:
-        whole[marks] = update.whole()
-    except ValueError, TypeError:
+        return Array(Constant.of(whole[entries], layout))
+    except IndexError, ValueError:
+        return None
+
+
+def write_by_arrays(x: Array, key: Any, update: Value) -> bool:
+    """`x[key] = update` likewise."""
+    if not isinstance(update, Constant) or not can_write_in_place(cell := x._cell):
+        return False
+    if update.layout.mesh not in (NO_MESH, mesh_in_memory(cell)):
+        return False
+    if (found := _with_arrays(x, key)) is None:
+        return False
+    whole, entries = found
+    if not update.ndim and whole.size >= _WHERE_IS_FASTER and _is_lone_mask(entries):
+        return False
+    try:
+        whole[entries] = update.whole()
+    except IndexError, ValueError, TypeError:
         return False
     renew(cell)
     return True
 
 
-def _with_mask(x: Array, mask: Any) -> tuple[NDArray, NDArray] | None:
-    if current_builder() is not None or type(x._cell._value) is not Constant:
+def _is_lone_mask(entries: tuple[Any, ...]) -> bool:
+    return len(entries) == 1 and entries[0].dtype == BOOL
+
+
+def _with_arrays(x: Array, key: Any) -> tuple[NDArray, tuple[Any, ...]] | None:
+    """The memory of `x`, and a key for NumPy that has an array with at least one axis."""
+    if current_builder() is not None or type((cell := x._cell)._value) is not Constant:
         return None
-    mesh = mesh_in_memory(x._cell)
-    marks = on_host(mask, mesh) if type(mask) is Array else mask
-    if type(marks) is not np.ndarray or marks.dtype != BOOL or not marks.ndim:
-        return None
-    whole = on_host(x, mesh)
-    return None if whole is None or whole.shape[: marks.ndim] != marks.shape else (whole, marks)
+    mesh, entries, has_array = mesh_in_memory(cell), [], False
+    for entry in key if type(key) is tuple else (key,):
+        if type(entry) is Array:
+            # Positions that a write changes could go out of bounds halfway.
+            entry = None if entry._cell is cell else on_host(entry, mesh)
+            if entry is None:
+                return None
+        elif type(entry) is list and entry and _INTEGERS.issuperset(map(type, entry)):
+            entry = np.array(entry)
+        # NumPy would wrap the largest unsigned integers round to negative ones.
+        if type(entry) is np.ndarray and entry.dtype.kind in "biu" and entry.dtype != np.uint64:
+            has_array = has_array or entry.ndim > 0
+        elif type(entry) is tuple or not is_plain(entry):
+            return None
+        entries.append(entry)
+    whole = on_host(x, mesh) if has_array else None
+    return None if whole is None else (whole, tuple(entries))
 
 
 def _is_read_by(view: View, x: Array, key: Any) -> bool:

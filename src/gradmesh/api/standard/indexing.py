@@ -1,5 +1,6 @@
 """Reading and writing parts of arrays."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,9 +19,9 @@ from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.host_keys import (
     has_ellipsis,
     is_plain,
-    read_by_mask,
+    read_by_arrays,
     read_on_host,
-    write_by_mask,
+    write_by_arrays,
     write_on_host,
 )
 from gradmesh.api.standard.index_keys import (
@@ -36,7 +37,9 @@ from gradmesh.api.standard.index_keys import (
     select,
 )
 from gradmesh.api.standard.manipulation import flat
-from gradmesh.api.views.steps import merged
+from gradmesh.api.standard.result_order import as_indexed, in_order, order_of
+from gradmesh.api.views.foreign_writers import swaps
+from gradmesh.api.views.steps import Pick, merged
 from gradmesh.api.views.view import View, can_write_in_place, require_writable, write_in_place
 from gradmesh.ir import BOOL, Constant, DType, Shape, Value
 from gradmesh.ir.types import kind
@@ -61,16 +64,31 @@ def read(x: Array, key: Any) -> Array:
     """`x[key]`: a view for a basic key, but a scalar for one element."""
     if (type(key) is int or is_plain(key)) and (found := read_on_host(x, key)) is not None:
         return found
-    if (found := read_by_mask(x, key)) is not None:
-        return found
-    entries = entries_of(key, x._value.shape)
-    if is_basic(entries):
-        step = pick(entries)
-        if x.weak:
-            return Array(step.read(value_of(x)), weak=True)
-        if step.axes or has_ellipsis(key):
-            return x._viewed(step)._boxed()
-        return Array(Array(x._as_view().followed_by(step))._detached())
+    given = key if isinstance(key, tuple) else (key,)
+    if (found := read_by_arrays(x, key)) is None:
+        if is_basic(entries := entries_of(key, x._value.shape)):
+            return _picked(x, pick(entries), given)
+        found = _gathered(x, entries)
+    return as_indexed(found, x, given)
+
+
+def _picked(x: Array, step: Pick, key: tuple[Any, ...]) -> Array:
+    if x.weak:
+        return Array(step.read(value_of(x)), weak=True)
+    is_array = bool(step.axes) or has_ellipsis(key)
+    if is_array and not any(map(_is_boxed, key)):
+        return x._viewed(step)._boxed()
+    view = Array(x._as_view().followed_by(step))
+    copy = Array(view._detached())
+    return in_order(copy._boxed(), order_of(view)) if is_array else copy
+
+
+def _is_boxed(entry: Any) -> bool:
+    """An array with no axes selects a copy, where a scalar selects a view."""
+    return not entry._is_scalar() if isinstance(entry, Array) else isinstance(entry, np.ndarray)
+
+
+def _gathered(x: Array, entries: Entries) -> Array:
     if (lone := _lone_mask(entries)) and is_traced_mask(*entries[lone[0]]):
         return Array(read_where(value_of(x), value_of(entries[lone[0]][0]), lone[1]))
     selection = select(entries)
@@ -136,7 +154,12 @@ def write(x: Array, key: Any, update: ArrayLike) -> None:
     """`x[key] = update`."""
     if x.weak:
         raise TypeError("a number cannot be written to; make it an array with gm.asarray")
-    with write_lock(x._cell):
+    cell = x._cell
+    is_row = type(key) is int and type(update) is Array and update._cell is cell
+    if is_row and swaps.is_under_way(sys._getframe().f_back) and x.ndim > 1:
+        swaps.write(x[key], update)
+        return
+    with write_lock(cell):
         if not ((type(key) is int or is_plain(key)) and write_on_host(x, key, update)):
             _write(x, key, update)
 
@@ -148,7 +171,7 @@ def _write(x: Array, key: Any, update: ArrayLike) -> None:
         return
     require_writable(x._as_view())
     new = _assigned(update, x.dtype)
-    if new.ndim and write_by_mask(x, key, new):
+    if write_by_arrays(x, key, new):
         return
     old = value_of(x)
     changed = _masked(old, entries, new) or _updated(old, entries, new, "set")

@@ -76,7 +76,8 @@ def reshape(x: ArrayLike, /, shape: Axes, *, copy: bool | None = None) -> Array:
     own = array._value
     regrouping = _regrouping if current_builder() else _remembered_regrouping
     step = regrouping(own.type.shape, as_extents(shape))
-    if not copy and (not isinstance(own, View) or step.is_view(own.strides)):
+    is_usual = own.is_row_major if type(own) is View else array._order is None
+    if not copy and (is_usual or step.is_view(array._as_view().strides)):
         return array._viewed(step)
     if copy is False:
         raise ValueError(f"reshape needs a copy of this view to give it shape {shape}")

@@ -22,18 +22,37 @@ from gradmesh.primitives.precision import real_dtype
 Strides = tuple[float, ...]
 # No axis with this stride joins another, since it equals nothing.
 IRREGULAR = math.nan
+# Axes, from the one that NumPy would store outermost to the innermost.
+Order = tuple[int, ...]
 
 
 def row_major(shape: Shape) -> Strides:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def dense(shape: Shape, order: Order | None) -> Strides:
+    if order is None:
+        return row_major(shape)
+    strides = row_major(tuple(shape[axis] for axis in order))
+    return tuple(strides[order.index(axis)] for axis in range(len(shape)))
+
+
+def outermost_first(strides: Sequence[Any]) -> Order:
+    sizes = [max(symbolic.high(step), -symbolic.low(step)) for step in strides]
+    return tuple(sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True))
+
+
 class Step:
     """A way to look at an array."""
 
     is_writable = True
-    # Whether its result counts as row-major, whatever it is given.
-    is_dense = False
+    # Whether it keeps all the elements in their order, so that a row-major array stays that.
+    keeps_row_major = False
+
+    @property
+    def may_permute(self) -> bool:
+        """Whether it may change which of two axes lies outside the other."""
+        return False
 
     @property
     def operands(self) -> Sequence[Value]:
@@ -96,6 +115,11 @@ class Pick(Step):
     def at_origin(self) -> Step:
         runs = (Run(max(0, -(run.size - 1) * run.step), run.size, run.step) for run in self.runs)
         return Pick(tuple(runs), self.axes)
+
+    @functools.cached_property
+    def may_permute(self) -> bool:
+        ordered, kept = self._kept()
+        return ordered != kept
 
     @functools.cached_property
     def shape(self) -> Shape:
@@ -184,6 +208,7 @@ class Regroup(Step):
 
     source: Shape
     shape: Shape
+    keeps_row_major = True
 
     def then(self, outer: Step) -> Step | None:
         return Regroup(self.source, outer.shape) if isinstance(outer, Regroup) else None
@@ -251,6 +276,7 @@ class ReadOnly(Step):
     shape: Shape
     sources: tuple[Shape, ...] | None = None
     is_writable = runs_on_host = False
+    may_permute = True
 
     def infer(self, x: ArrayType) -> ArrayType:
         return x.with_shape(self.shape)

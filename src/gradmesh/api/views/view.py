@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gradmesh.api.ownership import is_private, write_lock
-from gradmesh.api.views.steps import Regroup, Step, Strides, merged, row_major
+from gradmesh.api.views.steps import Order, Regroup, Step, Strides, dense, merged, row_major
 from gradmesh.backends.plan_cache import Cache
 from gradmesh.ir import ArrayType, Builder, Constant, NDArray, Value, building, current_builder
 from gradmesh.layout import Layout, Mesh
@@ -25,6 +25,7 @@ class Cell(Protocol):
 
     _value: Value
     _scope: Any
+    _order: Order | None
 
     def _is_own(self) -> bool: ...
     def _read(self) -> Value: ...
@@ -51,7 +52,7 @@ class View(Value):
     """Part of a cell.
 
     Attributes:
-        cell_strides: The cell's own strides, unless they are row-major.
+        cell_strides: The strides of the caller's view, for which a traced cell stands.
         runs_on_host: Whether NumPy can follow all the steps.
     """
 
@@ -89,7 +90,7 @@ class View(Value):
 
     @property
     def strides(self) -> Strides:
-        strides = self.cell_strides or row_major(self.cell._value.shape)
+        strides = self.cell_strides or dense(self.cell._value.shape, self.cell._order)
         for step in self.steps:
             strides = step.plain().strides(strides)
         return strides
@@ -97,10 +98,33 @@ class View(Value):
     @property
     def is_row_major(self) -> bool:
         """Whether NumPy would call it C-contiguous."""
-        if self.steps and self.steps[-1].is_dense:
-            return True
+        if self.cell_strides is None and self.cell._order is None:
+            count = len(self.steps)
+            while count and self.steps[count - 1].keeps_row_major:
+                count -= 1
+            if not count or self._is_row_major_on_host(self.steps[:count]):
+                return True
         pairs = zip(self.shape, self.strides, row_major(self.shape), strict=True)
-        return all(own == dense for length, own, dense in pairs if length != 1)
+        return all(own == usual for length, own, usual in pairs if length != 1)
+
+    def _is_row_major_on_host(self, steps: tuple[Step, ...]) -> bool:
+        """NumPy finds that in a tenth of the time, if the cell's memory is row-major too."""
+        source = self.cell._value
+        part = source._whole if type(source) is Constant else None
+        if type(part) is not np.ndarray or not part.flags.c_contiguous:
+            return False
+        for step in steps:
+            if not step.runs_on_host:
+                return False
+            part = step.on_host(part)
+        return bool(part.flags.c_contiguous)
+
+    @property
+    def may_be_permuted(self) -> bool:
+        for step in self.steps:
+            if step.may_permute:
+                return True
+        return self.cell._order is not None or self.cell_strides is not None
 
     def followed_by(self, step: Step, merges: bool = True) -> View:
         steps, on_host = (*self.steps, step), self.runs_on_host and step.runs_on_host
@@ -138,7 +162,7 @@ class View(Value):
         if builder is None and self.runs_on_host and type(source) is Constant:
             layout = source.layout
             if is_in_memory(layout.mesh) and (
-                source.whole().flags.c_contiguous or Regroup not in map(type, self.steps)
+                Regroup not in map(type, self.steps) or has_its_order(self.cell)
             ):
                 layout = self._layout(source) if layout.mesh.dims else layout
                 return Constant(self.type, layout, self.on_host(source.whole()))
@@ -187,6 +211,21 @@ def is_in_memory(mesh: Mesh) -> bool:
     return not mesh.dims or (mesh.is_local and mesh.backend == "native")
 
 
+def has_its_order(cell: Any) -> bool:
+    """Whether an eager cell's memory lies as NumPy's would, so that reshapes of it are views."""
+    whole = cell._value.whole()
+    return bool((whole if cell._order is None else whole.transpose(cell._order)).flags.c_contiguous)
+
+
+def in_its_order(cell: Any) -> NDArray:
+    """A copy of such memory that does lie so."""
+    old = cell._value.whole()
+    strides = [int(step) * old.itemsize for step in dense(old.shape, cell._order)]
+    new: NDArray = np.ndarray(old.shape, old.dtype, strides=strides)
+    new[...] = old
+    return new
+
+
 def _layout_after(steps: tuple[Step, ...], type: ArrayType, layout: Layout) -> Layout:
     # Equal layouts may differ in their timeouts.
     key = (steps, type, layout.key)
@@ -224,7 +263,7 @@ def can_write_in_place(cell: Cell) -> bool:
     if current_builder() is not None or not cell._is_own():
         return False
     forget_reads(cell)
-    return is_private(cell)
+    return is_private(cell, 0, True)
 
 
 def write_in_place(cell: Cell, steps: tuple[Step, ...], part: Value) -> bool:
@@ -235,7 +274,8 @@ def write_in_place(cell: Cell, steps: tuple[Step, ...], part: Value) -> bool:
     mesh, other = old.layout.mesh, part.layout.mesh
     if not is_in_memory(mesh) or (other.dims and other != mesh):
         return False
-    place = whole = old.whole()
+    is_misplaced = Regroup in map(type, steps) and not has_its_order(cell)
+    place = whole = in_its_order(cell) if is_misplaced else old.whole()
     for step in steps:
         place = step.on_host(place)
     new = part.whole()

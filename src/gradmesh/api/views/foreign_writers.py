@@ -1,0 +1,98 @@
+"""Two kinds of outside code that write to an array in ways that would lose data in silence.
+
+Neither asks the array anything by which it could be told apart, so both are known by their frames.
+"""
+
+import threading
+from types import FrameType
+from typing import Any
+
+from gradmesh.api.ownership import write_lock
+from gradmesh.api.views.view import View, in_its_order, is_in_memory, require_writable
+from gradmesh.ir import Constant, NDArray, current_builder
+
+
+class _Swaps(threading.local):
+    """NumPy's `shuffle` takes `len(x)`, and then runs `x[i], x[j] = x[j], x[i]` in compiled code.
+
+    Rows are views, so the second write would read what the first has written. Python code that does
+    this repeats a row, as it does in NumPy; but there, `len` and the write are two instructions.
+
+    Attributes:
+        site: The instruction that last took the length of an array.
+        displaced: The row that the first write has replaced, its old values, and its new ones' row.
+    """
+
+    site: tuple[Any, int] | None = None
+    displaced: tuple[Any, Any, Any] | None = None
+
+    def note_length(self, caller: FrameType | None) -> None:
+        if caller is not None:
+            self.site, self.displaced = (caller.f_code, caller.f_lasti), None
+
+    def is_under_way(self, caller: FrameType | None) -> bool:
+        site = self.site
+        if site is None or caller is None:
+            return False
+        return site[1] == caller.f_lasti and site[0] is caller.f_code
+
+    def write(self, row: Any, update: Any) -> None:
+        """`row[...] = update`, where the two are views of one array."""
+        site, first = self.site, self.displaced
+        if first and _are_one(first[0], update) and _are_one(first[2], row):
+            update, displaced = first[1], None
+        else:
+            displaced = row, row.copy(), update
+        row[...] = update
+        self.site, self.displaced = site, displaced
+
+
+def _are_one(x: Any, y: Any) -> bool:
+    one, other = x._value, y._value
+    return one.cell is other.cell and one.steps == other.steps  # type: ignore[no-any-return]
+
+
+swaps = _Swaps()
+
+
+class _Lent(Constant):
+    """Memory to which a routine may write, until the array is next used."""
+
+    __slots__ = ("_loan",)
+
+    def __init__(self, like: Constant, whole: NDArray, loan: NDArray) -> None:
+        super().__init__(like.type, like.layout, whole)
+        self._loan = loan
+
+    def whole(self) -> NDArray:
+        self._loan.flags.writeable = False
+        return super().whole()
+
+    def shards(self) -> Any:
+        self.whole()
+        return super().shards()
+
+
+def is_output(x: Any, caller: FrameType | None) -> bool:
+    """Whether `scipy.ndimage` is converting its `output=`. Given read-only memory, `zoom` would
+    write to a copy."""
+    if caller is None or not caller.f_globals.get("__name__", "").startswith("scipy.ndimage."):
+        return False
+    return caller.f_locals.get("output") is x
+
+
+def lent(view: View) -> NDArray:
+    """Memory for a view's elements, to which writes pass until the array is next used."""
+    require_writable(view)
+    with write_lock(cell := view.cell):
+        old = cell._read()
+        is_eager = current_builder() is None and view.runs_on_host
+        if not (is_eager and isinstance(old, Constant) and is_in_memory(old.layout.mesh)):
+            raise ValueError(
+                "SciPy cannot write to an array that is traced, on XLA or in several processes; "
+                "leave out output=, and assign the result"
+            )
+        whole = in_its_order(cell)
+        loan = view.on_host(whole).view()
+        cell._write(_Lent(old, whole, loan))
+    return loan
