@@ -17,7 +17,7 @@ from gradmesh.api.lengths.symbolic import Integer, Symbolic
 from gradmesh.api.ownership import ONE_HOLDER
 from gradmesh.api.scope import Cell, current_scope, demanded, is_eager, keep_derivative, known
 from gradmesh.api.views.foreign_writers import is_output, lent, swaps
-from gradmesh.api.views.steps import Order, Step
+from gradmesh.api.views.steps import Step
 from gradmesh.api.views.view import View, is_in_memory
 from gradmesh.errors import TraceError
 from gradmesh.ir import Constant, DType, NDArray, Shape, Value, Var, current_builder
@@ -51,7 +51,7 @@ def _as_number(length: Integer) -> int:
 class Array(Cell, Methods):
     """An array on a mesh. Make one with `asarray`, `relayout` or a creation function."""
 
-    __slots__ = ("__weakref__", "_is_boxed", "_lock", "_order", "weak")
+    __slots__ = ("__weakref__", "_is_boxed", "_lock", "weak")
 
     def __init__(self, value: Value, weak: bool = False) -> None:
         self._value = value
@@ -59,8 +59,7 @@ class Array(Cell, Methods):
         self.weak = weak
         # With no axes, it is one of NumPy's immutable scalars unless it is boxed.
         self._is_boxed = False
-        # How NumPy would store a cell's axes, unless in their own order. See `result_order`.
-        self._order: Order | None = None
+        self._order = None
 
     def _boxed(self) -> Array:
         """Make a new result an array even if it has no axes, as `np.zeros(())` is."""

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, cast
 
+from gradmesh.api.views.steps import Order
 from gradmesh.api.views.view import View
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Constant, Value, Var, building, is_eager as is_eager
@@ -20,7 +21,9 @@ class Cell:
     A view holds a `View` of another cell instead. Scopes see only that other cell.
     """
 
-    __slots__ = ("_scope", "_value")
+    __slots__ = ("_order", "_scope", "_value")
+    # How NumPy would store its axes, unless in their own order. See `standard.result_order`.
+    _order: Order | None
     _scope: Scope | None
     _value: Value
 

@@ -8,7 +8,6 @@ asked for it, on small models of the operands.
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -19,7 +18,7 @@ from gradmesh.api.lengths.symbolic import capacity
 from gradmesh.api.operands import as_array, holds_arrays
 from gradmesh.api.views.steps import Order, Strides, dense, outermost_first
 from gradmesh.api.views.view import View
-from gradmesh.ir import BOOL, DType, NDArray, Shape
+from gradmesh.ir import DType, NDArray, Shape
 
 # A model's axes are no longer than this, which leaves two elements after a difference.
 _MODEL_LENGTH = 3
@@ -50,7 +49,7 @@ def unusual_strides(x: Any) -> Strides | None:
 
 
 def _shape(x: Any) -> Shape:
-    return x._value.type.shape if isinstance(x, Array) else x.shape  # type: ignore[no-any-return]
+    return x._value.type.shape if isinstance(x, Array) else x.shape
 
 
 def _unless_usual(order: Order, shape: Shape) -> Order | None:
@@ -103,9 +102,13 @@ class _Model(NamedTuple):
 
     def array(self) -> NDArray:
         """It is a mask that selects everything, or holds a position that is never out of bounds."""
-        stored = np.full([self.shape[axis] for axis in self.order], self.dtype == BOOL, self.dtype)
+        stored = np.full(
+            [self.shape[axis] for axis in self.order], self.dtype.kind not in "iu", self.dtype
+        )
         distinct = tuple(slice(1 if same else None) for same in self.repeated)
-        return np.broadcast_to(stored.transpose(np.argsort(self.order))[distinct], self.shape)
+        return np.broadcast_to(
+            stored.transpose(np.argsort(self.order).tolist())[distinct], self.shape
+        )
 
 
 class _List(tuple[Any, ...]):
@@ -131,13 +134,13 @@ def _built(x: Any) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _orders(function: Any, args: tuple[Any, ...], options: tuple[Any, ...]) -> list[Order | None]:
     """The order of each of a function's results."""
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"):
         found = function(*_built(args), **dict(_built(options)))
     return list(map(order_of, found if isinstance(found, tuple) else [found]))
 
 
 def _walked(*operands: NDArray) -> Any:
-    return np.nditer([*operands, None], ["zerosize_ok"]).operands[-1]  # type: ignore[list-item]
+    return np.nditer([*operands, None], ["zerosize_ok"]).operands[-1]
 
 
 def like_operands[T](result: T, *operands: Any) -> T:
@@ -145,7 +148,7 @@ def like_operands[T](result: T, *operands: Any) -> T:
     if type(result) is not Array:
         for part in result if isinstance(result, tuple) else ():
             like_operands(part, *operands)
-    elif len(result._value.type.shape) > 1:
+    elif len(result._value.type.shape) > 1:  # type: ignore[attr-defined]
         for x in operands:
             if may_be_permuted(x):
                 arrays = (own for own in operands if isinstance(own, Array | np.ndarray))
@@ -158,7 +161,8 @@ def as_from[T](
     function: Any, result: T, args: Sequence[Any], options: Iterable[tuple[str, Any]] = ()
 ) -> T:
     """Give each new array among some results the order that it has from NumPy's function."""
-    results, options = result if isinstance(result, tuple) else (result,), tuple(options)
+    results: Any = result if isinstance(result, tuple) else (result,)
+    options = tuple(options)
     given = [*args, *(x for _, x in options)]
     are_new = [
         type(x) is Array and x.ndim > 1 and x._cell is x and not any(x is own for own in given)
@@ -168,7 +172,7 @@ def as_from[T](
         return result
     try:
         orders = _orders(function, _modelled(tuple(args)), _modelled(options))
-    except IndexError, TypeError, ValueError:
+    except ArithmeticError, IndexError, TypeError, ValueError:
         # Other arguments, such as a list of weights, do not fit the models.
         return result
     for x, is_new, order in zip(results, are_new, orders, strict=False):

@@ -49,7 +49,7 @@ class _Swaps(threading.local):
 
 def _are_one(x: Any, y: Any) -> bool:
     one, other = x._value, y._value
-    return one.cell is other.cell and one.steps == other.steps  # type: ignore[no-any-return]
+    return one.cell is other.cell and one.steps == other.steps
 
 
 swaps = _Swaps()
