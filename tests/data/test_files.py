@@ -205,7 +205,7 @@ def test_fields_that_json_lines_leave_out(tmp_path, monkeypatch):
         ('{"x": 1}\nnull\n', "line 2"),
         ('null\n{"x": 1}\n', "line 1"),
         ('[{"x": 1}]\n[{"x": 2}]\n', "line 1"),
-        ('{"x": 1}\n{"x": "a"}\n', "column 'x'"),
+        ('{"x": 1}\n{"x": "a"}\n', r"column 'x': it mixes \[1, 'a'\]"),
         ('{"x": 18446744073709551615}\n', "column 'x'"),
         ("", "empty"),
     ],

@@ -129,8 +129,8 @@ class Dataset:
             columns: The columns to read, by default all.
             **csv: For CSV: `delimiter`, `encoding`, `skip_rows` (lines above the header), `names`
                 (of the columns, where there is no header), `quoted` (false if quotes are text),
-                `skip_empty_rows`, `decimal`, `thousands`, `missing` (further spellings of a
-                missing number) and `dtypes` (by column; `str` for text).
+                `skip_empty_rows`, `skip_totals`, `decimal`, `thousands`, `missing` (further
+                spellings of a missing number) and `dtypes` (by column; `str` for text).
         """
         files = open_files(pattern, columns, csv)
 

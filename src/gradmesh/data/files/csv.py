@@ -20,6 +20,7 @@ from gradmesh.data.files.csv_header import COMMENT, Header, Options, read_header
 # A chunk of a wide table has this many characters for each column, as each costs some calls.
 _COLUMN_LENGTH = 1 << 13
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+'
+_TOTAL = r"(?i)^\s*((grand |sub)?totals?|sum):?\s*$"
 
 
 class _Chunk(NamedTuple):
@@ -52,6 +53,7 @@ class CsvFile:
         self.names[0] = self.names[0] or index_name(self.names)
         self.columns: Mapping[str, Column] = {}
         self._is_quoted = options.quoted is not False
+        self._last_label = ""
         self._lengths: list[int] = []
         self._counts: list[int] = []
         mark = re.escape(header.delimiter)
@@ -147,6 +149,8 @@ class CsvFile:
                 f"{row.text[:80]!r}, has {row.actual_columns}; correct that line, or pass "
                 "delimiter=, skip_rows= for lines above the header, or quoted=False"
             ) from None
+        if self._options.skip_totals:
+            table = table.filter(pc.invert(pc.match_substring_regex(table[0], _TOTAL)))
         is_filled = None
         if pc.any(pc.match_substring_regex(table[0], r"^\s*$|^#")).as_py():
             blanks = [r"^\s+$"] * (len(labels) == 1) + [f"^{COMMENT}"] * header.starts_with_numbers
@@ -171,14 +175,15 @@ class CsvFile:
             lines = enumerate(chunk.text.split("\n"), chunk.line + 1)
             joins = next((number for number, line in lines if line.count('"') % 2), None)
         filled = range(count) if is_filled is None else pc.indices_nonzero(is_filled).to_pylist()
-        return len(chunk.text), count, filled, seen, joins
+        return len(chunk.text), count, filled, seen, joins, filled and cells[0][filled[-1]].as_py()
 
     def _scan(self, wanted: Container[str]) -> tuple[dict[int, Column], int | None]:
         """What the columns hold, and the first line whose quote takes in the next."""
         self._lengths, self._counts, self.rows = [], [], 0
         totals, total, held, first_join = dict[int, Column](), 0, 0, None
         surveys = texts.in_parallel(functools.partial(self._survey, wanted), self._cut())
-        for length, count, filled, seen, joins in surveys:
+        for length, count, filled, seen, joins, label in surveys:
+            self._last_label = label if filled else self._last_label
             for number, column in seen.items():
                 totals.setdefault(number, Column("", self._options)).add(column, total)
             self._lengths.append(length)
@@ -213,6 +218,14 @@ class CsvFile:
                         f"({self.rows} rows)",
                     )
         return columns
+
+    def refuse_totals(self) -> None:
+        if self._options.skip_totals is None and re.match(_TOTAL, self._last_label):
+            raise unreadable(
+                self.path,
+                f"its last row, {self._last_label!r}, may hold totals; pass skip_totals=True to "
+                "leave such rows out, or skip_totals=False if it is data",
+            )
 
     def blocks(self, start: int) -> Iterator[Columns]:
         firsts = list(itertools.accumulate(self._counts, initial=0))
@@ -268,6 +281,7 @@ def open_csv(
                     f"column {number + 1} has values but no name; pass skip_rows= if there are "
                     "lines above the header, or columns=[...] to leave it out",
                 )
+        file.refuse_totals()
     if not files[0].header.names[0] and wanted is None and not columns[names[0]].filled:
         del columns[names[0]]
     proven = {x.styles[0] for x in columns.values() if len(x.styles) == 1}

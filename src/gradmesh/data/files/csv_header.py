@@ -30,6 +30,7 @@ class Options:
     names: Sequence[str] | None = None
     quoted: bool | None = None
     skip_empty_rows: bool = False
+    skip_totals: bool | None = None
     decimal: str | None = None
     thousands: str | None = None
     missing: Sequence[str] = ()

@@ -92,7 +92,9 @@ class JsonLinesFile(Table):
             try:
                 batch = batch.append_column(name, pa.array([x.get(name) for x in chunk], kind))
             except (pa.ArrowException, UnicodeError, OverflowError) as error:
-                raise unreadable(self.path, f"column {name!r}: {error}; {REMEDY}") from None
+                kinds = {type(x.get(name)): x.get(name) for x in chunk if x.get(name) is not None}
+                cause = f"it mixes {[*kinds.values()]!r:.80}" if len(kinds) > 1 else error
+                raise unreadable(self.path, f"column {name!r}: {cause}; {REMEDY}") from None
         return batch
 
     def _is_wanted(self, name: str) -> bool:
