@@ -24,7 +24,9 @@ def play(ranks):
         # The last rank runs as far ahead as it can.
         for peer, target in waiting.pop(rank := ready[-1]):
             np.copyto(target, wires[peer, rank].popleft(), casting="no")
-        if step := next(ranks[rank], None):
+        while callable(step := next(ranks[rank], None)):
+            step()
+        if step:
             waiting = dict(sorted((waiting | {rank: step.received}).items()))
             for peer, x in step.sent:
                 wires[rank, peer].append(x)

@@ -132,7 +132,10 @@ class Watch:
 
     def _verdict(self, board: dict[str, Any], missing: list[int], moving: bool) -> Error | None:
         operation, wait = self._operation, self._wait
-        absent = (not moving and self._absent(board)) or missing
+        absent = self._absent(board) or missing
+        if moving:
+            # Members that have finished never stalled, and so look absent too.
+            absent = [device for device in absent if device in missing] or absent
         if "failure" in board:
             return failure_error(board["failure"], wait, absent)
         ranks = _ranks(absent, wait)

@@ -13,11 +13,11 @@ from gradmesh.layout import Mesh
 from gradmesh.layout.job import process_count
 from gradmesh.layout.mesh import DEFAULT_TIMEOUT
 from gradmesh.runtime.deadlines import SLICE_SECONDS, Wait, Watch
-from gradmesh.runtime.mpi_link import Message, Parcel
+from gradmesh.runtime.mpi_link import Message, Parcel, Streams
 from gradmesh.runtime.operation import Operation
 
-# The source and target device of a message, and its label.
-Route = tuple[int, int, object]
+# The label of a message, and its source and target device.
+Route = tuple[object, int, int]
 
 
 class Messenger(Operation):
@@ -25,7 +25,7 @@ class Messenger(Operation):
 
     def __init__(self, mesh: Mesh, what: str, identity: str) -> None:
         super().__init__(mesh, what, identity)
-        self._boxes: dict[str, SimpleQueue[Message]] = self.link.boxes if self.link else {}
+        self.boxes: dict[str, SimpleQueue[Message]] = self.link.boxes if self.link else {}
         self._prefix = f"{self.channel} {self.number}"
         self._counts: dict[tuple[object, ...], int] = defaultdict(int)
 
@@ -35,17 +35,21 @@ class Messenger(Operation):
         self._counts[series] = number + 1
         return number
 
-    def address(self, source: int, target: int, label: object) -> str:
+    def address(self, label: object, source: int, target: int) -> str:
         return f"{self._prefix} {source} {target} {label}"
 
     def send(
-        self, source: int, target: int, label: object, header: str, data: NDArray | None
+        self,
+        target: int,
+        address: str,
+        header: str,
+        data: NDArray | None,
+        streams: Streams | None = None,
     ) -> list[Any]:
         """Returns the requests to `complete`. A device of this process gets the array itself."""
-        address = self.address(source, target, label)
         if self.link and target // self.share != self.link.rank:
-            return self.link.send(target // self.share, address, header, data)
-        self._boxes.setdefault(address, SimpleQueue()).put(Message(header, data))
+            return self.link.send(target // self.share, address, header, data, streams)
+        self.boxes.setdefault(address, SimpleQueue()).put((header, data))
         return []
 
     def receive(self, routes: Sequence[Route], wait: Wait) -> list[Message]:
@@ -55,22 +59,22 @@ class Messenger(Operation):
     def _arrivals(self, routes: Sequence[Route], wait: Wait) -> Iterator[tuple[int, Message]]:
         """The position of each route and its message, as they come."""
         addresses = [self.address(*route) for route in routes]
-        boxes = {p: self._boxes.setdefault(a, SimpleQueue()) for p, a in enumerate(addresses)}
+        boxes = {p: self.boxes.setdefault(a, SimpleQueue()) for p, a in enumerate(addresses)}
         watch = None
         while boxes:
             if found := self._take(boxes, routes, watch is None):
-                del boxes[found[0]], self._boxes[addresses[found[0]]]
+                del boxes[found[0]], self.boxes[addresses[found[0]]]
                 yield found
             else:
                 watch = watch or Watch(self, wait)
-                watch.check(lambda: [routes[p][0] for p, box in boxes.items() if box.empty()])
+                watch.check(lambda: [routes[p][1] for p, box in boxes.items() if box.empty()])
 
     def _take(
         self, boxes: dict[int, SimpleQueue[Message]], routes: Sequence[Route], eagerly: bool
     ) -> tuple[int, Message] | None:
         """A message from one of the boxes, if it comes within a slice."""
         first = next(iter(boxes))
-        if self.link and routes[first][0] // self.share != self.link.rank:
+        if self.link and routes[first][1] // self.share != self.link.rank:
             own = boxes.values()
             self.link.wait(lambda: all(map(SimpleQueue.empty, own)), SLICE_SECONDS, eagerly)
             return next(((p, box.get()) for p, box in boxes.items() if not box.empty()), None)
@@ -79,13 +83,12 @@ class Messenger(Operation):
         except Empty:
             return None
 
-    def deliver(self, message: Message, target: NDArray) -> list[Any]:
+    def deliver(self, data: Any, target: NDArray) -> list[Any]:
         """Copy a message's data into contiguous memory. Returns the requests to `complete`."""
-        data: Any = message.data
         if isinstance(data, Parcel):
             assert self.link is not None
             return self.link.claim(data, target)
-        is_raw = isinstance(data, bytes)
+        is_raw = isinstance(data, bytearray)
         target[...] = np.ndarray(target.shape, target.dtype, data) if is_raw else data
         return []
 
@@ -114,14 +117,14 @@ def gather(what: str, value: Any, timeout: float = DEFAULT_TIMEOUT) -> list[Any]
     with Messenger(mesh, what, what) as messenger:
         header, requests, texts = f"{len(data)} {what}", [], []
         for process in range(mesh.size):
-            requests += messenger.send(own, process, 0, header, data)
-        for process, message in enumerate(
-            messenger.receive([(process, own, 0) for process in range(mesh.size)], wait)
+            requests += messenger.send(process, messenger.address(0, own, process), header, data)
+        for process, (theirs, content) in enumerate(
+            messenger.receive([(0, process, own) for process in range(mesh.size)], wait)
         ):
-            length, other = message.header.split(" ", 1)
+            length, other = theirs.split(" ", 1)
             if other != what:
                 raise messenger.mismatch(process, other)
             texts.append(np.empty(int(length), np.uint8))
-            requests += messenger.deliver(message, texts[-1])
+            requests += messenger.deliver(content, texts[-1])
         messenger.complete(requests, range(mesh.size), wait)
     return [json.loads(text.tobytes()) for text in texts]

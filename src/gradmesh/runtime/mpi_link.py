@@ -2,6 +2,7 @@
 
 Every message begins as an envelope under one tag, which whichever thread is waiting sorts into
 boxes. Small data travels inside it; large data follows under a tag of its own, straight into place.
+A *stream* is more large data for the same address, which keeps that tag and needs no envelope.
 Notices are envelopes that every process pins to its board. MPI keeps the envelopes of one sender in
 order, so a notice never overtakes what was sent before it.
 """
@@ -23,10 +24,8 @@ from gradmesh.ir import NDArray
 
 INLINE_BYTES = 1 << 13
 _ENVELOPE_BYTES = 1 << 20
-# The lengths of the address and the header, and the tag and size of data that follows.
-_PREFIX = struct.Struct("<IIIQ")
-# Every MPI allows tags up to 32767.
-_TAGS = range(1, 32768)
+# The lengths of the address, the header and the data inside, and the tag of data that follows.
+_PREFIX = struct.Struct("<IIII")
 # Before version 4, MPI counted in 32 bits.
 _PART_BYTES = 1 << 30
 
@@ -46,12 +45,12 @@ class Parcel(NamedTuple):
 
     process: int
     tag: int
-    nbytes: int
 
 
-class Message(NamedTuple):
-    header: str
-    data: NDArray | bytes | Parcel | None
+# A header, and data.
+type Message = tuple[str, NDArray | bytearray | Parcel | None]
+# The tag of each address that has a stream.
+type Streams = dict[str, int]
 
 
 def raw(array: NDArray) -> NDArray:
@@ -66,27 +65,39 @@ class Link:
         self.size: int = self.world.Get_size()
         self.boxes: dict[str, SimpleQueue[Message]] = {}
         self.board: Board = {}
-        self.unclaimed: set[Parcel] = set()
         self.is_closed = False
         self._mpi = mpi
         self._crowded_until = self._slow_share = 0.0
-        self._tags = [itertools.cycle(_TAGS) for _ in range(self.size)]
+        self._parcels = itertools.count()
+        self._last_tag: int = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
         self._sending: deque[Any] = deque()
         self._lock = threading.Lock()
         self._status = mpi.Status()
-        self._envelope = memoryview(bytearray(_ENVELOPE_BYTES))
+        self._envelope = bytearray(_ENVELOPE_BYTES)
         self._arrival: Any = None
 
-    def send(self, process: int, address: str, header: str, data: NDArray | None) -> list[Any]:
+    def send(
+        self,
+        process: int,
+        address: str,
+        header: str,
+        data: NDArray | None,
+        streams: Streams | None = None,
+    ) -> list[Any]:
         """Start sending. `data` must stay unchanged until the returned requests complete."""
-        where, what, tag, inline, requests = address.encode(), header.encode(), 0, b"", []
+        tag, inline, requests = 0, b"", []
         if data is not None and data.nbytes > INLINE_BYTES:
-            tag, data = next(self._tags[process]), raw(np.ascontiguousarray(data))
-            requests = [self.world.Isend(part, process, tag) for part in _parts(data)]
+            streams = {} if streams is None else streams
+            is_open = address in streams
+            tag = streams.setdefault(address, 1 + next(self._parcels) % self._last_tag)
+            parts = _parts(np.ascontiguousarray(data))
+            requests = [self.world.Isend(part, process, tag) for part in parts]
+            if is_open:
+                return requests
         elif data is not None:
             inline = data.tobytes()
-        prefix = _PREFIX.pack(len(where), len(what), tag, 0 if data is None else data.nbytes)
-        envelope = b"".join((prefix, where, what, inline))
+        where, what = address.encode(), header.encode()
+        envelope = _PREFIX.pack(len(where), len(what), len(inline), tag) + where + what + inline
         if len(envelope) > _ENVELOPE_BYTES:
             raise ValueError(f"a collective's key and group take over {_ENVELOPE_BYTES:,} bytes")
         if not (request := self.world.Isend(envelope, process, 0)).Test():
@@ -95,9 +106,13 @@ class Link:
 
     def claim(self, parcel: Parcel, target: NDArray) -> list[Any]:
         """Start receiving a parcel into contiguous memory of its size."""
-        assert target.nbytes == parcel.nbytes
-        self.unclaimed.discard(parcel)
-        return [self.world.Irecv(part, parcel.process, parcel.tag) for part in _parts(raw(target))]
+        return [self.world.Irecv(part, parcel.process, parcel.tag) for part in _parts(target)]
+
+    def give_up(self, receiving: list[Any]) -> None:
+        """The rest of a stream may never be sent."""
+        for request in filter(None, receiving):
+            request.Cancel()
+        self.keep(receiving)
 
     def keep(self, requests: list[Any]) -> None:
         """Hold on to transfers that nobody waits for any more, and so to their memory."""
@@ -112,7 +127,7 @@ class Link:
 
     def poll(self) -> bool:
         """Sort one envelope, if one has come."""
-        if not self._lock.acquire(blocking=False):
+        if not self._lock.acquire(False):
             return False
         try:
             while self._sending and self._sending[0].Test():
@@ -134,22 +149,17 @@ class Link:
 
     def _sort(self) -> None:
         envelope = self._envelope
-        address_bytes, header_bytes, tag, nbytes = _PREFIX.unpack_from(envelope)
+        address_bytes, header_bytes, nbytes, tag = _PREFIX.unpack_from(envelope)
         middle = _PREFIX.size + address_bytes
         end = middle + header_bytes
-        header = str(envelope[middle:end], "utf-8")
+        header = envelope[middle:end].decode()
         if not address_bytes:
             topic, value = json.loads(header)
             self.board[topic] = time.monotonic(), value
             return
-        data: Parcel | bytes
-        if tag:
-            data = Parcel(self._status.Get_source(), tag, nbytes)
-            self.unclaimed.add(data)
-        else:
-            data = bytes(envelope[end : end + nbytes])
-        address = str(envelope[_PREFIX.size : middle], "utf-8")
-        self.boxes.setdefault(address, SimpleQueue()).put(Message(header, data))
+        data = Parcel(self._status.Get_source(), tag) if tag else envelope[end : end + nbytes]
+        address = envelope[_PREFIX.size : middle].decode()
+        self.boxes.setdefault(address, SimpleQueue()).put((header, data))
 
     def wait(self, is_pending: Callable[[], bool], seconds: float, eagerly: bool) -> bool:
         """Keep MPI moving while something is pending. Returns whether that ended in time."""
@@ -178,11 +188,17 @@ class Link:
     def in_flight(self, requests: list[Any]) -> bool:
         return not self._mpi.Request.Testall(requests)
 
+    def _drain(self) -> bool:
+        """Take data that a failure left with nobody to claim it. Returns whether any transfer is
+        still under way."""
+        mpi, status = self._mpi, self._mpi.Status()
+        while found := self.world.Improbe(mpi.ANY_SOURCE, mpi.ANY_TAG, status):
+            self._sending.append(found.Irecv(np.empty(status.Get_count(), np.uint8)))
+        return bool(self._sending or self._arrival)
+
     def close(self, seconds: float) -> bool:
         """Finish every transfer, as MPI needs before it ends. Returns whether that was in time."""
-        for parcel in list(self.unclaimed):
-            self.keep(self.claim(parcel, np.empty(parcel.nbytes, np.uint8)))
-        if not self.wait(lambda: bool(self._sending or self._arrival), seconds, eagerly=True):
+        if not self.wait(self._drain, seconds, eagerly=True):
             return False
         # No thread may poll from here on.
         self._lock.acquire()
@@ -190,5 +206,6 @@ class Link:
         return True
 
 
-def _parts(data: NDArray) -> list[NDArray]:
+def _parts(array: NDArray) -> list[NDArray]:
+    data = raw(array)
     return [data[start : start + _PART_BYTES] for start in range(0, len(data), _PART_BYTES)]

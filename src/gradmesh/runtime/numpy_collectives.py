@@ -135,19 +135,16 @@ class Turn:
 
     def _swap(self, parts: Sequence[NDArray | None], step: str = "") -> list[Message]:
         """Send each rank its part, and get a message from each, this one included."""
-        messenger, device, own = (
-            self._messenger,
-            self._device,
-            Message(self._header, parts[self._rank]),
-        )
+        messenger, device = self._messenger, self._device
         others, routes = [*parts[: self._rank], *parts[self._rank + 1 :]], []
         for peer, label, part in zip(self._peers, self._labels, others, strict=True):
-            self._requests += messenger.send(device, peer, step + label, self._header, part)
-            routes.append((peer, device, step + label))
+            address = messenger.address(step + label, device, peer)
+            self._requests += messenger.send(peer, address, self._header, part)
+            routes.append((step + label, peer, device))
         messages = messenger.receive(routes, self._wait)
-        messages.insert(self._rank, own)
+        messages.insert(self._rank, (self._header, parts[self._rank]))
         if not step:
-            self._agree([message.header for message in messages])
+            self._agree([header for header, _ in messages])
         return messages
 
     def _agree(self, headers: list[str]) -> None:
@@ -169,13 +166,14 @@ class Turn:
 
     def _read(self, message: Message, like: ArrayType, place: NDArray | None = None) -> NDArray:
         """A message's array, which is whole after `_complete`. Remote data may go to `place`."""
-        if isinstance(message.data, np.ndarray):
-            return message.data
-        if isinstance(message.data, bytes):
-            return np.ndarray(like.shape, like.dtype, message.data)
+        _, data = message
+        if isinstance(data, np.ndarray):
+            return data
+        if isinstance(data, bytearray):
+            return np.ndarray(like.shape, like.dtype, data)
         if place is None or not place.flags.c_contiguous:
             place = memory.empty(like.shape, like.dtype)
-        self._requests += self._messenger.deliver(message, place)
+        self._requests += self._messenger.deliver(data, place)
         return place
 
     def _fill(self, messages: Sequence[Message], places: Sequence[NDArray]) -> None:

@@ -13,7 +13,6 @@ from gradmesh.ir import ArrayType, NDArray
 from gradmesh.layout import box_shape, cuts
 from gradmesh.primitives.communication.collectives import resized
 from gradmesh.runtime import memory, rings_and_trees
-from gradmesh.runtime.deadlines import Roll
 from gradmesh.runtime.messenger import Messenger
 from gradmesh.runtime.numpy_collectives import (
     REDUCTIONS,
@@ -24,7 +23,7 @@ from gradmesh.runtime.numpy_collectives import (
     require_alike,
 )
 from gradmesh.runtime.rings_and_trees import Step, Steps, pieces
-from gradmesh.runtime.transfers import Party, Transfer, numbered
+from gradmesh.runtime.transfers import Party, Transfer
 
 # The text of any type fits: NumPy allows 64 axes, and 19 digits for the product of their lengths.
 _TYPE_CHARACTERS = 192
@@ -37,15 +36,17 @@ def turn_class(messenger: Messenger, group: Sequence[int]) -> type[Turn]:
 
 class RelayedTurn(Turn):
     def _perform(self) -> NDArray | None:
+        messenger, own = self._messenger, self._device
         labels = dict(zip(self._peers, self._labels, strict=True))
-        roll = Roll(self._device, self._group, str(self._key), self._number)
-        numbers = numbered(labels.__getitem__, self._device)
-        party = Party(
-            self._device, self._group, numbers, self._header, self._check, self._wait, roll
-        )
+
+        def address(source: int, target: int) -> str:
+            return messenger.address(labels[target if source == own else source], source, target)
+
+        mark = str(self._key), self._number
+        party = Party(own, self._group, address, self._header, self._check, self._wait, mark)
         self._outcome: NDArray | None = None
         steps = getattr(self, f"_relay_{self._call.kind}")(self._x)
-        Transfer(self._messenger, party, steps).run()
+        Transfer(messenger, party, steps).run()
         return self._outcome
 
     def _check(self, peer: int, header: str) -> None:

@@ -7,16 +7,18 @@ Operations in MPICH" (2005). The order of a sum depends only on the sizes of the
 array, and all ranks get the same bits.
 
 An array that has been sent is written again only after its receiver is known to have read it.
+An algorithm reads and writes no element itself, but yields that work. So its steps can be kept, and
+taken again on the same memory.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gradmesh.ir import NDArray
+from gradmesh.ir import DType, NDArray
 from gradmesh.layout import Interval, cuts
 from gradmesh.primitives.precision import working
 from gradmesh.runtime import memory
@@ -38,7 +40,8 @@ class Step(NamedTuple):
     received: Sequence[tuple[int, NDArray]] = ()
 
 
-type Steps = Iterator[Step]
+type Work = Callable[[], object]
+type Steps = Iterator[Step | Work]
 
 
 def along(x: NDArray, axis: int, span: Interval) -> NDArray:
@@ -56,9 +59,23 @@ def _cut(x: NDArray, count: int) -> list[NDArray]:
     return [flat[start:stop] for start, stop in cuts(x.size, (count,))]
 
 
+def _copy(source: NDArray, target: NDArray) -> Work:
+    return functools.partial(target.__setitem__, ..., source)
+
+
 @np.errstate(all="ignore")
-def _combine(op: str, first: NDArray, second: NDArray, result: NDArray) -> None:
-    getattr(np, op)(first, second, out=result, dtype=working(result.dtype))
+def _quietly(ufunc: np.ufunc, first: NDArray, second: NDArray, out: NDArray, dtype: DType) -> None:
+    ufunc(first, second, out, dtype=dtype)
+
+
+def _combine(op: str, first: NDArray, second: NDArray, result: NDArray) -> Work:
+    wide = working(result.dtype)
+    return functools.partial(_quietly, getattr(np, op), first, second, result, wide)
+
+
+def _dense(x: NDArray) -> NDArray:
+    """The array if it is contiguous, or else room for it."""
+    return x if x.flags.c_contiguous else memory.empty(x.shape, x.dtype)
 
 
 def takes_ring(nbytes: int, size: int, algorithm: str = "auto") -> bool:
@@ -79,7 +96,9 @@ def _partners(rank: int, size: int) -> tuple[int, list[int]]:
 def reduce_by_doubling(x: NDArray, total: NDArray, rank: int, size: int, op: str) -> Steps:
     """Ranks swap sums at distances 1, 2, 4 and so on. Those beyond a power of two first pair up."""
     paired, peers = _partners(rank, size)
-    partial = x if size == 2 else x.astype(working(x.dtype), copy=False)
+    partial = x
+    if size > 2 and working(x.dtype) != x.dtype:
+        yield _copy(x, partial := memory.empty(x.shape, working(x.dtype)))
     if not peers:
         yield Step([(rank - 1, partial)], [(rank - 1, total)])
         return
@@ -88,10 +107,10 @@ def reduce_by_doubling(x: NDArray, total: NDArray, rank: int, size: int, op: str
         theirs = total if is_last else memory.empty(x.shape, partial.dtype)
         yield Step([(peer, partial)] * (peer in peers), [(peer, theirs)])
         lower, upper = (partial, theirs) if rank < peer else (theirs, partial)
-        _combine(op, lower, upper, theirs)
+        yield _combine(op, lower, upper, theirs)
         partial = theirs
     if partial is not total:
-        total[...] = partial
+        yield _copy(partial, total)
     if rank < paired:
         yield Step([(rank + 1, total)])
 
@@ -103,7 +122,7 @@ def _reduce_on_ring(parts: Sequence[NDArray], sums: Sequence[NDArray], rank: int
     for step in range(2, size + 1):
         arrived = sums[rank - step]
         yield Step([((rank + 1) % size, passed)], [((rank - 1) % size, arrived)])
-        _combine(op, arrived, parts[rank - step], arrived)
+        yield _combine(op, arrived, parts[rank - step], arrived)
         passed = arrived
 
 
@@ -111,10 +130,10 @@ def _reduce_directly(parts: Sequence[NDArray], total: NDArray, rank: int, op: st
     """For 16-bit floats, whose partial sums would need twice the bytes on a ring."""
     terms = [memory.empty(total.shape, total.dtype) for _ in parts]
     yield from all_to_all(parts, terms, rank)
-    wide = terms[0].astype(working(total.dtype))
+    yield _copy(terms[0], wide := memory.empty(total.shape, working(total.dtype)))
     for term in terms[1:]:
-        _combine(op, wide, term, wide)
-    total[...] = wide
+        yield _combine(op, wide, term, wide)
+    yield _copy(wide, total)
 
 
 def _reduce_parts(parts: Sequence[NDArray], sums: Sequence[NDArray], rank: int, op: str) -> Steps:
@@ -135,7 +154,7 @@ def _gather_by_doubling(own: NDArray, places: Sequence[NDArray], rank: int) -> S
     size, turned = len(places), [*places[rank:], *places[:rank]]
     ends = [0, *itertools.accumulate(place.size for place in turned)]
     held = np.empty(ends[-1], own.dtype)
-    held[: own.size] = own.reshape(-1)
+    yield _copy(own, held[: own.size].reshape(own.shape))
     for level in range((size - 1).bit_length()):
         distance = 1 << level
         count = min(distance, size - distance)
@@ -145,7 +164,7 @@ def _gather_by_doubling(own: NDArray, places: Sequence[NDArray], rank: int) -> S
             [((rank + distance) % size, arriving)],
         )
     for place, (start, stop) in zip(turned, itertools.pairwise(ends), strict=True):
-        place[...] = held[start:stop].reshape(place.shape)
+        yield _copy(held[start:stop].reshape(place.shape), place)
 
 
 def all_reduce(
@@ -154,12 +173,14 @@ def all_reduce(
     if not takes_ring(x.nbytes, size, algorithm):
         yield from reduce_by_doubling(x, total, rank, size, op)
         return
-    dense = total if total.flags.c_contiguous else memory.empty(total.shape, total.dtype)
+    terms, dense = _dense(x), _dense(total)
+    if terms is not x:
+        yield _copy(x, terms)
     sums = _cut(dense, size)
-    yield from _reduce_parts(_cut(np.ascontiguousarray(x), size), sums, rank, op)
+    yield from _reduce_parts(_cut(terms, size), sums, rank, op)
     yield from _gather_on_ring(sums[rank], sums, rank)
     if dense is not total:
-        total[...] = dense
+        yield _copy(dense, total)
 
 
 def reduce_scatter(
@@ -169,7 +190,7 @@ def reduce_scatter(
     if size > 2 and not takes_ring(x.nbytes, size):
         whole = np.empty(x.shape, x.dtype)
         yield from reduce_by_doubling(x, whole, rank, size, op)
-        total[...] = pieces(whole, axis, lengths)[rank]
+        yield _copy(pieces(whole, axis, lengths)[rank], total)
         return
     parts = pieces(x, axis, lengths)
     # The part before this rank's own only starts here.
@@ -186,7 +207,7 @@ def all_gather(x: NDArray, whole: NDArray, rank: int, axis: int, lengths: Sequen
         yield from _gather_by_doubling(x, places, rank)
     else:
         yield from _gather_on_ring(x, places, rank)
-        places[rank][...] = x
+        yield _copy(x, places[rank])
 
 
 def all_to_all(parts: Sequence[NDArray], places: Sequence[NDArray], rank: int) -> Steps:
@@ -196,7 +217,7 @@ def all_to_all(parts: Sequence[NDArray], places: Sequence[NDArray], rank: int) -
         [((rank + n) % size, parts[(rank + n) % size]) for n in range(1, size)],
         [((rank - n) % size, places[rank - n]) for n in range(1, size)],
     )
-    places[rank][...] = parts[rank]
+    yield _copy(parts[rank], places[rank])
 
 
 def broadcast(x: NDArray, rank: int, size: int, root: int) -> Steps:
@@ -209,13 +230,16 @@ def broadcast(x: NDArray, rank: int, size: int, root: int) -> Steps:
         if position:
             yield Step(received=[((rank - lowest) % size, x)])
         distances = [1 << level for level in reversed(range(size.bit_length()))]
-        yield Step([((rank + d) % size, x) for d in distances if d < min(lowest, size - position)])
+        if sent := [((rank + d) % size, x) for d in distances if d < min(lowest, size - position)]:
+            yield Step(sent)
         return
-    dense = x if x.flags.c_contiguous else memory.copied(x)
+    dense = _dense(x)
+    if not position and dense is not x:
+        yield _copy(x, dense)
     for piece in _cut(dense, count):
         if position:
             yield Step(received=[((rank - 1) % size, piece)])
         if position < size - 1:
             yield Step([((rank + 1) % size, piece)])
     if position and dense is not x:
-        x[...] = dense
+        yield _copy(dense, x)

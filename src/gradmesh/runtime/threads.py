@@ -118,11 +118,17 @@ def run_together[T](
     abort: Callable[[BaseException, int], None] = lambda error, thread: None,
     supervised: bool = False,
 ) -> list[T]:
-    """CollectiveCall `job(thread)` on `count` threads. The first real exception is raised again.
+    """Call `job(thread)` on `count` threads. The first real exception is raised again.
 
     When one raises, `abort` must release the others. This thread runs the first job, unless they
     are `supervised`: then it stays free, and so can give up on a job that does not end.
     """
+    if count == 1 and not supervised:
+        try:
+            return [job(0)]
+        except BaseException as error:
+            abort(error, 0)
+            raise
     results: list[Any] = [None] * count
     errors: list[BaseException] = []
     finished: SimpleQueue[None] = SimpleQueue()

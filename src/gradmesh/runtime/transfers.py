@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ from gradmesh.ir import NDArray
 from gradmesh.runtime import memory
 from gradmesh.runtime.deadlines import SLICE_SECONDS, Roll, Wait, Watch
 from gradmesh.runtime.messenger import Messenger
-from gradmesh.runtime.mpi_link import Message
-from gradmesh.runtime.rings_and_trees import Step, Steps
+from gradmesh.runtime.mpi_link import INLINE_BYTES, Message, Parcel, Streams
+from gradmesh.runtime.rings_and_trees import Step, Work
 from gradmesh.runtime.threads import in_background
 
 # While kernels run, transfers get attention this often. Sockets hold several times as much data as
@@ -20,21 +21,8 @@ BACKGROUND_SECONDS = 0.0004
 # MPI moves a part of each large message in one call, so each look makes several.
 CALLS_IN_A_LOOK = 4
 
-# The label of the next message from one device to another.
-type Labels = Callable[[int, int], object]
-
-
-def numbered(label: Callable[[int], object], device: int) -> Labels:
-    """Labels for the messages of one collective, given its label with each peer."""
-    counts: dict[tuple[int, int], int] = {}
-
-    def following(source: int, target: int) -> object:
-        count = counts.get((source, target), 0)
-        counts[source, target] = count + 1
-        own = label(target if source == device else source)
-        return f"{own} {count}" if count else own
-
-    return following
+# The address of the next message from one device to another.
+type Addresses = Callable[[int, int], str]
 
 
 class Party(NamedTuple):
@@ -42,87 +30,113 @@ class Party(NamedTuple):
 
     Attributes:
         group: The device of each rank.
+        addresses: Two messages of one step never share an address.
         check: Raises unless a peer's header, which differs from this one's, is acceptable.
-        roll: Names the devices that never came, where a device may wait for them through others.
+        mark: A series and a number, where a device may wait for absent ones through others.
     """
 
     device: int
     group: Sequence[int]
-    labels: Labels
+    addresses: Addresses
     header: str
     check: Callable[[int, str], None]
     wait: Wait
-    roll: Roll | None = None
+    mark: tuple[str, object] | None = None
 
 
 class Transfer:
-    def __init__(self, messenger: Messenger, party: Party, steps: Steps) -> None:
+    def __init__(self, messenger: Messenger, party: Party, steps: Iterable[Step | Work]) -> None:
         assert messenger.link is not None
         self._messenger, self._link, self._party = messenger, messenger.link, party
-        self._steps = steps
         self._step: Step | None = None
-        self._expected: dict[str, tuple[SimpleQueue[Message], int, NDArray]] = {}
-        self._staged: list[tuple[NDArray, NDArray]] = []
+        # The peer and box of each message that this step lacks, and its address and place.
+        self._expected: list[tuple[int, SimpleQueue[Message], str, NDArray]] = []
         self._sending: list[Any] = []
         self._receiving: list[Any] = []
+        self._streams: Streams = {}
         self._peers: set[int] = set()
         self.is_done = False
+        # It goes as far as possible, and returns whether anything is left.
+        self.advance = partial(next, self._take(steps), False)
 
-    def advance(self) -> bool:
-        """Go as far as possible. Returns whether the transfer has ended."""
-        while not self.is_done:
-            for address, (box, _, _) in [*self._expected.items()]:
-                if not box.empty():
-                    self._accept(address)
-            if self._expected or (self._receiving and self._link.in_flight(self._receiving)):
-                break
-            for target, arrived in self._staged:
+    def _take(self, steps: Iterable[Step | Work]) -> Iterator[bool]:
+        """Yields whenever it has to wait."""
+        messenger, streams, peers, opened = self._messenger, self._streams, self._peers, []
+        own, group, addresses, header, _, _, _ = self._party
+        for step in steps:
+            if not isinstance(step, Step):
+                step()
+                continue
+            self._step, staged = step, []
+            for rank, array in step.sent:
+                peers.add(peer := group[rank])
+                self._sending += messenger.send(peer, addresses(own, peer), header, array, streams)
+            for rank, target in step.received:
+                if not target.flags.c_contiguous:
+                    staged.append((target, target := memory.empty(target.shape, target.dtype)))
+                peers.add(peer := group[rank])
+                opened.append(address := addresses(peer, own))
+                if address in streams and target.nbytes > INLINE_BYTES:
+                    parcel = Parcel(peer // messenger.share, streams[address])
+                    self._receiving += self._link.claim(parcel, target)
+                else:
+                    box = messenger.boxes.setdefault(address, SimpleQueue())
+                    self._expected.append((peer, box, address, target))
+            while self._expected and self._accept():
+                yield True
+            while self._receiving and self._link.in_flight(self._receiving):
+                yield True
+            self._receiving = []
+            for target, arrived in staged:
                 target[...] = arrived
-            self._receiving, self._staged = [], []
-            if (step := next(self._steps, None)) is None:
-                self.is_done = not (self._sending and self._link.in_flight(self._sending))
-                break
-            self._begin(step)
-        return self.is_done
+        self._step = None
+        while self._sending and self._link.in_flight(self._sending):
+            yield True
+        for address in opened:
+            messenger.boxes.pop(address, None)
+        self.is_done = True
 
-    def _begin(self, step: Step) -> None:
-        messenger, (own, group, labels, header, *_) = self._messenger, self._party
-        self._step = step
-        for rank, array in step.sent:
-            self._peers.add(peer := group[rank])
-            self._sending += messenger.send(own, peer, labels(own, peer), header, array)
-        for rank, target in step.received:
-            self._peers.add(peer := group[rank])
-            address = messenger.address(peer, own, labels(peer, own))
-            box = self._link.boxes.setdefault(address, SimpleQueue())
-            self._expected[address] = box, peer, target
-
-    def _accept(self, address: str) -> None:
-        box, peer, target = self._expected.pop(address)
-        del self._link.boxes[address]
-        message = box.get()
-        if message.header != self._party.header:
-            self._party.check(peer, message.header)
-        if not target.flags.c_contiguous:
-            self._staged.append((target, target := memory.empty(target.shape, target.dtype)))
-        self._receiving += self._messenger.deliver(message, target)
+    def _accept(self) -> bool:
+        """Take the messages that have come. Returns whether any is still expected."""
+        left = []
+        for expected in self._expected:
+            peer, box, address, target = expected
+            if box.empty():
+                left.append(expected)
+                continue
+            header, data = box.get()
+            if header != self._party.header:
+                self._party.check(peer, header)
+            if isinstance(data, Parcel):
+                self._streams[address] = data.tag
+            self._receiving += self._messenger.deliver(data, target)
+        self._expected = left
+        return bool(left)
 
     def abandon(self) -> None:
         """MPI may go on using the memory."""
-        self._link.keep([*self._sending, *self._receiving])
+        self._link.keep(self._sending)
+        self._link.give_up(self._receiving)
         self._sending, self._receiving = [], []
 
     def complete(self, is_pending: Callable[[], bool]) -> None:
         """Wait for the end. `is_pending` must advance this transfer."""
-        watch, seen = None, self._step
-        while not self._link.wait(is_pending, SLICE_SECONDS, watch is None or self._moves(watch)):
-            watch = watch or Watch(self._messenger, self._party.wait, self._party.roll)
+        if self._link.wait(is_pending, SLICE_SECONDS, True):
+            return
+        party, seen = self._party, self._step
+        roll = party.mark and Roll(party.device, party.group, *party.mark)
+        watch = Watch(self._messenger, party.wait, roll)
+        while True:
             if seen is not self._step:
                 watch.waited, seen = SLICE_SECONDS, self._step
-            if self._expected:
-                watch.check(lambda: [p for x, p, _ in list(self._expected.values()) if x.empty()])
-            else:
-                watch.check(lambda: [*filter(self._messenger.is_remote, [*self._peers])], True)
+            watch.check(self._missing, moving=not self._expected)
+            if self._link.wait(is_pending, SLICE_SECONDS, self._moves(watch)):
+                return
+
+    def _missing(self) -> list[int]:
+        if expected := self._expected:
+            return [peer for peer, box, _, _ in expected if box.empty()]
+        return [*filter(self._messenger.is_remote, [*self._peers])]
 
     def _moves(self, watch: Watch) -> bool:
         """Whether data is probably on its way, so that sleeping would slow it."""
@@ -131,7 +145,9 @@ class Transfer:
     def run(self) -> None:
         """From start to end, with no regard to any other transfer."""
         try:
-            self.complete(lambda: not self.advance())
+            if self.advance():
+                self._link.poll()
+                self.complete(self.advance)
         except BaseException:
             self.abandon()
             raise
@@ -157,7 +173,7 @@ class Traffic:
         with self._lock:
             self._active.append(transfer)
             # Its first messages take their places in order now.
-            if transfer.advance():
+            if not transfer.advance():
                 self._active.pop()
             elif in_the_background and not self._has_thread:
                 self._has_thread = True
@@ -166,7 +182,7 @@ class Traffic:
     def _advance(self) -> None:
         with self._lock:
             try:
-                self._active = [transfer for transfer in self._active if not transfer.advance()]
+                self._active = [transfer for transfer in self._active if transfer.advance()]
             except BaseException as error:
                 self._error = self._error or error
                 self._abandon()

@@ -87,7 +87,7 @@ def _host(x: ArrayLike, is_lent: bool) -> NDArray:
 
 
 def run[T](fn: Callable[[Communicator], T], mesh: Mesh) -> list[T]:
-    """CollectiveCall `fn(comm)` on every local device at once, and return the results in id order.
+    """Call `fn(comm)` on every local device at once, and return the results in id order.
 
     There, arrays are ordinary single-device ones. If a device raises, the others' collectives end
     with `PeerFailure`, and the first real exception is raised here.

@@ -50,7 +50,7 @@ class ReferenceExecutable:
                 if table:
                     current_meeting.set(partial(table.meet, thread))
                 if messenger:
-                    current_carrier.set(messenger)
+                    current_carrier.set(messenger.carry)
                 own = rows[thread : thread + 1] if table else rows
                 return interpret(self._programs[thread], [x for row in own for x in row])
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 
 import numpy as np
 
@@ -45,6 +46,7 @@ class NativeExecutable:
         # One call at a time uses a workspace.
         self.workspaces: list[Workspace] = []
         self._overwrites, self._is_checked = bool(lowered.in_place), is_checking()
+        self._has_scopes = self._limits_blas or self._is_checked
         sizes = *image.common_bytes, *(own.arena_bytes for own in image.threads)
         if any(own.tapes for own in image.threads) or max(sizes) >= memory.POOLED_BYTES:
             # The mesh's scratch memory may have grown for this program alone.
@@ -74,23 +76,19 @@ class NativeExecutable:
             workspace = self.workspaces.pop()
         except IndexError:
             workspace = Workspace(self.source, self.image, self._entries)
-        if self._limits_blas or self.image.talks or self._is_checked:
-            self._run_in_scopes(workspace, tuple(arrays), inputs)
+        run = partial(self._run_in_scopes, workspace) if self._has_scopes else workspace.run
+        if self.image.talks:
+            with self.source.lowered.messenger(inputs) as workspace.host.messenger:
+                run(tuple(arrays))
         else:
-            workspace.run(tuple(arrays))
+            run(tuple(arrays))
         self.workspaces.append(workspace)
         return outputs
 
-    def _run_in_scopes(
-        self, workspace: Workspace, arrays: tuple[NDArray, ...], inputs: Sequence[Constant]
-    ) -> None:
+    def _run_in_scopes(self, workspace: Workspace, arrays: tuple[NDArray, ...]) -> None:
         with ExitStack() as scopes:
             if self._limits_blas:
                 scopes.enter_context(single_threaded_blas())
-            if self.image.talks:
-                workspace.host.messenger = scopes.enter_context(
-                    self.source.lowered.messenger(inputs)
-                )
             if self._is_checked:
                 arrays = scopes.enter_context(self._guarded(arrays))
             workspace.run(arrays)

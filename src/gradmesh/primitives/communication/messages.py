@@ -3,9 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
-
-import numpy as np
+from typing import Literal, NamedTuple
 
 from gradmesh.ir import INDEX, ArrayType, NDArray
 from gradmesh.primitives.communication.collectives import Collective, Communication
@@ -58,14 +56,8 @@ class Part(NamedTuple):
     results: tuple[ArrayType, ...]
 
 
-class Carrier(Protocol):
-    """What moves a call's data between processes."""
-
-    def start(self, op: Remote, arrays: Sequence[NDArray], targets: Sequence[NDArray]) -> int: ...
-
-    def finish(self, ticket: int) -> Sequence[NDArray]: ...
-
-
+# Moves a call's data between processes: it gives the results of a `Remote` on these operands.
+type Carrier = Callable[[Remote, Sequence[NDArray]], Sequence[NDArray]]
 current_carrier: ContextVar[Carrier] = ContextVar("carrier")
 TICKET = ArrayType((), INDEX)
 
@@ -88,9 +80,4 @@ class Remote(Communication):
         return [TICKET] if self.phase == "start" else self.result_types
 
     def evaluate(self, *arrays: NDArray) -> Sequence[NDArray]:
-        carrier = current_carrier.get()
-        if self.phase == "finish":
-            return carrier.finish(int(arrays[0]))
-        results = [np.empty(type.shape, type.dtype) for type in self.result_types]
-        ticket = carrier.start(self, arrays, results)
-        return [np.array(ticket, INDEX)] if self.phase == "start" else carrier.finish(ticket)
+        return current_carrier.get()(self, arrays)

@@ -16,7 +16,7 @@ from gradmesh.backends.native.runtime.tape_chunks import Chunks
 from gradmesh.errors import CollectiveTimeout, raised_at
 from gradmesh.ir import NDArray, Primitive
 from gradmesh.primitives.communication.messages import Remote
-from gradmesh.runtime.courier import Courier
+from gradmesh.runtime.courier import Courier, Errand, errands_of
 from gradmesh.runtime.threads import check_cancelled, stall_error
 
 Form = tuple[list[int], str, list[int]]
@@ -43,15 +43,20 @@ class _Call:
     def __init__(self, op: Primitive, source: str, forms: Sequence[Form]) -> None:
         self.op, self.source, self._forms = op, source, forms
         self._table = ctypes.c_char * (8 * len(forms))
-        self._seen: dict[bytes, list[NDArray]] = {}
+        self._seen: dict[bytes, tuple[list[NDArray], list[Errand]]] = {}
 
-    def arrays(self, table: int) -> list[NDArray]:
+    def prepared(self, table: int, count: int) -> tuple[list[NDArray], list[Errand]]:
+        """The `count` operands and then the results, and the transfers that start on them."""
         addresses = self._table.from_address(table).raw
-        if addresses not in self._seen:
-            if len(self._seen) > 8:
-                self._seen.clear()
-            self._seen[addresses] = list(map(_array, self._forms, memoryview(addresses).cast("q")))
-        return self._seen[addresses]
+        if found := self._seen.get(addresses):
+            return found
+        if len(self._seen) > 8:
+            self._seen.clear()
+        op, arrays = self.op, list(map(_array, self._forms, memoryview(addresses).cast("q")))
+        starts = isinstance(op, Remote) and op.phase != "finish"
+        found = arrays, errands_of(op, arrays[:count], arrays[count:]) if starts else []
+        self._seen[addresses] = found
+        return found
 
 
 @np.errstate(all="ignore")
@@ -86,9 +91,9 @@ class Host:
         if request >= 0:
             # The members of a lone device's team make that device's calls.
             call = self._calls[thread % len(self._calls)][request]
-            op, arrays = call.op, call.arrays(first)
+            op, (arrays, errands) = call.op, call.prepared(first, second)
             if isinstance(op, Remote) and self.messenger:
-                self._trade(self.messenger, op, arrays[:second], arrays[second:])
+                self._trade(self.messenger, op, arrays, errands)
             else:
                 try:
                     # No trace or scope of the caller applies inside a running program.
@@ -107,15 +112,15 @@ class Host:
                 self._check_stall()
 
     def _trade(
-        self, courier: Courier, op: Remote, sent: Sequence[NDArray], received: Sequence[NDArray]
+        self, courier: Courier, op: Remote, arrays: Sequence[NDArray], errands: Sequence[Errand]
     ) -> None:
         try:
             if op.phase == "start":
-                received[-1][...] = courier.start(op, sent, received[:-1])
+                arrays[-1][...] = courier.start(errands)
             elif op.phase == "finish":
-                courier.finish(int(sent[0]))
+                courier.finish(int(arrays[0]))
             else:
-                courier.trade(op, sent, received)
+                courier.trade(errands)
         except BaseException as error:
             # Other threads may be waiting for messages too.
             courier.fail(error)
