@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from turns import median_time, report, show, take_turns
 
 WIDTH, LAYERS = 640, 8
 GRID = (96, 256, 256)
-SIZES = {"1 MiB": 1 << 20, "4 MiB": 1 << 22}
+SIZES = {"1 MiB": 1 << 20, "4 MiB": 1 << 22, "16 MiB": 1 << 24}
 KINDS = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "permute"]
 
 
@@ -157,13 +158,14 @@ def collectives(options):
     mesh, ring = gm.Mesh({"d": size}), [(r, (r + 1) % size) for r in range(size)]
     rows = gm.Layout(["d"], mesh)
 
-    def slowest(call):
-        def sample():
-            for _ in range(4):
-                call()
-            world.Barrier()
-
-        return median_time(sample, count=3) / 4
+    def slowest(call, nbytes):
+        count = max(1, SIZES["4 MiB"] // nbytes)
+        world.Barrier()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        world.Barrier()
+        return (time.perf_counter() - start) / count
 
     def measure(kind, nbytes):
         whole = np.ones(nbytes // 4 // size * size, np.float32)
@@ -183,11 +185,15 @@ def collectives(options):
 
         compiled = gm.compile(gm.per_device(perform, [rows], rows))
         placed, own = gm.pack([x], rows), gm.asarray(x)
-        return {
-            "mpi4py": slowest(plain),
-            "run": gm.run(lambda comm: slowest(lambda: perform(comm, own)), mesh)[0],
-            "compiled": slowest(lambda: compiled(placed)),
+        samplers = {
+            "mpi4py": lambda: slowest(plain, nbytes),
+            "run": lambda: gm.run(lambda c: slowest(lambda: perform(c, own), nbytes), mesh)[0],
+            "compiled": lambda: slowest(lambda: compiled(placed), nbytes),
         }
+        turns = [[sample() for sample in samplers.values()] for _ in range(1 + options.samples)]
+        return dict(
+            zip(samplers, map(statistics.median, zip(*turns[1:], strict=True)), strict=True)
+        )
 
     for kind in options.kinds:
         for name in options.sizes:
@@ -203,6 +209,7 @@ def main():
     parser.add_argument("--torch", help="a Python with PyTorch")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--samples", type=int, default=5, help="of each collective")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--store", help=argparse.SUPPRESS)
     parser.add_argument("--as", dest="contender", help=argparse.SUPPRESS)

@@ -2,7 +2,8 @@
 
 Whatever its kind, each begins with an all-reduce by doubling, whose messages say what their senders
 are doing. Ranks that disagree therefore still meet, and no rank gets past that unless all agree. It
-carries a small all-reduce's data, or the shapes that only some ranks know.
+carries a small all-reduce's data, or the shapes that only some ranks know. Where it carries
+nothing, the data travels meanwhile.
 """
 
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ from gradmesh.runtime.numpy_collectives import (
     require_alike,
 )
 from gradmesh.runtime.rings_and_trees import Step, Steps, pieces
-from gradmesh.runtime.transfers import Party, Transfer
+from gradmesh.runtime.transfers import Party, Traffic, Transfer
 
 # The text of any type fits: NumPy allows 64 axes, and 19 digits for the product of their lengths.
 _TYPE_CHARACTERS = 192
@@ -36,18 +37,41 @@ def turn_class(messenger: Messenger, group: Sequence[int]) -> type[Turn]:
 
 class RelayedTurn(Turn):
     def _perform(self) -> NDArray | None:
+        self._outcome: NDArray | None = None
+        steps = getattr(self, f"_relay_{self._call.kind}")(self._x)
+        if self._begins_by_doubling():
+            self._transfer(steps).run()
+            return self._outcome
+        traffic = Traffic(self._messenger)
+        transfers = self._transfer(self._meet()), self._transfer(steps, "data ")
+        try:
+            for transfer in transfers:
+                traffic.add(transfer, in_the_background=False)
+            for transfer in transfers:
+                traffic.complete(transfer)
+        finally:
+            traffic.close()
+        return self._outcome
+
+    def _begins_by_doubling(self) -> bool:
+        kind, op, x = self._call.kind, self._call.op, self._x
+        if op is None or x is None:
+            return kind != "permute"
+        dtype = reduction_dtypes(op, x.dtype)[0] if op == "mean" else x.dtype
+        algorithm = self._call.algorithm if kind == "all_reduce" else "auto"
+        return not rings_and_trees.takes_ring(x.size * dtype.itemsize, len(self._group), algorithm)
+
+    def _transfer(self, steps: Steps, series: str = "") -> Transfer:
         messenger, own = self._messenger, self._device
         labels = dict(zip(self._peers, self._labels, strict=True))
 
         def address(source: int, target: int) -> str:
-            return messenger.address(labels[target if source == own else source], source, target)
+            peer = target if source == own else source
+            return messenger.address(series + labels[peer], source, target)
 
         mark = str(self._key), self._number
         party = Party(own, self._group, address, self._header, self._check, self._wait, mark)
-        self._outcome: NDArray | None = None
-        steps = getattr(self, f"_relay_{self._call.kind}")(self._x)
-        Transfer(messenger, party, steps).run()
-        return self._outcome
+        return Transfer(messenger, party, steps)
 
     def _check(self, peer: int, header: str) -> None:
         (own, _), (what, type) = parsed(self._header), parsed(header)
@@ -87,8 +111,6 @@ class RelayedTurn(Turn):
     def _relay_all_reduce(self, x: NDArray) -> Steps:
         terms, size, algorithm = self._terms(x), len(self._group), self._call.algorithm
         total, op = memory.empty(x.shape, terms.dtype), REDUCTIONS[self._call.op or ""]
-        if rings_and_trees.takes_ring(terms.nbytes, size, algorithm):
-            yield from self._meet()
         yield from rings_and_trees.all_reduce(terms, total, self._rank, size, op, algorithm)
         self._conclude(total, x)
 
@@ -97,8 +119,6 @@ class RelayedTurn(Turn):
         lengths = box_shape(cuts(x.shape[axis], (len(self._group),)))
         shape = resized(ArrayType(x.shape, x.dtype), axis, lengths[self._rank]).shape
         total = memory.empty(shape, terms.dtype)
-        if rings_and_trees.takes_ring(terms.nbytes, len(lengths)):
-            yield from self._meet()
         yield from rings_and_trees.reduce_scatter(terms, total, self._rank, op, axis, lengths)
         self._conclude(total, x)
 
@@ -135,7 +155,6 @@ class RelayedTurn(Turn):
         yield from rings_and_trees.broadcast(self._outcome, self._rank, len(self._group), root)
 
     def _relay_permute(self, x: NDArray) -> Steps:
-        yield from self._meet()
         pairs, rank = self._call.pairs or (), self._rank
         sources = [source for source, target in pairs if target == rank]
         self._outcome = result = memory.empty(x.shape, x.dtype)

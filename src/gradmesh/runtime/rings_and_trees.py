@@ -193,9 +193,11 @@ def reduce_scatter(
         yield _copy(pieces(whole, axis, lengths)[rank], total)
         return
     parts = pieces(x, axis, lengths)
+    # One block comes from the pool, while new pages for each part would cost more than the sums.
+    room = pieces(memory.empty((x.size * (size > 2),), x.dtype), 0, [part.size for part in parts])
     # The part before this rank's own only starts here.
     sums = [
-        total if n in (rank, (rank - 1) % size) else memory.empty(part.shape, part.dtype)
+        total if n in (rank, (rank - 1) % size) else room[n].reshape(part.shape)
         for n, part in enumerate(parts)
     ]
     yield from _reduce_parts(parts, sums, rank, op)
