@@ -90,6 +90,21 @@ def check_timeout(name):
     assert all(missing == [1] for missing in gm.run(absent, mesh_of(4)))
 
 
+def check_timeout_on_a_ring():
+    """The others wait for their neighbours, and some for the rest of a stream."""
+    mesh = mesh_of(4)
+    rows, x = gm.Layout(["d"], mesh), np.ones(mesh.size << 13)
+    total = gm.compile(gm.per_device(lambda c, x: c.all_reduce(x, timeout=0.3), [rows], rows))
+    placed = gm.pack([x] * len(mesh.local_device_ids), rows)
+    assert all((np.asarray(own) == mesh.size).all() for own in gm.unpack(total(placed)))
+    if gm.process_index() == 1:
+        time.sleep(1)
+    elif not mesh.is_local:
+        with pytest.raises(gm.CollectiveTimeout) as caught:
+            total(placed)
+        assert caught.value.missing == [len(mesh.local_device_ids)]
+
+
 def check_circle_of_groups():
     def circle(comm):
         pair = {comm.rank, (comm.rank + 1) % comm.size}
@@ -119,6 +134,7 @@ CHECKS = [
     *((check_mismatch, name) for name in MISMATCHES),
     *((check_mismatch_of_many, name) for name in MISMATCHES),
     *((check_timeout, name) for name in COLLECTIVES),
+    (check_timeout_on_a_ring,),
     (check_circle_of_groups,),
     (check_late_rank_and_compiling,),
 ]
@@ -233,14 +249,15 @@ def test_a_job_ends_with_the_cause(fault, cause, compiled, processes):
     assert "Got " not in output
 
 
-def test_host_values_of_a_compiled_call_must_agree():
-    status, output = in_job(misbehave, "has another number", True)
+@pytest.mark.parametrize("processes", job_sizes(2))
+def test_host_values_of_a_compiled_call_must_agree(processes):
+    status, output = in_job(misbehave, "has another number", True, processes=processes)
     assert status != 0
     assert "host value" in output
 
 
 def spin(compiled):
-    mesh = gm.Mesh({"d": 2})
+    mesh = mesh_of(2)
     x = gm.relayout(np.ones(4), gm.Layout(["d"], mesh))
 
     def endless(x):
@@ -251,9 +268,10 @@ def spin(compiled):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_ctrl_c_ends_a_job_and_leaves_no_process(compiled):
-    with launch(TESTS / "call.py", __file__, "spin", compiled) as job:
-        ids = [int(job.stdout.readline().split()[1]) for _ in range(2)]
+@pytest.mark.parametrize("processes", job_sizes(2))
+def test_ctrl_c_ends_a_job_and_leaves_no_process(compiled, processes):
+    with launch(TESTS / "call.py", __file__, "spin", compiled, processes=processes) as job:
+        ids = [int(job.stdout.readline().split()[1]) for _ in range(processes)]
         job.send_signal(signal.SIGINT)
         output = job.communicate(timeout=60)[0]
     assert job.returncode == 130

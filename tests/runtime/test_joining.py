@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from helpers import TESTS, launch
+from job_sizes import job_sizes
 
 from gradmesh.cli import launch as launch_command, main
 from gradmesh.layout import machine
@@ -14,14 +15,14 @@ START = """
 import os, subprocess, sys
 rank = int(os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK", 0)))
 """
-TOTAL = "float(gm.sum(gm.ones(4, device=gm.Layout(['d'], gm.Mesh({'d': 2})))))"
+TOTAL = "float(gm.sum(gm.ones(4, device=gm.Layout(['d'], gm.Mesh({'d': 2 * gm.process_count()})))))"
 
 
 @pytest.fixture
 def job(tmp_path):
-    def run(*lines, options=()):
+    def run(*lines, **settings):
         (script := tmp_path / "script.py").write_text("\n".join([START, *lines]))
-        with launch(script, options=options) as started:
+        with launch(script, **settings) as started:
             try:
                 output = started.communicate(timeout=120)[0]
             finally:
@@ -83,8 +84,9 @@ def test_a_child_is_alone_and_all_processes_take_the_narrowest_vectors(job):
         (["import gradmesh as gm", "if rank: sys.exit()"], ["--hosts", "localhost"], "exited"),
     ],
 )
-def test_a_rank_that_ends_before_it_joins_ends_the_job(job, lines, options, cause):
-    status, output = job(*lines, f"print('Got', {TOTAL})", options=options)
+@pytest.mark.parametrize("processes", job_sizes(2))
+def test_a_rank_that_ends_before_it_joins_ends_the_job(job, lines, options, cause, processes):
+    status, output = job(*lines, f"print('Got', {TOTAL})", options=options, processes=processes)
     assert status != 0
     assert cause in output
     assert "Got 4" not in output

@@ -40,6 +40,13 @@ def smooth(u, weights):
     return [u, gm.sum(u[1:] - u[:-1])]
 
 
+def relax(u):
+    for _ in range(2):
+        u[1:-1, 1:-1] = (u[2:, 1:-1] + u[:-2, 2:] + u[1:-1, 2:] - u[1:-1, :-2] + u[2:, :-2]) / 5
+    u[3:] = u[:-3]
+    return [u]
+
+
 def outline(function, shapes, layouts_on, monkeypatch):
     """The products, updates and transfers of the second of 64 processes, in order."""
     monkeypatch.setattr(job, "current", job.Job(1, 64))
@@ -70,6 +77,21 @@ def test_a_stencils_interior_is_computed_while_its_halos_travel(monkeypatch):
     assert phases.index("update") < phases.index("finish")
 
 
+def test_a_halo_moves_once_and_rows_that_cross_a_cut_are_written_last(monkeypatch):
+    events = outline(relax, [(64 * 20, 9000)], lambda mesh: [gm.Layout(["d"], mesh)], monkeypatch)
+    phases = [event if event == "update" else event[0] for event in events]
+    # A sweep shifts by one and by two, and writes back.
+    halos = ["start", "start", "update", "finish", "finish", "update"]
+    assert phases[:10] == [*halos, "start", "update", "finish", "update"]
+
+
+def test_the_first_rows_of_the_first_large_gradient_get_a_head_start(monkeypatch):
+    shapes = [(600, 600), (600,), (600, 600), (600,), (1 << 16, 600)]
+    events = outline(step, shapes, lambda mesh: layouts(mesh, False)[2:], monkeypatch)
+    start = ("start", "all_reduce")
+    assert events[3:11] == ["@", start, "@", start, "@", "@", start, start]
+
+
 def test_large_gradients_travel_during_the_backward_pass_and_small_ones_together(monkeypatch):
     events = step_outline(False, monkeypatch)
     transfers = [event for event in events if event != "@"]
@@ -97,6 +119,11 @@ def check_steps(dims):
     u, weights = rng.normal(size=(16 * mesh.size + 1, 4200)), rng.normal(size=4200)
     placed = gm.relayout(u, gm.Layout([tuple(dims)], mesh))
     assert_same(gm.compile(smooth)(placed, weights), smooth(gm.asarray(u), weights), 1e-9)
+    assert_same(gm.compile(relax)(placed), relax(u.copy()))
+
+    x, y = rng.normal(size=(2, mesh.size + 1, 371))
+    split = gm.relayout(x, placed.layout), gm.relayout(y, placed.layout)
+    assert_same(gm.compile(lambda x, y: gm.tanh(x.T @ y))(*split), np.tanh(x.T @ y))
 
     def collectives(comm, x):
         part = comm.along("b", "a").reduce_scatter(comm.along("a").all_gather(x, axis=1))

@@ -103,6 +103,8 @@ class Site:
     # Other devices do the same work, and must get the same bits.
     replicated: bool
     device: Member
+    # Operations on the same operands share this, so that a halo that several need moves once.
+    fetched: dict[Hashable, Value]
 
     def operand_interval(self, operand: int, axis: int) -> Interval:
         split = self.operand_splits[operand][axis]

@@ -125,7 +125,9 @@ class Window(Linear):
         for axis, (span, split) in enumerate(zip(self.spans, site.operand_splits[0], strict=True)):
             sources, landings = _pieces(span, tuple(split.cuts(span.length)))
             have = split.cuts(site.operand_types[0].shape[axis])
-            shard = split.fetch(shard, axis, have, sources)
+            if (key := self.spans[: axis + 1]) not in site.fetched:
+                site.fetched[key] = split.fetch(shard, axis, have, sources)
+            shard = site.fetched[key]
             placed.append(split.own(landings))
         if not shard.type.size:
             return [full(shard.type.with_shape(site.result_shapes[0]), 0)]

@@ -253,6 +253,8 @@ class _Device:
 
     def _call(self, batch: _Batch, op: Remote, operands: Values) -> Values:
         """A device that takes no part still marks the place, where threads run several."""
+        if not op.parts and self._share == 1:
+            return []
         with source_line(batch.members[0].equation.source):
             return bind(op if op.parts else Remote(()), *operands)
 

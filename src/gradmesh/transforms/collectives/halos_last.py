@@ -3,7 +3,8 @@
     h = Exchange(..); y = f(Concatenate(h, u))   ->   h = Exchange(..); y = f(Concatenate(0, u))
                                                       y[:1] = f(Concatenate(h, u)[:1])
 
-The edges are computed twice, first from zeros. Only elementwise work is treated so.
+The edges are computed twice, first from zeros. Only elementwise work is treated so, and writing
+its result into a larger array.
 """
 
 import functools
@@ -16,6 +17,7 @@ from gradmesh.ir import (
     Builder,
     Environment,
     Equation,
+    Literal,
     Program,
     Value,
     bind,
@@ -50,6 +52,11 @@ class _Late(NamedTuple):
     early: Value
     part: Callable[[Interval], Value]
 
+    @property
+    def edges(self) -> list[Interval]:
+        length = self.early.shape[self.axis]
+        return [(a, b) for a, b in ((0, self.head), (length - self.tail, length)) if a < b]
+
 
 def _is_large_exchange(equation: Equation, is_remote: Callable[[int], bool]) -> bool:
     op = equation.op
@@ -79,6 +86,8 @@ class _Rewriter:
                 late = self._windowed(op, equation)
             elif op.is_elementwise and not op.checks_values:
                 late = self._mapped(equation)
+            elif isinstance(op, DynamicUpdate) and op.mode == "set":
+                self._write_edges_last(op, equation)
         if late is None:
             return
         (result,) = equation.results
@@ -86,6 +95,19 @@ class _Rewriter:
             self._late[result] = late
         elif late.head + late.tail <= MOST_EDGE * result.shape[late.axis]:
             self._values[result] = _assembled(late)
+
+    def _write_edges_last(self, op: DynamicUpdate, equation: Equation) -> None:
+        (x, update, *starts), (result,) = equation.operands, equation.results
+        late = self._late.get(update)
+        if late is None or not all(isinstance(start, Literal) for start in starts):
+            return
+        corner = {axis: int(start.whole()) for axis, start in zip(op.axes, starts, strict=True)}
+        written = op(self._values[x], late.early, *starts)
+        for edge in late.edges:
+            moved = sorted((corner | {late.axis: corner.get(late.axis, 0) + edge[0]}).items())
+            axes, positions = zip(*((a, literal(n, INDEX)) for a, n in moved), strict=True)
+            written = DynamicUpdate(axes)(written, late.part(edge), *positions)
+        self._values[result] = written
 
     def _cropping(self, x: Value, axis: int) -> Callable[[Interval], Value]:
         return lambda span: crop_axis(self._values[x], axis, *span)
@@ -131,9 +153,8 @@ class _Rewriter:
 
 
 def _assembled(late: _Late) -> Value:
-    result, update, length = late.early, DynamicUpdate((late.axis,)), late.early.shape[late.axis]
-    edges = [(a, b) for a, b in ((0, late.head), (length - late.tail, length)) if a < b]
-    parts = [(late.part(edge), literal(edge[0], INDEX)) for edge in edges]
+    result, update = late.early, DynamicUpdate((late.axis,))
+    parts = [(late.part(edge), literal(edge[0], INDEX)) for edge in late.edges]
     # A first update that needs no halo has the result computed now, in its final place.
     for part, start in [(full(part.type, 0), start) for part, start in parts[:1]] + parts:
         result = update(result, part, start)

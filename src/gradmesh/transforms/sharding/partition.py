@@ -10,9 +10,10 @@ Memory falls with the mesh: an array is gathered just before it is read, and aga
 reader such as the backward pass. A sum that is read in parts is scattered as soon as it exists.
 """
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from gradmesh.ir import Program, Site, Value, Values, Var, bind, trace
@@ -22,9 +23,10 @@ from gradmesh.layout import Mesh
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
 from gradmesh.primitives.arrays.lifetimes import Stored
 from gradmesh.primitives.arrays.movement import reshape
-from gradmesh.primitives.arrays.window import concatenate, crop
+from gradmesh.primitives.arrays.window import concatenate, crop, crop_axis
 from gradmesh.primitives.control.lanes import AmongLanes
 from gradmesh.primitives.control.loop_switch import Loop, Switch
+from gradmesh.primitives.linalg.dot import Dot
 from gradmesh.transforms.sharding.placement import Placement, refines
 from gradmesh.transforms.sharding.propagate import Plan, Step
 from gradmesh.transforms.sharding.reshard import Device
@@ -34,6 +36,9 @@ from gradmesh.transforms.simplify import prune
 # A gathered copy is dropped, and gathered again for its next reader, once this many bytes and this
 # many times its own size have been gathered since its last. Smaller copies cost mostly latency.
 KEPT_BYTES, KEPT_COPIES = 1 << 18, 2
+# Where a step's transfers take as long as its products, each product is a third of its transfer.
+# So a quarter of the rows keep a link busy until the others exist.
+FIRST_BAND_DIVISOR = 4
 
 
 def partition(plan: Plan, mesh: Mesh, device_id: int) -> Program:
@@ -52,10 +57,11 @@ def _partition(plan: Plan, device: Device) -> Program:
         shards = _Shards(device)
         shards.define(program.inputs, plan.inputs, inputs)
         wanted = _wanted(plan)
-        crosses = not device.mesh.is_local and device.mesh.backend == "native"
-        for event in with_early_transfers(plan) if crosses else plan.steps:
-            if isinstance(event, Move):
-                shards.prepare(*event)
+        for event in with_early_transfers(plan) if shards.crosses else plan.steps:
+            if isinstance(event, Move) and event.in_bands:
+                shards.finish_in_bands(event.value)
+            elif isinstance(event, Move):
+                shards.prepare(event.value, event.placement)
             elif isinstance(event, Pack):
                 shards.finish_together(event.values)
             else:
@@ -90,6 +96,8 @@ class _Shards:
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.crosses = not device.mesh.is_local and device.mesh.backend == "native"
+        self._fetched: dict[Hashable, dict[Hashable, Value]] = defaultdict(dict)
         self._versions: dict[Value, dict[Placement, Value]] = {}
         # The bytes of all gathered copies so far, and that total when each was last read.
         self._gathered = 0.0
@@ -132,6 +140,20 @@ class _Shards:
     def _bytes(self, value: Value, placement: Placement) -> float:
         return placement.shard_bytes(value.type, self.device.mesh)
 
+    def fetched_for(self, step: Step) -> dict[Hashable, Value]:
+        """Threads read a halo where it lies, and so gain nothing by keeping it."""
+        return self._fetched[*step.equation.operands, *step.operands] if self.crosses else {}
+
+    def finish_in_bands(self, product: Value) -> None:
+        """Compute and finish a pending product's first rows, and then the others."""
+        ((have, terms),) = self._versions[product].items()
+        rows, bands = terms.shape[0], []
+        with source_line(_begun_at(product)):
+            for start, stop in itertools.pairwise([0, rows // FIRST_BAND_DIVISOR, rows]):
+                band = _rows(terms, start, stop)
+                bands.append(self.device.reshard(band, product.shape, have, have.settled))
+            self._versions[product][have.settled] = concatenate(bands, 0)
+
     def finish_together(self, sums: Values) -> None:
         """Finish pending sums of one kind by one all-reduce."""
         if len(sums) == 1:
@@ -144,6 +166,16 @@ class _Shards:
         for value, (placement, x) in zip(sums, terms, strict=True):
             part = crop(flat, ((start, start := start + x.type.size),))
             self._versions[value][placement.settled] = reshape(part, x.shape)
+
+
+def _rows(x: Value, start: int, stop: int) -> Value:
+    """Some rows of an array. Those of a product are computed on their own."""
+    if not (isinstance(x, Var) and x.equation and isinstance(op := x.equation.op, Dot)):
+        return crop_axis(x, 0, start, stop)
+    label, pairs = op.result[0], zip(x.equation.operands, (op.left, op.right), strict=True)
+    return op(
+        *(crop_axis(y, own.index(label), start, stop) if label in own else y for y, own in pairs)
+    )
 
 
 def _begun_at(total: Value) -> str:
@@ -177,5 +209,6 @@ def _emit(step: Step, shards: _Shards) -> Values:
         [device.shape(result.shape, placement.axes) for result, placement in results],
         replicated=math.prod(device.mesh.sizes(list(busy))) < device.mesh.size,
         device=device,
+        fetched=shards.fetched_for(step),
     )
     return op.localize(site, *operands)

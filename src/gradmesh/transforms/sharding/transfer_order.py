@@ -12,16 +12,22 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gradmesh.ir import Literal, Value
+from gradmesh.primitives.linalg.dot import Dot
 from gradmesh.transforms.sharding.placement import Placement, refines
 from gradmesh.transforms.sharding.propagate import Plan, Step
 
 # On a link of 1 Gbit/s, less than this takes about as long as the steps of a collective do.
 LARGE_BYTES = 1 << 16
+# The links are idle until the first sum exists. From this size, a part of it gets a head start.
+HEAD_START_BYTES = 1 << 20
 
 
 class Move(NamedTuple):
+    """With `in_bands`, a product's first rows leave before the others are computed."""
+
     value: Value
     placement: Placement
+    in_bands: bool = False
 
 
 class Pack(NamedTuple):
@@ -39,6 +45,7 @@ class _Order:
         self._plan = plan
         self._placements: dict[Value, Placement] = {}
         self._done: set[int] = set()
+        self._has_sent = False
         self._small_sums: dict[object, dict[Value, None]] = {}
         self._first_reads: dict[Value, tuple[Step | None, Placement]] = {}
         self._makers: dict[Value, Step] = {
@@ -87,9 +94,16 @@ class _Order:
                 if not want.pending and want.axes == have.axes:
                     self._small_sums.setdefault(self._kind(value), {})[value] = None
             elif not want.pending:
-                yield Move(value, want)
+                yield Move(value, want, self._needs_head_start(value, have, want))
+                self._has_sent = True
             elif reader and self._can_run_early(reader):
                 yield from self._run(reader)
+
+    def _needs_head_start(self, value: Value, have: Placement, want: Placement) -> bool:
+        maker = self._makers.get(value)
+        is_product = maker is not None and isinstance(maker.equation.op, Dot)
+        is_large = value.type.nbytes >= HEAD_START_BYTES
+        return is_product and is_large and have.axes == want.axes and not self._has_sent
 
     def _kind(self, value: Value) -> object:
         have = self._placements.get(value)
