@@ -97,6 +97,7 @@ def check_program(seed, path):
     def place(x, axis):
         options = list(layouts(x.ndim, mesh))
         return gm.relayout(x, options[hash((seed, axis or 0, x.shape)) % len(options)])
+
     expected = outcome(path, lambda x, _: gm.asarray(x).copy(), lambda f: f)
     is_eager = seed % 5 < 4 and rng.random() < 0.15
     with pytest.MonkeyPatch.context() as patch:
@@ -109,7 +110,11 @@ def check_program(seed, path):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
         tolerance = {"float32": 5e-4, "float64": 1e-10}.get(got.dtype.name, 0) * scale
         np.testing.assert_allclose(
-            got.astype(float), wanted.astype(float), rtol=0, atol=tolerance, err_msg=path.read_text()
+            got.astype(float),
+            wanted.astype(float),
+            rtol=0,
+            atol=tolerance,
+            err_msg=path.read_text(),
         )
 
 
