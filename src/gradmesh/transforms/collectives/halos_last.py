@@ -98,10 +98,10 @@ class _Rewriter:
 
     def _write_edges_last(self, op: DynamicUpdate, equation: Equation) -> None:
         (x, update, *starts), (result,) = equation.operands, equation.results
-        late = self._late.get(update)
-        if late is None or not all(isinstance(start, Literal) for start in starts):
+        pairs = zip(op.axes, starts, strict=True)
+        corner = {axis: int(start.whole()) for axis, start in pairs if isinstance(start, Literal)}
+        if (late := self._late.get(update)) is None or len(corner) < len(starts):
             return
-        corner = {axis: int(start.whole()) for axis, start in zip(op.axes, starts, strict=True)}
         written = op(self._values[x], late.early, *starts)
         for edge in late.edges:
             moved = sorted((corner | {late.axis: corner.get(late.axis, 0) + edge[0]}).items())

@@ -53,10 +53,11 @@ class _Call:
         if len(self._seen) > 8:
             self._seen.clear()
         op, arrays = self.op, list(map(_array, self._forms, memoryview(addresses).cast("q")))
-        starts = isinstance(op, Remote) and op.phase != "finish"
-        found = arrays, errands_of(op, arrays[:count], arrays[count:]) if starts else []
-        self._seen[addresses] = found
-        return found
+        errands = []
+        if isinstance(op, Remote) and op.phase != "finish":
+            errands = errands_of(op, arrays[:count], arrays[count:])
+        self._seen[addresses] = arrays, errands
+        return arrays, errands
 
 
 @np.errstate(all="ignore")
