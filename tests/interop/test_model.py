@@ -51,7 +51,14 @@ def u_net(m, x):
     return m.last(torch.cat([skip, m.up(low), F.interpolate(low, scale_factor=2)], 1))
 
 
+def packed(m, x):
+    sequences = nn.utils.rnn.pack_padded_sequence(x, [2, 5, 4], True, enforce_sorted=False)
+    outputs, (last, _) = m.lstm(sequences)
+    return nn.utils.rnn.pad_packed_sequence(outputs, True, 3.0, 6)[0] + last.sum()
+
+
 ARCHITECTURES = {
+    "packed": lambda: (Calling(packed, lstm=nn.LSTM(3, 2, bidirectional=True)), normal(3, 5, 3)),
     "u-net": lambda: (
         Calling(
             u_net,
@@ -200,6 +207,77 @@ def test_a_branch_on_data_runs_eagerly_and_raises_when_compiled():
     assert model({}, -np.ones(2)).tolist() == [1, 1]
     with pytest.raises(gm.TraceError, match="traced"):
         gm.compile(model)({}, np.ones(2))
+
+
+def test_branches_that_raise_or_treat_infinity_are_checked_when_the_code_runs():
+    def forward(m, x):
+        if not (x != 1).all():
+            raise ValueError("a one")
+        if x.max().item() == 2:
+            raise ValueError(f"{x.max()} is too large")
+        if x[x > 0].shape != x[x >= 0].shape:
+            raise ValueError("a zero")
+        torch._check(x.min().item() > -9)
+        return x.clamp(max=9) if x.isinf().any() else x
+
+    run = gm.compile(gm.from_torch(Calling(forward)))
+    assert run({}, np.array([-1.0, 10])).tolist() == [-1, 10]
+    for wrong in (1, 2, 0, -9):
+        with pytest.raises(RuntimeError, match="check in"):
+            run({}, np.array([-1.0, wrong]))
+    with pytest.raises(FloatingPointError, match="branch"):
+        run({}, np.array([-1.0, np.inf]))
+
+
+def routed(m, x):
+    weights, choices = m.linear(x).softmax(-1).topk(2)
+    result = torch.zeros_like(x)
+    for expert in range(3):
+        rows, ranks = torch.where(choices == expert)
+        result.index_add_(0, rows, m.linear(x[rows] + expert) * weights[rows, ranks, None])
+    return result
+
+
+def selecting(m, x):
+    rows = (y := m.linear(x))[keep := x[:, 0] > 0]
+    rows[:, :2].contiguous().add_(1)
+    rows.view(-1).mul_(2)
+    joined = torch.cat([rows, rows.new_ones(rows.shape[0] + 1, 3), y])
+    y[keep] = rows.flip(0) / rows.size(0)
+    labels = (x[keep, 1] > 0).long()
+    return y + F.cross_entropy(rows, labels) + joined.T.mean(1) + y[: keep.sum().item()].sum()
+
+
+@pytest.mark.parametrize("forward", [routed, selecting])
+def test_shapes_that_depend_on_data_compile(forward):
+    torch.manual_seed(0)
+    assert_agrees(Calling(forward, linear=nn.Linear(3, 3)), normal(7, 3))
+
+
+def test_lengths_may_change_between_calls():
+    module = nn.Sequential(nn.Linear(3, 4), nn.TransformerEncoderLayer(4, 2, 4)).eval()
+    model = gm.from_torch(module)
+    run = gm.compile(lambda x: model(model.parameters, x), dynamic={"x": 0})
+    for length in (5, 7):
+        x = normal(length, 2, 3)
+        assert_same(run(x), to_array(module(torch.tensor(x))), 1e-5)
+
+
+def test_each_token_meets_its_expert():
+    def forward(m, x, ends):
+        return torch._grouped_mm(x, m.weights, ends)
+
+    weights, x = normal(4, 4, 4), normal(30, 4)
+    model = gm.from_torch(Calling(forward, weights=nn.Parameter(torch.tensor(weights))))
+    pulled = gm.compile(lambda *own: gm.vjp(lambda *a: model(*a, own[2]), *own[:2])[1](own[1]))
+    for ends in ([0, 0, 30, 30], [1, 5, 9, 30], [7, 14, 14, 26]):
+        owners = np.searchsorted(ends, np.arange(30), "right")[:, None] == np.arange(4)
+        expected = (
+            np.einsum("te,ti,to->eio", owners, x, x),
+            np.einsum("te,eio,to->ti", owners, weights, x),
+        )
+        found = pulled(model.parameters, x, np.array(ends, np.int32))
+        assert_same((found[0]["weights"], found[1]), expected, 1e-5)
 
 
 def test_draws_outside_torch_are_never_fixed():

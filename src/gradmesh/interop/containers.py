@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 import gradmesh as gm
+from gradmesh.interop.traced_numbers import SYMBOLS
 
-_TENSORS = (torch.Tensor, gm.Array, np.ndarray, np.generic)
+_TENSORS = (torch.Tensor, gm.Array, np.ndarray, np.generic, *SYMBOLS)
 _registered: set[type] = set()
 
 

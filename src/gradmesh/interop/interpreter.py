@@ -6,8 +6,9 @@ An operation that the table lacks is decomposed by PyTorch's own rules, as `torc
 """
 
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -18,10 +19,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradmesh as gm
 from gradmesh.api.operands import value_of
-from gradmesh.interop import mutation
+from gradmesh.interop import assumptions, mutation
 from gradmesh.interop.aten import Rule, rule_for
 from gradmesh.interop.conversion import own_dtype, to_array
-from gradmesh.interop.stand_ins import Contents, Spec, StandIn, Step, common_dtype, each, predicted
+from gradmesh.interop.stand_ins import (
+    Contents,
+    Spec,
+    StandIn,
+    Step,
+    common_dtype,
+    each,
+    is_traced,
+    outline,
+    predicted,
+)
+from gradmesh.interop.traced_numbers import unwrapped
 from gradmesh.primitives.precision import working
 
 aten = torch.ops.aten
@@ -54,7 +66,7 @@ def _bound(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(x: Any) -> Any:
-    return x.contents.read() if isinstance(x, StandIn) else x
+    return x.contents.read() if isinstance(x, StandIn) else unwrapped(x)
 
 
 def _standing_in(x: Any) -> Any:
@@ -66,12 +78,23 @@ def _cast(x: Any, dtype: Any) -> Any:
     return x.astype(dtype) if isinstance(x, gm.Array) and x.dtype != dtype else x
 
 
-def _settled(x: Any, spec: Spec, has_derivative: bool) -> gm.Array:
+def _traced_shapes(operands: Sequence[Any]) -> list[Any]:
+    """The shapes that are given, and then those of the arrays, that hold run-time lengths."""
+    lists = [x for x in operands if isinstance(x, list)]
+    given = [x for x in lists if all(getattr(n, "shape", ()) == () for n in x)]
+    arrays = [x for x in itertools.chain(operands, *lists) if isinstance(x, gm.Array)]
+    return [shape for shape in (*given, *(x.shape for x in arrays)) if is_traced(shape)]
+
+
+def _settled(x: Any, spec: Spec, has_derivative: bool, operands: Sequence[Any]) -> gm.Array:
     """A rule's result, with the dtype and shape that PyTorch gives it."""
     dtype = own_dtype(spec.dtype)
     array: gm.Array = _cast(x, dtype) if isinstance(x, gm.Array) else gm.asarray(x, dtype)
-    if array.shape != spec.shape:
-        array = gm.broadcast_to(array, spec.shape)
+    if not is_traced(array.shape) and array.shape != spec.shape:
+        traced = _traced_shapes(operands)
+        alike = [shape for shape in traced if outline(shape) == spec.shape]
+        if alike or not (traced and array.ndim):
+            array = gm.broadcast_to(array, (*alike, spec.shape)[0])
     return array if has_derivative else gm.stop_gradient(array)
 
 
@@ -148,8 +171,11 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
         if rule.kind == "rewrite":
             with self:
                 return rule.function(*_bound(op, args, kwargs).values())
+        if (assumed := assumptions.result_of(op, args)) is not None:
+            return assumed
         bound = _bound(op, args, kwargs)
-        specs = None if rule.kind == "unpredictable" else self._specs(op, args, kwargs)
+        is_predictable = rule.is_predictable and rule.kind != "unpredictable"
+        specs = self._specs(op, args, kwargs) if is_predictable else None
         if specs is not None and "dtype" in bound:
             bound["dtype"] = own_dtype(specs.dtype)
         given = list(bound.values())
@@ -162,8 +188,6 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
             dtype = working(own_dtype(specs.dtype))  # type: ignore[union-attr]
             operands = each(lambda x: _cast(x, dtype), operands)
         elif rule.kind == "comparing":
-            if op.overloadpacket is aten.lt and _is_never_below(*given):
-                return StandIn.of(gm.zeros(given[0].shape, bool))
             dtype = own_dtype(common_dtype(*given))
             operands = [
                 _cast(x if isinstance(x, gm.Array) else gm.array(x), dtype) for x in operands
@@ -180,10 +204,9 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
                 given[position].contents.write(operands[position])
         if result is NotImplemented:
             return result
-        wrapped = _wrapped(result, specs)
-        if op is aten.rand.default:
-            wrapped.contents.is_uniform_draw = True
-        elif op is aten.clone.default and given[0].ndim == 5 and given[0].stride(2) == 0:
+        wrapped = _wrapped(result, specs, operands)
+        assumptions.note(op, args, wrapped)
+        if op is aten.clone.default and given[0].ndim == 5 and given[0].stride(2) == 0:
             wrapped.contents.repeated = operands[0] if torch.is_grad_enabled() else None
         return wrapped
 
@@ -191,13 +214,17 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
         try:
             return predicted(op, args, kwargs)
         except RuntimeError, ValueError:
-            if op not in (aten.view.default, aten._unsafe_view.default):
+            is_view = op in (aten.view.default, aten._unsafe_view.default)
+            if _traced_shapes(each(_read, args)):
+                # Whether lengths fit is then for the compiled code to say. Those of 1 broadcast.
+                return Spec.dense((), args[0].dtype) if is_view else predicted(op, args, kwargs, 1)
+            if not is_view:
                 raise
         # A real kernel's result may have other strides than predicted, which allow this view.
         return predicted(aten.reshape.default, args, kwargs)
 
     def _view(self, rule: Rule, given: list[Any], spec: Spec) -> Any:
-        parent, *options = given
+        parent, options = given[0], each(unwrapped, given[1:])
         if rule.of_storage:
             owner, options[-1] = StandIn(parent.contents.root), spec.offset
             with self:
@@ -209,7 +236,7 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
             return rule.function(x, *options)  # type: ignore[no-any-return]
 
         def read(x: gm.Array) -> gm.Array:
-            return _settled(view(x), spec, has_derivative)
+            return _settled(view(x), spec, has_derivative, [x])
 
         def write(old: gm.Array, new: gm.Array) -> gm.Array:
             if rule.inverse is not None:
@@ -221,11 +248,6 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
         contents = Contents(read(parent.contents.read()), spec, step)
         contents.has_derivative = has_derivative and parent.contents.has_derivative
         return StandIn(contents)
-
-
-def _is_never_below(x: Any, bound: Any) -> bool:
-    """Models skip layers by `if torch.rand([]) < p`, usually with p = 0, which needs no data."""
-    return x.contents.is_uniform_draw and isinstance(bound, int | float) and bound <= 0
 
 
 def _without_repeated_heads(*tensors: Any) -> list[gm.Array] | None:
@@ -246,10 +268,11 @@ def _without_repeated_heads(*tensors: Any) -> list[gm.Array] | None:
     return [owner.repeated[:, :, 0] for owner in owners]
 
 
-def _wrapped(result: Any, specs: Any) -> Any:
+def _wrapped(result: Any, specs: Any, operands: Sequence[Any]) -> Any:
     if isinstance(result, list | tuple):
         specs = [None] * len(result) if specs is None else specs
-        return type(result)(_wrapped(x, spec) for x, spec in zip(result, specs, strict=True))
+        pairs = zip(result, specs, strict=True)
+        return type(result)(_wrapped(x, spec, operands) for x, spec in pairs)
     if result is None or (specs is None and not isinstance(result, gm.Array)):
         return result
     if specs is None:
@@ -257,4 +280,4 @@ def _wrapped(result: Any, specs: Any) -> Any:
     # It owns new storage, even where PyTorch would have returned an operand.
     if specs.offset or 0 in specs.strides:
         specs = Spec.dense(specs.shape, specs.dtype)
-    return StandIn(Contents(_settled(result, specs, torch.is_grad_enabled()), specs))
+    return StandIn(Contents(_settled(result, specs, torch.is_grad_enabled(), operands), specs))

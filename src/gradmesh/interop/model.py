@@ -20,6 +20,7 @@ from gradmesh.interop import containers, custom_functions
 from gradmesh.interop.conversion import to_array, to_tensor
 from gradmesh.interop.interpreter import Interpreter
 from gradmesh.interop.stand_ins import StandIn
+from gradmesh.interop.traced_numbers import unwrapped
 from gradmesh.ir import Var
 
 # A call puts stand-ins into the module, and changes some of PyTorch's global settings.
@@ -79,7 +80,7 @@ class _Arguments:
 def _as_array(x: Any) -> gm.Array:
     if isinstance(x, StandIn):
         return x.contents.read().copy()
-    return to_array(x) if isinstance(x, torch.Tensor) else gm.asarray(x)
+    return to_array(x) if isinstance(x, torch.Tensor) else gm.asarray(unwrapped(x))
 
 
 class Model:

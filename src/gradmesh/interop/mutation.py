@@ -11,7 +11,7 @@ import torch
 
 import gradmesh as gm
 from gradmesh.interop.conversion import own_dtype
-from gradmesh.interop.stand_ins import StandIn
+from gradmesh.interop.stand_ins import StandIn, is_traced
 from gradmesh.ir.types import is_inexact
 
 aten = torch.ops.aten
@@ -19,6 +19,7 @@ _IRREGULAR = {
     aten.normal_.default: aten.normal_functional.default,
     aten.bernoulli_.float: aten.bernoulli.p,
     aten.pow_.Scalar: aten.pow.Tensor_Scalar,
+    aten.embedding_renorm_.default: aten.embedding_renorm.default,
     aten._index_put_impl_.default: aten._index_put_impl.default,
 }
 
@@ -57,16 +58,19 @@ def through(functional: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         )
     found = functional(*args, **kwargs)
     for target, new in zip(targets, [found] if len(targets) == 1 else found, strict=True):
-        is_resized = target.shape != new.shape and not target.numel()
+        fits = target.contents.spec.shape == new.contents.spec.shape
+        is_resized = not fits and 0 in target.contents.spec.shape
         if torch.Tag.inplace_view in op.tags or is_resized:
             target.data, target.contents = new, new.contents
             continue
-        if target.shape != new.shape or not torch.can_cast(new.dtype, target.dtype):
+        if not fits or not torch.can_cast(new.dtype, target.dtype):
             raise RuntimeError(
                 f"{op} cannot write {new.dtype} of shape {tuple(new.shape)} to {target.dtype} of "
                 f"shape {tuple(target.shape)}"
             )
         array = new.contents.read().astype(own_dtype(target.dtype))
+        if is_traced(array.shape):
+            array = gm.broadcast_to(array, target.contents.read().shape)
         is_recorded = torch.is_grad_enabled()
         target.contents.write(array if is_recorded else unrecorded(target.contents.read(), array))
     return targets[0] if len(targets) == 1 else tuple(targets)

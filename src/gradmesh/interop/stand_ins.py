@@ -3,8 +3,12 @@
 PyTorch's kernels for the `meta` device work out each result's shape, strides and dtype, so the
 module sees what it would see on real tensors. The arrays themselves are never changed: a write
 replaces the value of the tensor that owns the storage, and views of it are read again.
+
+A length that only compiled code knows is a `SymInt` to the module, and `ANY_LENGTH` to the kernels.
 """
 
+import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -15,9 +19,20 @@ import gradmesh as gm
 from gradmesh.api.operands import as_array
 from gradmesh.backends.plan_cache import Cache
 from gradmesh.interop.conversion import TORCH_DTYPES
+from gradmesh.interop.traced_numbers import SYMBOLS, known_number, symbol_of
 
+# Long enough for any window or slice, and prime, so that it is seldom a product of other lengths.
+ANY_LENGTH = 1009
 # A model has a few hundred different operations, and is called with a few shapes.
 _predictions: Cache[Hashable, Any] = Cache(8192)
+
+
+def is_traced(shape: Any) -> bool:
+    return any(type(length) is not int for length in shape)
+
+
+def outline(shape: Any, traced: int = ANY_LENGTH) -> tuple[int, ...]:
+    return tuple(length if type(length) is int else traced for length in shape)
 
 
 class Spec(NamedTuple):
@@ -59,11 +74,15 @@ class Contents:
     # False for a view that is detached from its storage's derivative.
     has_derivative = True
     is_uniform_draw = False
+    # For a test of whether values are finite, what all its elements are if they are.
+    if_finite: bool | None = None
     # If it is the copy of a broadcast along the third of five axes, that broadcast.
     repeated: gm.Array | None = None
 
     def __init__(self, array: gm.Array, spec: Spec, step: Step | None = None) -> None:
-        self._array, self.spec, self.step = as_array(array), spec, step
+        self._array, self.step = as_array(array), step
+        shape = outline(self._array.shape)
+        self.spec = spec if spec.shape == shape else Spec.dense(shape, spec.dtype)
         # None, and not itself, so that arrays are freed without the cycle collector.
         self.owner: Contents | None = None if step is None else step.parent.root
         # How many writes to the storage the array reflects.
@@ -84,7 +103,8 @@ class Contents:
             self.writes += 1
         else:
             self.step.parent.write(self.step.write(self.step.parent.read(), new))
-        self._array, self.writes, self.is_uniform_draw = as_array(new), self.root.writes, False
+        self._array, self.writes = as_array(new), self.root.writes
+        self.is_uniform_draw, self.if_finite = False, None
 
 
 class StandIn(torch.Tensor):  # type: ignore[misc]
@@ -93,6 +113,11 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
 
     def __new__(cls, contents: Contents, requires_grad: bool = False) -> Any:
         shape, strides, offset, dtype = contents.spec
+        if ANY_LENGTH in shape and is_traced(lengths := contents.read().shape):
+            if strides == Spec.dense(shape, dtype).strides:
+                steps = itertools.accumulate(lengths[:0:-1], operator.mul, initial=1)
+                strides = tuple(map(symbol_of, steps))[::-1]
+            shape = tuple(map(symbol_of, lengths))
         self = torch.Tensor._make_wrapper_subclass(
             cls, shape, strides, offset, dtype=dtype, device="cpu", requires_grad=requires_grad
         )
@@ -101,7 +126,7 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
 
     @classmethod
     def of(cls, x: gm.Array, requires_grad: bool = False) -> Any:
-        spec = Spec.dense(tuple(map(int, x.shape)), TORCH_DTYPES[x.dtype])
+        spec = Spec.dense(outline(x.shape), TORCH_DTYPES[x.dtype])
         return cls(Contents(x, spec), requires_grad and spec.dtype.is_floating_point)
 
     @classmethod
@@ -113,13 +138,16 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
 
     # `torch.tensor([x, y])` asks for these while no operation can be dispatched.
     def __float__(self) -> float:
-        return float(self.contents.read().item())
+        return float(known_number(self.contents.read()))
 
     def __int__(self) -> int:
-        return int(self.contents.read().item())
+        return int(known_number(self.contents.read()))
 
     def __index__(self) -> int:
-        return operator.index(self.contents.read().item())
+        return operator.index(known_number(self.contents.read()))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item() if not self.ndim else self.contents.read(), spec)
 
     def tolist(self) -> Any:
         return self.contents.read().tolist()
@@ -138,9 +166,13 @@ def each(function: Callable[[Any], Any], x: Any) -> Any:
     return function(x)
 
 
-def _spec(x: Any) -> Any:
+def _spec(x: Any, traced: int = ANY_LENGTH) -> Any:
     if isinstance(x, StandIn):
-        return x.contents.spec
+        if traced == ANY_LENGTH:
+            return x.contents.spec
+        return Spec.dense(outline(x.contents.read().shape, traced), x.dtype)
+    if isinstance(x, SYMBOLS):
+        return traced if isinstance(x, torch.SymInt) else x.node.example
     return Spec.of(x) if isinstance(x, torch.Tensor) else x
 
 
@@ -152,9 +184,10 @@ def common_dtype(x: Any, y: Any) -> Any:
     return torch.result_type(_meta(_spec(x)), _meta(_spec(y)))
 
 
-def predicted(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def predicted(op: Any, args: Any, kwargs: dict[str, Any], traced: int = ANY_LENGTH) -> Any:
     """The spec of each of an operation's results. Wrong arguments raise PyTorch's own error."""
-    specs, named = each(_spec, args), {name: each(_spec, x) for name, x in kwargs.items()}
+    spec = functools.partial(_spec, traced=traced)
+    specs, named = each(spec, args), {name: each(spec, x) for name, x in kwargs.items()}
     # As text, 1, 1.0 and True differ.
     key = op, repr((specs, named)), torch.get_default_dtype()
     if (found := _predictions.get(key)) is None:

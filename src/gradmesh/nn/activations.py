@@ -49,8 +49,9 @@ def softplus(x: ArrayLike, beta: float = 1.0) -> Array:
 
 def centred_on_peak(x: Array, axis: int) -> Array:
     """`x` less its largest element, so that large logits lose no digits."""
-    peak = Array(StopGradient()(value_of(largest(x, axis, keepdims=True)))) if x.size else 0
-    return x - peak
+    if 0 in value_of(x).shape:
+        return x
+    return x - Array(StopGradient()(value_of(largest(x, axis, keepdims=True))))
 
 
 @fused

@@ -32,8 +32,7 @@ def _matches(what: str, labels: Array, classes: int, axis: int, skipped: Any = F
     # Narrow labels fit twice as many lanes in a vector.
     narrow = np.dtype(np.int32) if classes < 2**31 else INDEX
     column = expand_dims(Array(cast(checked, narrow)), axis)
-    shape = (*labels.shape[:axis], classes, *labels.shape[axis:])
-    return column == Array(convert(iota(shape, axis), narrow))
+    return column == Array(convert(iota((classes, *[1] * (labels.ndim - axis)), 0), narrow))
 
 
 def one_hot(labels: ArrayLike, num_classes: int, dtype: Any = FLOAT32) -> Array:
@@ -73,7 +72,9 @@ def cross_entropy(
     axis = as_axis(axis, logits.ndim)
     classes, is_soft = logits.shape[axis], kind(labels.dtype) == "f"
     expected = logits.shape if is_soft else logits.shape[:axis] + logits.shape[axis + 1 :]
-    if labels.shape != expected:
+    pairs = zip(labels.shape, expected, strict=False)
+    # Lengths that are found at run time are compared then.
+    if labels.ndim != len(expected) or any(a != b for a, b in pairs if type(a) is type(b) is int):
         raise ValueError(
             f"cross_entropy of logits {logits.shape} with classes along axis {axis} needs "
             f"{labels.dtype} labels of shape {expected}, got {labels.shape}"

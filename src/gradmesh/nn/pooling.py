@@ -37,6 +37,16 @@ def _windows(
     return slides, margins
 
 
+def _without_idle_taps(slides: Sequence[Slide]) -> tuple[Slide, ...]:
+    """Models pool a whole image of any size by a huge window, with `ceil_mode`."""
+    reached = (-(-(s.before + s.length) // s.dilation) for s in slides)
+    sizes = (max(1, min(s.size, taps)) for s, taps in zip(slides, reached, strict=True))
+    return tuple(
+        s._replace(size=size, stride=s.stride if s.count > 1 else size)
+        for s, size in zip(slides, sizes, strict=True)
+    )
+
+
 def _starts(slides: Sequence[Slide], axis: int) -> Array:
     """The position of each window's first tap."""
     slide = slides[axis]
@@ -67,7 +77,7 @@ def max_pool(
     if value.dtype.kind == "c" or value.dtype == BOOL:
         raise TypeError(f"max_pool needs real numbers, got {value.dtype}")
     slides, _ = _windows("max_pool", value.shape, kernel_size, stride, padding, dilation, ceil_mode)
-    wide = convert(value, working(value.dtype))
+    slides, wide = _without_idle_taps(slides), convert(value, working(value.dtype))
     result = Array(convert(MaxPool(slides)(wide), value.dtype))
     if not return_indices:
         return result
@@ -98,8 +108,9 @@ def avg_pool(
     lead, space = value.shape[: -len(slides)], value.shape[-len(slides) :]
     batch, groups = math.prod(lead[:1]), math.prod(lead[1:])
     image = convert(reshape(value, (batch, groups, 1, *space)), working(dtype))
-    ones = full(ArrayType((groups, 1, 1, *lengths_of(slides, "taps")), image.dtype), 1)
-    sums = Array(reshape(Convolution(slides)(image, ones), lead + lengths_of(slides, "windows")))
+    used = _without_idle_taps(slides)
+    ones = full(ArrayType((groups, 1, 1, *lengths_of(used, "taps")), image.dtype), 1)
+    sums = Array(reshape(Convolution(used)(image, ones), lead + lengths_of(slides, "windows")))
     if divisor_override is not None:
         return rounded(sums / divisor_override, dtype)
     counts: list[ArrayLike] = []

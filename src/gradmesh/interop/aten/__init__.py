@@ -8,6 +8,7 @@ from gradmesh.interop.aten import (  # noqa: F401
     products,
     recurrent,
     reductions,
+    resizing,
     shapes,
     windows,
 )

@@ -7,6 +7,7 @@ import gradmesh as gm
 from gradmesh import Array, nn, random
 from gradmesh.api.scope import is_eager
 from gradmesh.interop.aten.table import define, rule
+from gradmesh.interop.traced_numbers import number_of, truth
 from gradmesh.primitives.control.calls import require
 
 type Keys = Callable[[], Array]
@@ -74,7 +75,8 @@ define(
 )
 define(
     {
-        "_local_scalar_dense": lambda x: x.item(),
+        "_local_scalar_dense": number_of,
+        "is_nonzero": lambda x: truth(x) if x.size == 1 else NotImplemented,
         "equal": lambda x, y: x.shape == y.shape and bool(gm.all(x == y)),
         "allclose": lambda *arguments: bool(gm.allclose(*arguments)),
         "_is_all_true": gm.all,

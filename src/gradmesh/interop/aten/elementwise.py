@@ -9,7 +9,7 @@ from gradmesh.interop.aten.table import define, rule
 _SAME_NAMES = """acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not
 bitwise_or bitwise_right_shift bitwise_xor copysign cos cosh digamma erf erfc erfinv exp exp2 expm1
 floor_divide fmax fmin fmod gcd hypot i0 lcm lgamma log log10 log1p log2 logaddexp logaddexp2
-maximum minimum reciprocal remainder sigmoid sin sinc sinh sqrt tan tanh"""
+maximum minimum nextafter reciprocal remainder sigmoid sin sinc sinh sqrt tan tanh"""
 
 
 def _scaled(x: Any, factor: Any) -> Any:
@@ -24,6 +24,7 @@ def _rounding(function: Any) -> Any:
 def _divide(x: Array, y: Any, rounding: str | None = None) -> Any:
     if rounding != "trunc":
         return x // y if rounding else x / y
+    x = gm.asarray(x)
     return (x - gm.fmod(x, y)) // y if x.dtype.kind in "iu" else gm.trunc(x / y)
 
 
@@ -99,6 +100,7 @@ define(
     {
         "abs": gm.abs,
         "angle": gm.angle,
+        "frexp": gm.frexp,
         "_conj _conj_physical": gm.conj,
         "isinf": gm.isinf,
         "isnan": gm.isnan,

@@ -5,7 +5,9 @@ from typing import Any
 
 import gradmesh as gm
 from gradmesh import Array
+from gradmesh.interop.aten.reductions import norm
 from gradmesh.interop.aten.table import define, rule
+from gradmesh.interop.stand_ins import outline
 
 
 def _strict(index: Array, length: int) -> Array:
@@ -36,7 +38,11 @@ def _index(x: Array, indices: Sequence[Any]) -> Array:
 @rule("index_put _unsafe_index_put _index_put_impl")
 def _index_put(x: Array, indices: Sequence[Any], values: Array, adds: bool, *_: Any) -> Array:
     *skipped, last = indices
-    if _is_mask(last) and values.size == 1 and all(own is None for own in skipped):
+    if (
+        _is_mask(last)
+        and all(n == 1 for n in outline(values.shape))
+        and all(own is None for own in skipped)
+    ):
         # This needs no count of the mask's elements, so it also compiles.
         mask = (last != 0)[(..., *[None] * (x.ndim - len(skipped) - last.ndim))]
         return gm.where(mask, x + values.reshape(()) if adds else values.reshape(()), x)
@@ -55,7 +61,7 @@ def _index_select(x: Array, axis: int, index: Array) -> Array:
 @rule("gather")
 def _gather(x: Array, axis: int, index: Array, _: bool) -> Array:
     x, own = gm.atleast_1d(x), gm.atleast_1d(index)
-    if not index.size:
+    if 0 in outline(index.shape):
         return gm.zeros(index.shape)
     key = tuple(slice(None if k == axis % x.ndim else n) for k, n in enumerate(own.shape))
     return gm.take_along_axis(x[key], _strict(own, x.shape[axis]), axis).reshape(index.shape)
@@ -65,7 +71,7 @@ def _gather(x: Array, axis: int, index: Array, _: bool) -> Array:
 def _scatter(
     x: Array, axis: int, index: Array, source: Any, how: str | None = None, keeps: bool = True
 ) -> Any:
-    if not index.size:
+    if 0 in outline(index.shape):
         return x
     result, index = gm.atleast_1d(x).copy(), gm.atleast_1d(index)
     key = _coordinates(result, axis, index)
@@ -90,6 +96,12 @@ def _scatter(
     return result.reshape(x.shape)
 
 
+@rule("index_reduce")
+def _index_reduce(x: Array, axis: int, index: Array, source: Array, *options: Any) -> Any:
+    column = index[(..., *[None] * (x.ndim - 1 - axis % x.ndim))]
+    return _scatter(x, axis, gm.broadcast_to(column, source.shape), source, *options)
+
+
 def _scatter_extreme(x: Array, key: Any, source: Array, is_largest: bool, keeps: bool) -> Any:
     best, values = gm.stop_gradient((x, source))
     if not keeps:
@@ -111,7 +123,7 @@ def _scatter_extreme(x: Array, key: Any, source: Array, is_largest: bool, keeps:
 @rule("masked_scatter")
 def _masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     x, mask = gm.broadcast_arrays(x, mask)
-    if not source.size:
+    if 0 in outline(source.shape):
         return x
     ranks = gm.maximum(gm.cumsum(mask) - 1, 0).reshape(mask.shape)
     return gm.where(mask, source.reshape(-1)[ranks], x)
@@ -127,6 +139,15 @@ def _embedding(table: Array, ids: Array, padding: int, by_frequency: bool, _: bo
     if padding < 0:
         return rows
     return gm.where((ids == padding)[..., None], gm.stop_gradient(rows), rows)
+
+
+@rule("embedding_renorm")
+def _renormalized(table: Array, ids: Array, most: float, order: float) -> Array:
+    rows = table[ids]
+    sizes = norm(rows, order, -1, True)
+    result = table.copy()
+    result[ids] = gm.where(sizes > most, rows * (most / (sizes + 1e-7)), rows).astype(table.dtype)
+    return result
 
 
 @rule("_embedding_bag _embedding_bag_forward_only", "unpredictable")
@@ -177,9 +198,20 @@ def _histogram(x: Array, bins: int, low: float, high: float) -> Any:
     return gm.add_at(gm.zeros(bins + 1, int), places, 1)[:bins]
 
 
-def _unique(x: Array, _: bool, wants_inverse: bool, wants_counts: bool) -> Any:
-    values, inverse, counts = gm.unique(x, return_inverse=True, return_counts=True)
-    return values, inverse.reshape(x.shape), counts
+def _unique(x: Array, axis: int | None) -> Any:
+    values, inverse, counts = gm.unique(x, return_inverse=True, return_counts=True, axis=axis)
+    return values, inverse.reshape(x.shape if axis is None else -1), counts
+
+
+def _unique_consecutive(x: Array, _: bool, wants_counts: bool, axis: int | None) -> Any:
+    items = x.reshape(-1) if axis is None else gm.moveaxis(x, axis, 0)
+    differs = gm.any(items[1:] != items[:-1], tuple(range(1, items.ndim)))
+    is_first = gm.concat([gm.ones(items[:1].shape[:1], bool), differs])
+    values, runs = items[is_first], gm.cumsum(is_first) - 1
+    counts = gm.add_at(gm.zeros(values.shape[:1], int), runs, 1)
+    if axis is None:
+        return values, runs.reshape(x.shape), counts
+    return gm.moveaxis(values, 0, axis), runs, counts
 
 
 define(
@@ -199,7 +231,9 @@ define(
         "bincount": lambda x, weights, least: gm.bincount(x, weights, least).astype(
             int if weights is None else weights.dtype
         ),
-        "_unique2": _unique,
+        "_unique2": lambda x, *_: _unique(x, None),
+        "unique_dim": lambda x, axis, *_: _unique(x, axis),
+        "unique_consecutive": _unique_consecutive,
     },
     "unpredictable",
 )

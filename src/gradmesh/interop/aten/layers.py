@@ -11,6 +11,8 @@ from gradmesh import Array, nn
 from gradmesh.api.python.session import current_session
 from gradmesh.api.scope import demanded
 from gradmesh.interop.aten.table import define, rule
+from gradmesh.interop.stand_ins import is_traced
+from gradmesh.primitives.precision import working
 
 _REDUCTIONS: Any = ("none", "mean", "sum")
 
@@ -77,7 +79,7 @@ def _attention(keys: Callable[[], Array], q: Array, k: Array, v: Array, *options
     mask, dropout, is_causal, scale, _ = options
     shape = q.shape[-2], k.shape[-2]
     # While they are traced, models spell out masks that the kernel does faster without.
-    if mask is not None and (values := _fixed_mask(mask)) is not None:
+    if mask is not None and not is_traced(shape) and (values := _fixed_mask(mask)) is not None:
         if values.all():
             mask = None
         elif (values == np.tri(*shape, dtype=bool)).all():
@@ -111,6 +113,44 @@ def _cross_entropy(
         label_smoothing=smoothing,
         reduction=_REDUCTIONS[reduction],
     )
+
+
+@rule("ctc_loss", "unpredictable")
+def _ctc_loss(scores: Array, targets: Array, frames: Any, lengths: Any, *options: Any) -> Any:
+    """The forward recursion of Graves et al. (2006), over labels with blanks around each."""
+    blank, reduction, zeroes_infinity = options
+    dtype, lead = scores.dtype, scores.shape[1:-1]
+    scores = scores.astype(working(dtype)).reshape(len(scores), -1, scores.shape[-1])
+    frames, lengths = (gm.asarray(x).reshape(-1) for x in (frames, lengths))
+    # More labels than frames cannot be aligned anyway.
+    width = len(scores) if targets.ndim == 1 else min(len(scores), targets.shape[1])
+    starts = gm.cumsum(lengths) - lengths
+    starts = starts if targets.ndim == 1 else gm.arange(len(lengths)) * targets.shape[1]
+    states = gm.arange(2 * width + 1)
+    is_label = (states % 2 == 1) & (states < 2 * lengths[:, None])
+    places = gm.where(is_label, starts[:, None] + states // 2 + 1, 0)
+    labels = gm.concat([gm.full(1, blank, targets.dtype), targets.reshape(-1)])[places]
+    may_skip = is_label & (labels != gm.roll(labels, 2, 1))
+    # Infinity would make the derivative NaN.
+    never = float(np.finfo(scores.dtype).min) / 4
+
+    def shifted(x: Array, by: int) -> Array:
+        return gm.pad(x, [(0, 0), (by, 0)], constant_values=never)[:, :-by]
+
+    def step(paths: Array, frame: Any) -> tuple[Array, None]:
+        number, own = frame
+        ways = gm.logaddexp(paths, shifted(paths, 1))
+        ways = gm.logaddexp(ways, gm.where(may_skip, shifted(paths, 2), never))
+        ways = gm.maximum(ways + gm.take_along_axis(own, labels, 1), never)
+        return gm.where(number < frames[:, None], ways, paths), None
+
+    first = gm.where(states == 0, gm.zeros(labels.shape, scores.dtype), never)
+    paths, _ = gm.scan(step, first, (gm.arange(len(scores)), scores))
+    is_end = (states == 2 * lengths[:, None]) | (states == 2 * lengths[:, None] - 1)
+    losses = -gm.logsumexp(gm.where(is_end & (lengths <= width)[:, None], paths, never), 1)
+    losses = gm.where(losses > -never / 2, 0 if zeroes_infinity else gm.inf, losses)
+    results = losses.reshape(lead), gm.mean(losses / gm.maximum(lengths, 1)), gm.sum(losses)
+    return results[reduction].astype(dtype)
 
 
 define(

@@ -10,6 +10,8 @@ from gradmesh.interop.aten.table import define, rule
 # ATen numbers its scalings: none, by the root of the length, and by the length.
 _FORWARD_NORMS = ("backward", "ortho", "forward")
 _INVERSE_NORMS = _FORWARD_NORMS[::-1]
+# A product with this many rows repays reading its matrix. More would only add padding.
+_MOST_BLOCK_ROWS = 192
 
 
 @rule("addmm addmv baddbmm")
@@ -21,11 +23,35 @@ def _add_product(start: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Any
 
 @rule("_grouped_mm transformers::grouped_mm_fallback", "unpredictable")
 def _grouped_product(x: Array, weights: Array, ends: Array, *options: Any) -> Any:
-    """Each run of rows meets its own matrix. Shapes are fixed, so every row meets them all."""
+    """Each run of rows meets its own matrix, as tokens meet their experts.
+
+    Runs are padded to whole blocks, whose number has a fixed bound (Gale et al., 2023).
+    """
     if (x.ndim, weights.ndim) != (2, 3) or any(own is not None for own in options):
         return NotImplemented
-    groups = gm.searchsorted(ends, gm.arange(len(x)), side="right")
-    return sum(gm.where((groups == n)[:, None], x @ own, 0) for n, own in enumerate(weights))
+    total, groups = len(x), len(weights)
+    height = min(max(1, total // (2 * groups)), _MOST_BLOCK_ROWS)
+    blocks = gm.arange((total + min(groups, total) * (height - 1)) // height)
+    starts = gm.pad(ends[:-1], (1, 0))
+    counts = (ends - starts + height - 1) // height
+    last = gm.cumsum(counts)
+    # How far each run's rows move, and the run of each block.
+    shifts = (last - counts) * height - starts
+    owners = gm.minimum(gm.searchsorted(last, blocks, side="right"), groups - 1)
+    rows = (blocks * height - shifts[owners])[:, None] + gm.arange(height)
+    exists = rows < ends[owners, None]
+    padded = gm.where(exists[..., None], x[gm.where(exists, rows, 0)], 0)
+
+    def multiply(_: None, block: Any) -> tuple[None, Array]:
+        own, owner, is_used = block
+        nothing = gm.zeros((height, weights.shape[2]), x.dtype)
+        return None, gm.cond(is_used, lambda: own @ weights[owner], lambda: nothing)
+
+    found = gm.scan(multiply, None, (padded, owners, exists[:, 0]))[1].reshape(-1, weights.shape[2])
+    rows = gm.arange(total)
+    exists = rows < ends[-1]
+    runs = gm.minimum(gm.searchsorted(ends, rows, side="right"), groups - 1)
+    return gm.where(exists[:, None], found[gm.where(exists, rows + shifts[runs], 0)], 0)
 
 
 @rule("_fft_r2c")
@@ -59,8 +85,25 @@ def _solve_triangular(a: Array, b: Array, is_upper: bool, is_left: bool, is_unit
     return linalg.solve_triangular(a, b, lower=not is_upper, unit_diagonal=is_unit)
 
 
+def _cholesky_solve(b: Array, factor: Array, is_upper: bool) -> Any:
+    lower = factor.mT.conj() if is_upper else factor
+    half = _solve_triangular(lower, b, False, True, False)
+    return _solve_triangular(lower.mT.conj(), half, True, True, False)
+
+
 define(
     {
+        "addbmm": lambda start, x, y, *factors: _add_product(
+            start, gm.concat(list(x), axis=1), gm.concat(list(y)), *factors
+        ),
+        "cholesky_solve": _cholesky_solve,
+        "cholesky_inverse": lambda x, upper: _cholesky_solve(
+            gm.eye(x.shape[-1], dtype=x.dtype), x, upper
+        ),
+        # Where PyTorch would give a status other than 0, these raise.
+        "linalg_cholesky_ex": lambda x, upper, _: (linalg.cholesky(x, upper=upper), 0),
+        "linalg_inv_ex": lambda x, _: (linalg.inv(x), 0),
+        "linalg_solve_ex": lambda a, b, is_left, _: (_solve(a, b, is_left), 0),
         "mm.default bmm.default matmul mv dot": gm.matmul,
         "linalg_solve": _solve,
         "linalg_solve_triangular": _solve_triangular,

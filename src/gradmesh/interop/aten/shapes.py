@@ -1,5 +1,6 @@
 """Views, and moving elements about."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,11 +17,17 @@ def along(x: Array, axis: int, key: Any) -> tuple[Any, ...]:
 
 
 def _sliced(x: Array, axis: int, start: int | None, end: int | None, step: int) -> Array:
-    return x[along(x, axis, slice(*slice(start, end, step).indices(x.shape[axis])))]
+    # PyTorch writes the largest integer for a slice with no end.
+    end = None if isinstance(end, int) and end == sys.maxsize else end
+    return x[along(x, axis, slice(start, end, step))]
 
 
 def _selected(x: Array, axis: int, index: int) -> Array:
     return x[along(x, axis, index)]
+
+
+def _is(length: Any, number: int) -> bool:
+    return isinstance(length, int) and length == number
 
 
 @rule("squeeze", "view")
@@ -32,7 +39,7 @@ def _squeeze(x: Array, axes: Any = None) -> Array:
 @rule("expand", "view", is_writable=False)
 def _expand(x: Array, shape: Sequence[int], _: bool) -> Array:
     own = (1,) * (len(shape) - x.ndim) + x.shape
-    return gm.broadcast_to(x, [old if n == -1 else n for old, n in zip(own, shape, strict=True)])
+    return gm.broadcast_to(x, [old if _is(n, -1) else n for old, n in zip(own, shape, strict=True)])
 
 
 @rule("unfold", "view", is_writable=False)
@@ -66,7 +73,7 @@ def _split(x: Any, sizes: Sequence[int], axis: int) -> list[Any]:
 @rule("cat")
 def _concatenate(parts: Sequence[Array], axis: int) -> Array:
     # An empty vector may join tensors of any shape.
-    kept = [x for x in parts if x.shape != (0,)] or parts[:1]
+    kept = [x for x in parts if x.ndim > 1 or not _is(x.size, 0)] or parts[:1]
     return gm.concat(kept, axis=axis)
 
 

@@ -36,6 +36,8 @@ class Rule:
     of_storage: bool = False
     # For a view that changes the dtype, the function that undoes it.
     inverse: Function | None = None
+    # False makes a rule of another kind "unpredictable" too.
+    is_predictable: bool = True
 
 
 RULES: dict[str, Rule] = {}

@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing."""
+"""Convolution and pooling."""
 
 import functools
 import math
@@ -80,17 +80,6 @@ def _adaptive_max_pool(x: Array, sizes: Sequence[int]) -> Any:
     return x, places
 
 
-def _nearest(x: Array, sizes: Sequence[int] | None, scales: Sequence[float] | None) -> Any:
-    """Whole multiples need no gather. PyTorch's decomposition does the others."""
-    lengths = x.shape[2:]
-    factors = scales or [size / n for size, n in zip(sizes or (), lengths, strict=True)]
-    if any(factor % 1 for factor in factors):
-        return NotImplemented
-    for axis, factor in enumerate(factors, 2):
-        x = gm.repeat(x, int(factor), axis)
-    return x
-
-
 for _axes in (1, 2, 3):
     define(
         {
@@ -99,7 +88,6 @@ for _axes in (1, 2, 3):
             f"max_pool{_axes}d_with_indices": functools.partial(_max_pool, _axes, True),
             f"avg_pool{_axes}d": functools.partial(_avg_pool, _axes),
             f"adaptive_avg_pool{_axes}d _adaptive_avg_pool{_axes}d": _adaptive_avg_pool,
-            f"upsample_nearest{_axes}d.vec": _nearest,
         }
     )
 define(
