@@ -186,16 +186,18 @@ class Array(Cell, Methods):
         return _as_number(self._value.type.nbytes)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        if copy is not True and is_output(self, sys._getframe().f_back):
+        if copy is not True and is_output(self, sys._getframe(1)):
             return lent(self._as_view())
-        whole = self._concrete("NumPy", "use gradmesh's functions, or gm.callback").whole()
-        keep_derivative(self._read(), "NumPy")
+        if type(value := self._read()) is not Constant:
+            value = self._concrete("NumPy", "use gradmesh's functions, or gm.callback")
+            keep_derivative(self._read(), "NumPy")
+        whole, own = value.whole(), self._value
         # An export of a few rows must not make the next write copy all the others.
-        is_part = whole.size < self._cell._value.type.size
+        is_part = type(own) is View and whole.size < own.cell._value.type.size
         if copy is not False and (is_part or not whole.flags.c_contiguous):
             whole = copied(whole)
         view = whole.view()
-        view.flags.writeable = False
+        view.setflags(write=False)
         return np.array(view, dtype, copy=copy)
 
     def __copy__(self) -> Array:
@@ -256,7 +258,9 @@ class Array(Cell, Methods):
     def __len__(self) -> int:
         if not (shape := self._value.type.shape):
             raise TypeError("a 0-dimensional array has no length")
-        swaps.note_length(sys._getframe().f_back)
+        if len(shape) > 1:
+            caller = sys._getframe(1)
+            swaps.site = caller.f_code, caller.f_lasti
         return shape[0] if type(shape[0]) is int else operator.index(self.shape[0])
 
     def tolist(self) -> Any:

@@ -40,6 +40,7 @@ from gradmesh.api.standard import (
 )
 from gradmesh.api.standard.datatypes import API_VERSIONS
 from gradmesh.api.standard.result_order import like_operands
+from gradmesh.api.views.view import View
 from gradmesh.layout import Layout, Mesh
 
 Function = Callable[..., Array]
@@ -113,7 +114,7 @@ class Methods:
 
     @property
     def T(self: Any) -> Array:
-        return manipulation.permute_dims(self, tuple(reversed(range(self.ndim))))
+        return manipulation.reversed_axes(self)
 
     @property
     def mT(self: Any) -> Array:
@@ -259,8 +260,9 @@ class Methods:
         return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def copy(self: Any, order: str = "C") -> Array:
-        result = Array(self._detached(), self.weak)
-        result._is_boxed = not self._is_immutable
+        value = self._detached() if type(self._value) is View else self._read()
+        result = Array(value, self.weak)
+        result._is_boxed = bool(value.type.shape) or not self._is_immutable
         return result if order == "C" else orders.laid_out(result, order, self)
 
     def flatten(self: Any, order: str = "C") -> Array:

@@ -93,6 +93,8 @@ def viewable(x: ArrayLike) -> Array:
 
 
 def common_dtype(*operands: ArrayLike) -> DType:
+    if len(operands) == 1 and type(x := operands[0]) is Array and not x.weak:
+        return x._value.type.dtype
     return promote(*[(_dtype_of(x), is_weak(x)) for x in operands])
 
 
@@ -112,6 +114,8 @@ def cast(x: ArrayLike, dtype: DType) -> Value:
         # Zeros are equal whatever their signs, so they cannot share an entry.
         return _number(x, dtype) if x else literal(x, dtype)
     value = value_of(x)
+    if value.type.dtype is dtype:
+        return value
     if dtype.kind in "iu" and value.dtype == INDEX != dtype and is_weak(x):
         value = _fitting(value, dtype)
     return convert(value, dtype)
@@ -142,6 +146,8 @@ def promoted(*operands: ArrayLike) -> list[Value]:
 
 
 def as_shape(shape: int | Sequence[int]) -> Shape:
+    if type(shape) is int:
+        return (shape,)
     lengths: Any = shape if isinstance(shape, Sequence) or np.ndim(shape) else (shape,)
     return tuple(map(operator.index, lengths))
 
@@ -178,6 +184,8 @@ def as_extents(shape: Integer | Sequence[int]) -> Shape:
     """A shape whose lengths may be traced, if they are known not to pass some bound."""
     if type(shape) is tuple and _PYTHON_INTEGERS.issuperset(map(type, shape)):
         return shape
+    if type(shape) is int:
+        return (shape,)
     is_one = isinstance(shape, int | Symbolic) or not (
         isinstance(shape, Sequence) or np.ndim(shape)
     )
@@ -199,4 +207,6 @@ def as_axis(axis: int, ndim: int) -> int:
 def as_axes(axis: int | Sequence[int] | None, ndim: int) -> Shape:
     if axis is None:
         return tuple(range(ndim))
+    if type(axis) is int:
+        return (as_axis(axis, ndim),)
     return np.lib.array_utils.normalize_axis_tuple(as_shape(axis), ndim)

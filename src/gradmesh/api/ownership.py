@@ -24,8 +24,9 @@ def write_lock(cell: Any) -> threading.RLock:
 
 def _is_plain(block: NDArray, in_any_order: bool = False) -> bool:
     flags = block.flags
-    is_dense = flags.c_contiguous or (in_any_order and flags.owndata)
-    return is_dense and flags.writeable and (flags.owndata or owns_memory(block))
+    if flags.owndata:
+        return flags.writeable and (in_any_order or flags.c_contiguous)
+    return flags.writeable and flags.c_contiguous and owns_memory(block)
 
 
 def is_private(array: Any, holders: int = 0, in_any_order: bool = False) -> bool:

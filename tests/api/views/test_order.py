@@ -57,6 +57,12 @@ def test_loops_and_branches_keep_the_order():
     assert_same(gm.compile(function)(VALUES, 3), function(VALUES, 3))
 
 
+def test_transformations_give_copies_in_the_same_order():
+    host = np.asfortranarray(VALUES)
+    assert_same(gm.vjp(marked, host)[0], marked(host.copy("K")))
+    assert_same(gm.vmap(marked, in_axes=1)(host)[1], marked(host[:, 1].copy("K")))
+
+
 def test_dynamic_lengths_of_a_transpose_share_a_program():
     run = gm.compile(marked, dynamic={"x": 0})
     for length in (5, 6, 7):

@@ -12,6 +12,7 @@ from gradmesh.api.control.state import State
 from gradmesh.api.lengths import carrying
 from gradmesh.api.operands import as_array, cast, value_of
 from gradmesh.api.scope import invoke, is_eager
+from gradmesh.api.standard.result_order import in_order, order_of
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Equation, Program, Tangent, Tangents, Values, building, is_inexact
 from gradmesh.ir.builder import RunningBuilder
@@ -54,7 +55,9 @@ class Traced:
         scope = side_state.DerivativeScope(f"a function under {what}")
         with building(builder), scope.entered(), _differentiating(builder):
             inputs = [builder.input(x.type, x if eager else None, x) for x in self.primals.values]
-            result = invoke(function, *self.primals.holding(inputs).tree())
+            copies = self.primals.holding(inputs).arrays()
+            copies = list(map(in_order, copies, map(order_of, tree.leaves(tuple(primals)))))
+            result = invoke(function, *tree.unflatten(self.primals.structure, copies))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"{what} with has_aux=True needs a function that returns a pair")
             output = result[0] if has_aux else result

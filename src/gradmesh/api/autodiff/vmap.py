@@ -23,6 +23,8 @@ from gradmesh.api.lengths.integers import has_symbols
 from gradmesh.api.lengths.symbolic import capacity
 from gradmesh.api.operands import as_array, as_axis, is_weak, value_of
 from gradmesh.api.scope import Scope, invoke, is_eager
+from gradmesh.api.standard.result_order import in_order, order_of
+from gradmesh.api.views.steps import Order
 from gradmesh.errors import TraceError
 from gradmesh.ir import Builder, Lane, Primitive, Value, Values, building
 from gradmesh.ir.builder import PartialBuilder
@@ -45,6 +47,11 @@ class _MappedOnly(PartialBuilder):
 
 def _placed(x: Value, axis: int | None) -> Array:
     return Array(x)[0, ...] if axis is None else Array(move_axis(x, 0, as_axis(axis, x.ndim)))
+
+
+def _order_within(x: Any, mapped: int) -> Order | None:
+    order = order_of(x)
+    return order and tuple(axis - (axis > mapped) for axis in order if axis != mapped)
 
 
 def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -83,7 +90,8 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
                 example = bounded(
                     builder.input(data.type.with_shape(data.shape[1:])), axes_of(x)[1:]
                 )
-                leaves[position] = Array(example, is_weak(leaves[position]))
+                order = _order_within(leaves[position], as_axis(axes[position], x.ndim))
+                leaves[position] = in_order(Array(example, is_weak(leaves[position])), order)
             # As under compile, so that a mapped value can index them.
             own = [as_array(x) if isinstance(x, np.ndarray) else x for x in leaves]
             own_args, own_kwargs = tree.unflatten(structure, own)

@@ -12,7 +12,7 @@ import numpy as np
 from gradmesh.api.array import Array
 from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED
 from gradmesh.api.sharding.defaults import current_default
-from gradmesh.backends.eager.execute import FUSED_SIZE
+from gradmesh.backends.eager.execute import FUSED_SIZE, SILENT
 from gradmesh.ir import Constant, NDArray, current_builder
 from gradmesh.ir.types import HALVES
 
@@ -68,8 +68,7 @@ def by_numpy(
     try:
         hosts = [_host(x, limit) for x in args]
         keywords = {name: _host(x, limit) for name, x in options.items()}
-        with np.errstate(all="ignore"):
-            return _own(function(*hosts, **keywords))
+        return _own(SILENT.copy().run(function, *hosts, **keywords))
     except _Unsuited, OverflowError, TypeError, ValueError:
         # The composition writes to out=, takes the array API's spellings, and words the errors.
         return NotImplemented

@@ -12,10 +12,11 @@ from gradmesh.api.numpy.creation import array
 from gradmesh.api.numpy.direct import by_numpy
 from gradmesh.api.numpy.ranges import arange, linspace
 from gradmesh.api.numpy.selection import flatnonzero
-from gradmesh.api.operands import as_shape, common_dtype
+from gradmesh.api.operands import as_shape, common_dtype, shape_of, value_of
 from gradmesh.api.scope import invoke
 from gradmesh.api.standard import creation, manipulation
 from gradmesh.ir import BOOL, INDEX
+from gradmesh.primitives.arrays.movement import broadcast_to
 
 __all__ = ["c_", "fromfunction", "indices", "ix_", "meshgrid", "mgrid", "ogrid", "r_"]
 
@@ -38,6 +39,9 @@ def meshgrid(
         manipulation.reshape(x, [-1 if a == axis else 1 for a in range(len(axes))])
         for x, axis in zip(xi, axes, strict=True)
     ]
+    if copy and not sparse:
+        shape = tuple(shape_of(lines[axis])[own] for own, axis in enumerate(axes))
+        return tuple(Array(broadcast_to(value_of(line), shape)) for line in lines)
     grids = lines if sparse else manipulation.broadcast_arrays(*lines)
     return tuple(grid.copy() if copy else grid for grid in grids)
 

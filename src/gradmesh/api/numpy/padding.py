@@ -9,7 +9,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported
 from gradmesh.api.numpy import quantiles, ranges, reductions
 from gradmesh.api.numpy.arguments import along, arrayed, cut, fresh, one_of, typed
-from gradmesh.api.numpy.direct import direct_when_small
+from gradmesh.api.numpy.direct import SMALL, by_numpy
 from gradmesh.api.numpy.orders import keeps_column_major
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import elementwise, manipulation
@@ -78,17 +78,19 @@ def _margin(x: Array, axis: int, width: int, mode: str, option: Any) -> Any:
 
 
 @keeps_column_major
-@direct_when_small
 def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Array:
     """Extend the array at both ends of each axis, in any of NumPy's named modes."""
+    if mode == "constant" and type(pad_width) is int and not kwargs:
+        return manipulation.pad(arrayed(array), pad_width)
+    found: Array = by_numpy(np.pad, (array, pad_width, mode), kwargs, SMALL)
+    if found is not NotImplemented:
+        return found
     if callable(mode):
         raise Unsupported("pad needs a named mode")
     one_of("pad's mode=", mode, *_OPTIONS)
     if unknown := kwargs.keys() - {_OPTIONS[mode]}:
         raise ValueError(f"pad's mode {mode!r} does not take {unknown}")
     x = arrayed(array)
-    if mode == "constant" and type(pad_width) is int:
-        return manipulation.pad(x, pad_width, **kwargs)
     widths = _widths(pad_width, x.ndim)
     if mode in ("constant", "empty"):
         return manipulation.pad(x, widths, **kwargs)

@@ -216,7 +216,7 @@ def aligned(weights: ArrayLike, x: Array, axis: Axis) -> Array:
 
 def count_of(x: Array, axis: Axis, keepdims: bool = False, where: ArrayLike = True) -> Any:
     if where is True:
-        return math.prod(x.shape[a] for a in as_axes(axis, x.ndim))
+        return x.size if axis is None else math.prod(x.shape[a] for a in as_axes(axis, x.ndim))
     counts = count_nonzero(manipulation.broadcast_to(where, x.shape), axis, keepdims=keepdims)
     return Array(cast(counts, real_dtype(x.dtype)))
 
@@ -232,7 +232,7 @@ def _widened(a: ArrayLike, dtype: Any) -> tuple[Array, Any]:
 
 def masked_mean(a: ArrayLike, axis: Axis, dtype: Any, keepdims: bool, where: ArrayLike) -> Array:
     wide, result = _widened(a, dtype)
-    total = sum(wide, axis, keepdims=keepdims, where=where)
+    total = statistics.sum(masked(wide, where, 0), axis, keepdims=keepdims)
     return Array(cast(total / count_of(wide, axis, keepdims, where), result))
 
 
@@ -266,11 +266,17 @@ def spread(
     wide, result = _widened(a, dtype)
     centre = masked_mean(wide, axis, None, True, where) if centre is None else centre
     centred = masked(wide - centre, where, 0)
-    squares = elementwise.real(centred * elementwise.conj(centred))
+    is_complex = wide.dtype.kind == "c"
+    squares = (
+        elementwise.real(centred * elementwise.conj(centred)) if is_complex else centred * centred
+    )
     freedom = count_of(wide, axis, keepdims, where) - lost
     freedom = (elementwise.maximum if isinstance(freedom, Array) else builtins.max)(freedom, 0)
-    variance = sum(squares, axis, keepdims=keepdims) / freedom
+    variance = statistics.sum(squares, axis, keepdims=keepdims) / freedom
     return Array(cast(elementary.sqrt(variance) if is_root else variance, real_dtype(result)))
+
+
+_spread = fused(spread)
 
 
 def degrees_lost(ddof: float, correction: float | None) -> float:
@@ -302,7 +308,7 @@ def var(
 ) -> Array:
     """The variance, over the count less `ddof`, which the array API calls `correction`."""
     lost = _lost_or_nan(a, axis, ddof, correction)
-    return stored(fused(spread)(a, axis, dtype, lost, keepdims, where, mean, False), out, "unsafe")
+    return stored(_spread(a, axis, dtype, lost, keepdims, where, mean, False), out, "unsafe")
 
 
 @follows_order
@@ -321,7 +327,7 @@ def std(
 ) -> Array:
     """The square root of `var`."""
     lost = _lost_or_nan(a, axis, ddof, correction)
-    return stored(fused(spread)(a, axis, dtype, lost, keepdims, where, mean, True), out, "unsafe")
+    return stored(_spread(a, axis, dtype, lost, keepdims, where, mean, True), out, "unsafe")
 
 
 @follows_order

@@ -3,15 +3,20 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy.arguments import arrayed, flat, fresh, typed
-from gradmesh.api.numpy.direct import direct
+from gradmesh.api.numpy.direct import SMALL, direct
 from gradmesh.api.numpy.selection import flatnonzero
 from gradmesh.api.numpy.sorting import argsort, lexsort, sort
 from gradmesh.api.operands import as_axis, common_dtype
 from gradmesh.api.standard import creation, indexing, manipulation, searching, statistics
 from gradmesh.api.standard.compile_when_large import fused
-from gradmesh.ir import BOOL, INDEX, is_inexact
+from gradmesh.api.standard.index_keys import replicated_beside
+from gradmesh.api.views.view import is_in_memory
+from gradmesh.ir import BOOL, INDEX, current_builder, is_inexact
+from gradmesh.ir.types import HALVES
 
 __all__ = [
     "intersect1d", "isin", "setdiff1d", "setxor1d", "union1d", "unique", "unique_all",
@@ -57,6 +62,13 @@ def _row_order(rows: Array) -> Array:
     return lexsort(columns[::-1]) if len(columns) else creation.arange(len(rows))
 
 
+def _is_small_and_split(x: Array) -> bool:
+    if current_builder() is not None or not x.ndim or x.size >= SMALL or x.dtype in HALVES:
+        return False
+    mesh = x.layout.mesh
+    return bool(mesh.dims) and is_in_memory(mesh)
+
+
 @direct
 def unique(
     ar: ArrayLike,
@@ -73,6 +85,11 @@ def unique(
     If asked, also where each first occurs, which of them each element is, and their counts.
     """
     x = arrayed(ar)
+    if _is_small_and_split(x):
+        wanted: Any = return_index, return_inverse, return_counts
+        parts = np.unique(np.asarray(x), *wanted, axis=axis, equal_nan=equal_nan)  # type: ignore[call-overload]
+        own = [replicated_beside(x, part) for part in (parts if any(wanted) else [parts])]
+        return tuple(own) if any(wanted) else own[0]
     rows = flat(x) if axis is None else manipulation.moveaxis(x, as_axis(axis, x.ndim), 0)
     if return_index or return_inverse or rows.ndim > 1:
         order = _row_order(rows)

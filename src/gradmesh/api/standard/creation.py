@@ -162,7 +162,7 @@ def empty_like(x: ArrayLike, /, dtype: Any = None, *, device: Device = None) -> 
 
 
 def _plain(number: Any) -> Any:
-    if not isinstance(number, Array | np.ndarray | np.generic):
+    if type(number) is int or not isinstance(number, Array | np.ndarray | np.generic):
         return number
     plain: Any = as_integer if number.dtype.kind in "iu" else float
     return plain(number)
@@ -194,10 +194,9 @@ def arange(
     first, last, gap = map(_plain, (0, start, step) if stop is None else (start, stop, step))
     if gap == 0:
         raise ValueError("arange needs a step that is not zero")
-    if all(isinstance(number, int | Symbolic) for number in (first, last, gap)):
-        if has_symbols((first, last, gap)):
+    if has_symbols((first, last, gap)):
+        if all(isinstance(number, int | Symbolic) for number in (first, last, gap)):
             return _traced_range(first, last, gap, dtype, device)
-    elif has_symbols((first, last, gap)):
         first, last, gap = (operator.index(x) if has_symbols(x) else x for x in (first, last, gap))
     is_whole = all(isinstance(number, int) for number in (first, last, gap))
     count = max(0, -((first - last) // gap) if is_whole else math.ceil((last - first) / gap))

@@ -43,6 +43,8 @@ def _labels(text: str, ndim: int) -> list[int]:
 
 def _without_repeats(term: _Term) -> _Term:
     value, labels = term
+    if len(set(labels)) == len(labels):
+        return term
     for label, count in Counter(labels).items():
         if count > 1:
             order = sorted(range(len(labels)), key=lambda axis: labels[axis] != label)
@@ -61,8 +63,10 @@ def _broadcast(terms: Sequence[_Term]) -> list[_Term]:
     lengths: dict[int, int] = {}
     for value, labels in terms:
         for label, length in zip(labels, value.shape, strict=True):
+            if lengths.setdefault(label, length) == length:
+                continue
             try:
-                (lengths[label],) = broadcast_shapes((lengths.get(label, 1),), (length,))
+                (lengths[label],) = broadcast_shapes((lengths[label],), (length,))
             except ValueError:
                 name = repr(chr(label)) if label > 0 else "'...'"
                 raise ValueError(

@@ -20,6 +20,8 @@ from gradmesh.primitives.arrays.layout_constraints import LayoutLike
 from gradmesh.primitives.arrays.movement import full
 from gradmesh.primitives.precision import real_dtype, working
 
+_REAL, _IMAGINARY = Component(is_imaginary=False), Component(is_imaginary=True)
+
 
 def apply(op: Elementwise, dtype: DType, *operands: ArrayLike) -> Array:
     """Apply a scalar operation to operands that are first given this dtype."""
@@ -326,14 +328,14 @@ def reciprocal(x: ArrayLike, /) -> Array:
 def real(x: ArrayLike, /) -> Array:
     """The real part, as a view."""
     if isinstance(x, Array) and not x._is_scalar():
-        return x._viewed(Component(is_imaginary=False)) if x.dtype.kind == "c" else x
+        return x._viewed(_REAL) if x.dtype.kind == "c" else x
     return Array(cast(x, real_dtype(common_dtype(x))), is_weak(x))
 
 
 def imag(x: ArrayLike, /) -> Array:
     """The imaginary part, as a view if the array is complex."""
     if isinstance(x, Array) and x.dtype.kind == "c" and not x._is_scalar():
-        return x._viewed(Component(is_imaginary=True))
+        return x._viewed(_IMAGINARY)
     value = value_of(x)
     is_complex = value.dtype.kind == "c"
     return Array(

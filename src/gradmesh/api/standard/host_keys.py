@@ -3,12 +3,14 @@
 These shortcuts give what `indexing` would, in a microsecond or two.
 """
 
+from collections.abc import Callable, Hashable
 from typing import Any
+from weakref import getweakrefcount
 
 import numpy as np
 
 from gradmesh.api.array import Array
-from gradmesh.api.standard.index_keys import entries_of, pick
+from gradmesh.api.standard.index_keys import entries_of, is_mask, pick
 from gradmesh.api.views.steps import Regroup, Step
 from gradmesh.api.views.view import (
     MOST_UNMERGED_STEPS,
@@ -17,6 +19,8 @@ from gradmesh.api.views.view import (
     has_its_order,
     is_in_memory,
 )
+from gradmesh.backends.eager.by_device import THREADED_BYTES
+from gradmesh.backends.plan_cache import Cache
 from gradmesh.ir import BOOL, FLOAT64, ArrayType, Constant, NDArray, Shape, Value, current_builder
 from gradmesh.layout import NO_MESH, UNPLACED, Layout, Mesh
 
@@ -25,6 +29,8 @@ _BOUNDS = frozenset([*_INTEGERS, type(None)])
 _OTHERS = frozenset([*_BOUNDS, type(...)])
 # From this many elements, `where` fills a mask sooner than NumPy's assignment does.
 _WHERE_IS_FASTER = 1 << 14
+# The layouts of what index arrays have selected.
+_layouts: Cache[Hashable, Layout] = Cache(limit=1024)
 
 
 def is_plain(key: Any) -> bool:
@@ -45,6 +51,7 @@ def has_ellipsis(key: Any) -> bool:
 class Key(Step):
     """A plain key that is not yet worked out."""
 
+    __slots__ = ("key", "source")
     runs_on_host, may_permute = True, False
 
     def __init__(self, key: Any, source: Shape) -> None:
@@ -57,6 +64,11 @@ class Key(Step):
     def __hash__(self) -> int:
         return hash((self.key, self.source))
 
+    @property
+    def outline(self) -> Hashable:
+        entries = self.key if type(self.key) is tuple else (self.key,)
+        return self.source, *[(x.step,) if type(x) is slice else type(x) for x in entries]
+
     def plain(self) -> Step:
         return pick(entries_of(self.key, self.source))
 
@@ -65,23 +77,29 @@ class Key(Step):
         return part
 
 
+def _is_on(layout: Layout, mesh: Mesh) -> bool:
+    return layout.mesh is mesh or layout.mesh is NO_MESH
+
+
 def on_host(x: Any, mesh: Mesh = NO_MESH) -> NDArray | None:
     """The memory of an eager array on this mesh or on none, or NumPy's own view of that."""
     value = x._value
-    steps: tuple[Step, ...] = ()
-    if type(value) is View:
-        if not value.runs_on_host:
+    if type(value) is Constant:
+        if (layout := value.layout) is not UNPLACED and not _is_on(layout, mesh):
             return None
-        steps, value = value.steps, value.cell._value
-    if type(value) is not Constant or (
-        (own := value.layout.mesh) is not NO_MESH and own is not mesh
-    ):
+        return value._whole if value._shards is None else value.whole()  # type: ignore[no-any-return]
+    if type(value) is not View or not value.runs_on_host:
         return None
-    part: NDArray = value.whole()
-    for step in steps:
+    source = value.cell._value
+    if type(source) is not Constant:
+        return None
+    if (layout := source.layout) is not UNPLACED and not _is_on(layout, mesh):
+        return None
+    part: NDArray = source._whole if source._shards is None else source.whole()
+    for step in value.steps:
         if type(step) is Key:
             part = part[step.key]
-        elif type(step) is Regroup and not has_its_order(x._value.cell):
+        elif type(step) is Regroup and not has_its_order(value.cell):
             return None
         else:
             part = step.on_host(part)
@@ -96,17 +114,23 @@ def mesh_in_memory(cell: Any) -> Mesh:
 
 def renew(cell: Any) -> None:
     """After a write to a cell's memory, since whatever was read from the old value is stale."""
-    old = cell._value
-    cell._value = Constant(old.type, old.layout, old._whole)
+    # The cell has the only strong reference.
+    if getweakrefcount(old := cell._value):
+        cell._value = Constant(old.type, old.layout, old._whole)
 
 
 def read_on_host(x: Array, key: Any) -> Array | None:
     """`x[key]` for a plain key, or None where the general way is needed."""
     own = x._value
-    if current_builder() is not None or not own.type.shape:
+    shape, dtype = own.type.shape, own.type.dtype
+    if not shape or current_builder() is not None:
         return None
+    is_row = type(key) is int and len(shape) > 1 and -shape[0] <= key < shape[0]
+    if is_row and type(own) is Constant and own.layout is UNPLACED:
+        kind = tuple.__new__(ArrayType, (shape[1:], dtype, None))
+        return Array(View(kind, x, (Key(key, shape),), True, None), False)
     mesh = NO_MESH
-    if (whole := on_host(x)) is None and type(x._cell._value) is Constant:
+    if (whole := on_host(x, mesh)) is None and type(x._cell._value) is Constant:
         whole = on_host(x, mesh := mesh_in_memory(x._cell))
     if whole is None:
         return None
@@ -116,61 +140,74 @@ def read_on_host(x: Array, key: Any) -> Array | None:
         return None
     if type(part) is not np.ndarray:
         layout = UNPLACED if mesh is NO_MESH else Layout([], mesh)
-        return Array(Constant(ArrayType((), part.dtype), layout, np.asarray(part)))
-    kind, step = tuple.__new__(ArrayType, (part.shape, part.dtype, None)), Key(key, own.type.shape)
+        return Array(Constant(ArrayType((), dtype), layout, np.asarray(part), None), False)
+    kind, step = tuple.__new__(ArrayType, (part.shape, dtype, None)), Key(key, shape)
     if type(own) is not View:
-        return Array(View(kind, x, (step,), True))
+        return Array(View(kind, x, (step,), True, None), False)
     if len(own.steps) >= MOST_UNMERGED_STEPS:
         return None
-    return Array(View(kind, own.cell, (*own.steps, step), True, own.cell_strides))
+    return Array(View(kind, own.cell, (*own.steps, step), True, own.cell_strides), False)
 
 
-def write_on_host(x: Array, key: Any, update: Any) -> bool:
+def write_on_host(x: Array, cell: Any, key: Any, update: Any) -> bool:
     """`x[key] = update` for a plain key, unless the general way is needed."""
-    cell, dtype = x._cell, x._value.type.dtype
+    dtype, is_own_part = x._value.type.dtype, False
     if type(update) is Array:
         given = update._value
-        if type(given) is View and given.cell is cell and _is_read_by(given, x, key):
+        is_own_part = update is cell or (type(given) is View and given.cell is cell)
+        if is_own_part and type(given) is View and _is_read_by(given, x, key):
             # The end of `x[key] += y`, which has already written.
             return given.runs_on_host
         if given.type.dtype is not dtype:
             return False
         del given
-    elif type(update) is not float or dtype is not FLOAT64:
+    elif type(update) not in (float, int) or dtype is not FLOAT64:
         return False
     # Before the update is read, since that may be part of the same memory.
-    if not can_write_in_place(cell) or (place := on_host(x, mesh := mesh_in_memory(cell))) is None:
+    if not can_write_in_place(cell):
         return False
-    new = on_host(update, mesh) if type(update) is Array else update
+    mesh = NO_MESH if cell._value.layout is UNPLACED else mesh_in_memory(cell)
+    if (place := on_host(x, mesh)) is None:
+        return False
+    new: Any = on_host(update, mesh) if type(update) is Array else update
+    # NumPy's versions differ on a sequence of one element in place of a scalar.
+    if new is None or (type(new) is np.ndarray and new.size == 1 and new.ndim):
+        return False
     try:
-        # NumPy's versions differ on a sequence of one element in place of a scalar.
-        if new is None or (type(new) is np.ndarray and new.size == 1 and new.ndim):
-            return False
         # NumPy misses an overlap of vectors whose strides differ.
-        overlaps = type(new) is np.ndarray and new.ndim == 1 and update._cell is cell
-        place[key] = new.copy() if overlaps else new
-    except IndexError, ValueError, TypeError:
+        place[key] = new.copy() if is_own_part and new.ndim == 1 else new
+    except IndexError, OverflowError, ValueError, TypeError:
         # The general way words the error.
         return False
     renew(cell)
     return True
 
 
-def read_by_arrays(x: Array, key: Any) -> Array | None:
-    """`x[key]` for an eager key with a mask or index array, unless the general way is needed."""
+def read_by_arrays(
+    x: Array, key: tuple[Any, ...], general: Callable[[Array, Any], Array]
+) -> Array | None:
+    """`x[key]` for an eager key with a mask or index array, or None if NumPy cannot do that.
+
+    On a mesh, the first such read goes the `general` way, which shows the result's layout.
+    """
     if (found := _with_arrays(x, key)) is None:
         return None
-    (whole, entries), layout = found, UNPLACED
-    if x._cell._value.layout.mesh is not NO_MESH:  # type: ignore[attr-defined]
-        # Only a mask of the first axes leaves no choice of the layout.
-        if not _is_lone_mask(entries):
-            return None
-        layout = x.layout
+    whole, entries = found
+    layout: Any = x.layout if mesh_in_memory(x._cell).dims else UNPLACED
+    if layout.mesh.dims and _is_lone_mask(entries):
         layout = (
             Layout([None, *layout.specs[entries[0].ndim :]], layout.mesh)
             if layout.specs
             else layout
         )
+    elif layout.mesh.dims:
+        if whole.nbytes >= THREADED_BYTES or any(map(is_mask, entries)):
+            return None
+        outline = (x._value.type, layout.key, *map(_outline, key, entries))
+        if (layout := _layouts.get(outline)) is None:
+            result = general(x, key)
+            _layouts.put(outline, result.layout)
+            return result
     try:
         return Array(Constant.of(whole[entries], layout))
     except IndexError, ValueError:
@@ -194,6 +231,12 @@ def write_by_arrays(x: Array, key: Any, update: Value) -> bool:
         return False
     renew(cell)
     return True
+
+
+def _outline(given: Any, entry: Any) -> Hashable:
+    if type(entry) is not np.ndarray:
+        return entry if type(entry) is slice else type(entry)
+    return entry.shape, given.layout.key if type(given) is Array else None
 
 
 def _is_lone_mask(entries: tuple[Any, ...]) -> bool:

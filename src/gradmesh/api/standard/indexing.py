@@ -65,11 +65,15 @@ def read(x: Array, key: Any) -> Array:
     if (type(key) is int or is_plain(key)) and (found := read_on_host(x, key)) is not None:
         return found
     given = key if isinstance(key, tuple) else (key,)
-    if (found := read_by_arrays(x, key)) is None:
+    if (found := read_by_arrays(x, given, _by_primitives)) is None:
         if is_basic(entries := entries_of(key, x._value.shape)):
             return _picked(x, pick(entries), given)
         found = _gathered(x, entries)
     return as_indexed(found, x, given)
+
+
+def _by_primitives(x: Array, key: Any) -> Array:
+    return _gathered(x, entries_of(key, x._value.shape))
 
 
 def _picked(x: Array, step: Pick, key: tuple[Any, ...]) -> Array:
@@ -154,13 +158,13 @@ def write(x: Array, key: Any, update: ArrayLike) -> None:
     """`x[key] = update`."""
     if x.weak:
         raise TypeError("a number cannot be written to; make it an array with gm.asarray")
-    cell = x._cell
-    is_row = type(key) is int and type(update) is Array and update._cell is cell
-    if is_row and swaps.is_under_way(sys._getframe().f_back) and x.ndim > 1:
+    cell: Any = x._value.cell if type(x._value) is View else x
+    may_swap = type(key) is int and type(update) is Array and type(update._value) is View
+    if may_swap and swaps.is_under_way(sys._getframe(1)) and update._cell is cell and x.ndim > 1:
         swaps.write(x[key], update)
         return
     with write_lock(cell):
-        if not ((type(key) is int or is_plain(key)) and write_on_host(x, key, update)):
+        if not ((type(key) is int or is_plain(key)) and write_on_host(x, cell, key, update)):
             _write(x, key, update)
 
 
@@ -253,11 +257,13 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
         raise ValueError(
             f"take_along_axis needs indices with {value.ndim} axes, got shape {index.shape}"
         )
-    others = broadcast_shapes(*((*v.shape[:axis], 1, *v.shape[axis + 1 :]) for v in (value, index)))
-    value, index = (
-        broadcast_to(v, (*others[:axis], v.shape[axis], *others[axis + 1 :]))
-        for v in (value, index)
-    )
+    shapes = [(*v.shape[:axis], 1, *v.shape[axis + 1 :]) for v in (value, index)]
+    if shapes[0] != shapes[1]:
+        others = broadcast_shapes(*shapes)
+        value, index = (
+            broadcast_to(v, (*others[:axis], v.shape[axis], *others[axis + 1 :]))
+            for v in (value, index)
+        )
     return Array(gather_along(value, index, axis))
 
 

@@ -309,7 +309,7 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
     x, y = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     if x.shape[-1] != 3 or y.shape[-1] != 3:
         raise ValueError(f"cross needs vectors of length 3, got {x.shape[-1]} and {y.shape[-1]}")
-    x, y = broadcast_arrays(x, y)
+    x, y = map(as_array, broadcast_arrays(x, y))
     return stack(
         [x[..., i - 2] * y[..., i - 1] - x[..., i - 1] * y[..., i - 2] for i in range(3)], axis
     )

@@ -64,6 +64,7 @@ def _permutation(shape: Shape, axes: tuple[int, ...]) -> Pick:
 
 # Working out a step takes longer than the rest of an eager view.
 _remembered_regrouping = functools.lru_cache(maxsize=256)(_regrouping)
+_remembered_arranging = functools.lru_cache(maxsize=256)(Pick.arranging)
 _remembered_permutation = functools.lru_cache(maxsize=256)(_permutation)
 
 
@@ -91,7 +92,8 @@ def ravel(x: ArrayLike, /) -> Array:
 
 
 def _arranged(x: Array, axes: Sequence[int | None]) -> Array:
-    return x._viewed(Pick.arranging(x._value.shape, axes))
+    arranging = Pick.arranging if current_builder() else _remembered_arranging
+    return x._viewed(arranging(x._value.shape, tuple(axes)))
 
 
 def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
@@ -101,6 +103,10 @@ def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
         raise ValueError(f"permute_dims needs {array.ndim} axes, got {axes}")
     permutation = _permutation if current_builder() else _remembered_permutation
     return array._viewed(permutation(array._value.shape, tuple(map(operator.index, axes))))
+
+
+def reversed_axes(x: Array) -> Array:
+    return _arranged(x, range(x.ndim)[::-1])
 
 
 def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:
@@ -184,7 +190,9 @@ def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
         raise ValueError(
             f"stack needs arrays of one shape, got {[value.shape for value in values]}"
         )
-    return concat([expand_dims(Array(value), axis) for value in values], axis=axis)
+    axis = as_axis(axis, values[0].ndim + 1)
+    slabs = [movement.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in values]
+    return Array(slabs[0] if len(slabs) == 1 else window.Concatenate(axis)(*slabs))
 
 
 def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
@@ -275,12 +283,15 @@ def pad(
         constant_values: One value, a pair, or a pair for each axis.
     """
     value = value_of(x)
+    is_zero = mode == "constant" and type(constant_values) is int and constant_values == 0
+    if is_zero and type(pad_width) is int and pad_width >= 0:
+        return Array(window.pad(value, [(pad_width, pad_width)] * value.ndim))
     widths = np.broadcast_to(pad_width, (value.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"pad needs non-negative integers as widths, got {pad_width}")
     if mode not in PAD_MODES:
         raise ValueError(f"pad needs a mode among {PAD_MODES}, got {mode!r}")
-    if mode == "constant" and type(constant_values) is int and constant_values == 0:
+    if is_zero:
         return Array(window.pad(value, widths.tolist()))
     fills = Array(movement.broadcast_to(cast(constant_values, value.dtype), (value.ndim, 2)))
     for axis, (before, after) in enumerate(widths.tolist()):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.lengths.bounded import broadcast_shapes
 from gradmesh.api.operands import as_axes, as_axis, promoted, viewable
-from gradmesh.api.standard.manipulation import moveaxis
+from gradmesh.api.standard.manipulation import permute_dims
 from gradmesh.ir import Value, current_builder
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
@@ -58,7 +58,7 @@ def matrix_transpose(x: ArrayLike, /) -> Array:
     x = viewable(x)
     if x.ndim < 2:
         raise ValueError(f"matrix_transpose needs at least two axes, got shape {x.shape}")
-    return moveaxis(x, -1, -2)
+    return permute_dims(x, (*range(x.ndim - 2), -1, -2))
 
 
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: int | Sequence[Sequence[int]] = 2) -> Array:

@@ -8,7 +8,7 @@ asked for it, on small models of the operands.
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -18,10 +18,12 @@ from gradmesh.api.lengths.symbolic import capacity
 from gradmesh.api.operands import as_array, holds_arrays
 from gradmesh.api.views.steps import Order, Strides, dense, outermost_first
 from gradmesh.api.views.view import View
-from gradmesh.ir import DType, NDArray, Shape
+from gradmesh.ir import DType, NDArray, Shape, current_builder
 
 # A model's axes are no longer than this, which leaves two elements after a difference.
 _MODEL_LENGTH = 3
+_MOST_REMEMBERED = 1024
+_ARRAYS = (Array, np.ndarray)
 
 
 def may_be_permuted(x: Any) -> bool:
@@ -91,6 +93,23 @@ class _Model(NamedTuple):
 
     @staticmethod
     def of(x: Any) -> _Model:
+        if type(x) is not Array or current_builder() is not None:
+            return _Model._worked_out(x)
+        # Working out a view's strides takes longer than a small operation.
+        view = x._value
+        key: tuple[Any, ...] = (view.type, x._cell._order)
+        if type(view) is View:
+            if not view.runs_on_host:
+                return _Model._worked_out(x)
+            key += (view.cell._value.type, *[step.outline for step in view.steps])
+        if (found := _models.get(key)) is None:
+            if len(_models) >= _MOST_REMEMBERED:
+                _models.clear()
+            found = _models[key] = _Model._worked_out(x)
+        return found
+
+    @staticmethod
+    def _worked_out(x: Any) -> _Model:
         shape, dtype = _shape(x), x.dtype
         strides = unusual_strides(x) if may_be_permuted(x) else None
         return _Model(
@@ -111,14 +130,17 @@ class _Model(NamedTuple):
         )
 
 
+_models: dict[Hashable, _Model] = {}
+
+
 class _List(tuple[Any, ...]):
     """A list that can be hashed."""
 
 
 def _modelled(x: Any) -> Any:
-    if isinstance(x, Array | np.ndarray):
+    if isinstance(x, _ARRAYS):
         return _Model.of(x)
-    if isinstance(x, list | tuple):
+    if isinstance(x, (list, tuple)):
         return (_List if isinstance(x, list) else tuple)(map(_modelled, x))
     return x
 
@@ -131,7 +153,7 @@ def _built(x: Any) -> Any:
     return x
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(_MOST_REMEMBERED)
 def _orders(function: Any, args: tuple[Any, ...], options: tuple[Any, ...]) -> list[Order | None]:
     """The order of each of a function's results."""
     with np.errstate(all="ignore"):
@@ -139,20 +161,27 @@ def _orders(function: Any, args: tuple[Any, ...], options: tuple[Any, ...]) -> l
     return list(map(order_of, found if isinstance(found, tuple) else [found]))
 
 
-def _walked(*operands: NDArray) -> Any:
-    return np.nditer([*operands, None], ["zerosize_ok"]).operands[-1]
+@functools.lru_cache(_MOST_REMEMBERED)
+def _elementwise_order(*models: _Model) -> Order | None:
+    try:
+        return order_of(np.nditer([*map(_Model.array, models), None], ["zerosize_ok"]).operands[-1])
+    except ValueError:
+        # Lengths that are found at run time may have different bounds.
+        return None
 
 
 def like_operands[T](result: T, *operands: Any) -> T:
     """Give the result of an elementwise function, or each of several, NumPy's order."""
-    if type(result) is not Array:
-        for part in result if isinstance(result, tuple) else ():
+    new: Any = result
+    if type(new) is not Array:
+        for part in new if isinstance(new, tuple) else ():
             like_operands(part, *operands)
-    elif len(result._value.type.shape) > 1:  # type: ignore[attr-defined]
+    elif (ndim := len(new._value.type.shape)) > 1:
         for x in operands:
             if may_be_permuted(x):
-                arrays = (own for own in operands if isinstance(own, Array | np.ndarray))
-                as_from(_walked, result, tuple(arrays))
+                models = [_Model.of(own) for own in operands if isinstance(own, _ARRAYS)]
+                if ndim in [len(own.shape) for own in models]:
+                    new._order = _elementwise_order(*models)
                 break
     return result
 
@@ -163,10 +192,9 @@ def as_from[T](
     """Give each new array among some results the order that it has from NumPy's function."""
     results: Any = result if isinstance(result, tuple) else (result,)
     options = tuple(options)
-    given = [*args, *(x for _, x in options)]
+    given = {*map(id, args), *[id(x) for _, x in options]}
     are_new = [
-        type(x) is Array and x.ndim > 1 and x._cell is x and not any(x is own for own in given)
-        for x in results
+        type(x) is Array and x.ndim > 1 and x._cell is x and id(x) not in given for x in results
     ]
     if not any(are_new):
         return result

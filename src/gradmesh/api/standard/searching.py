@@ -6,7 +6,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.lengths.symbolic import capacity, value as value_for
-from gradmesh.api.operands import as_axis, cast, common_dtype, promoted, value_of
+from gradmesh.api.operands import as_axis, cast, common_dtype, promoted, shape_of, value_of
 from gradmesh.api.scope import known
 from gradmesh.api.sharding.relayout import relayout
 from gradmesh.api.standard import statistics
@@ -125,7 +125,7 @@ def searchsorted(
     sorter: ArrayLike = None,
 ) -> Array:
     """Where each element of `x2` would go in the sorted vector `x1`."""
-    if side not in ("left", "right") or np.ndim(x1) != 1:
+    if side not in ("left", "right") or len(shape_of(x1)) != 1:
         raise ValueError(
             f"searchsorted needs a vector and 'left' or 'right', got {np.shape(x1)}, {side!r}"
         )

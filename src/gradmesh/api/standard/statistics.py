@@ -15,7 +15,7 @@ from gradmesh.api.operands import as_axes, as_axis, cast, common_dtype, shape_of
 from gradmesh.api.standard import elementary, elementwise
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.manipulation import broadcast_to, concat, flat
-from gradmesh.ir import BOOL, FLOAT64, INDEX, DType, is_inexact
+from gradmesh.ir import BOOL, FLOAT64, INDEX, DType, current_builder, is_inexact
 from gradmesh.primitives.arrays.cumulative import Cumulative
 from gradmesh.primitives.arrays.elementwise import StopGradient, convert
 from gradmesh.primitives.arrays.movement import full, reshape
@@ -32,7 +32,8 @@ def _reduce(op: str, x: ArrayLike, dtype: DType, axis: Axis, keepdims: bool) -> 
     value = convert(cast(x, dtype), working(dtype))
     # NumPy lets a scalar be reduced along its first or last axis.
     axes = as_axes(None if not value.ndim and axis in (0, -1) else axis, value.ndim)
-    if op in ("maximum", "minimum") and dtype != BOOL:
+    may_be_empty = current_builder() is not None or 0 in value.shape
+    if may_be_empty and op in ("maximum", "minimum") and dtype != BOOL:
         value = not_empty(value, axes, f"the {op} of no elements is undefined")
     if op in ("maximum", "minimum") and dtype.kind == "c":
         raise Unsupported(f"the {op} needs real numbers, got {dtype}")

@@ -19,22 +19,16 @@ class _Swaps(threading.local):
     this repeats a row, as it does in NumPy; but there, `len` and the write are two instructions.
 
     Attributes:
-        site: The instruction that last took the length of an array.
+        site: The instruction that last took the length of an array with rows.
         displaced: The row that the first write has replaced, its old values, and its new ones' row.
     """
 
     site: tuple[Any, int] | None = None
     displaced: tuple[Any, Any, Any] | None = None
 
-    def note_length(self, caller: FrameType | None) -> None:
-        if caller is not None:
-            self.site, self.displaced = (caller.f_code, caller.f_lasti), None
-
-    def is_under_way(self, caller: FrameType | None) -> bool:
+    def is_under_way(self, caller: FrameType) -> bool:
         site = self.site
-        if site is None or caller is None:
-            return False
-        return site[1] == caller.f_lasti and site[0] is caller.f_code
+        return site is not None and site[1] == caller.f_lasti and site[0] is caller.f_code
 
     def write(self, row: Any, update: Any) -> None:
         """`row[...] = update`, where the two are views of one array."""
@@ -73,12 +67,11 @@ class _Lent(Constant):
         return super().shards()
 
 
-def is_output(x: Any, caller: FrameType | None) -> bool:
+def is_output(x: Any, caller: FrameType) -> bool:
     """Whether `scipy.ndimage` is converting its `output=`. Given read-only memory, `zoom` would
     write to a copy."""
-    if caller is None or not caller.f_globals.get("__name__", "").startswith("scipy.ndimage."):
-        return False
-    return caller.f_locals.get("output") is x
+    is_ndimage = str(caller.f_globals.get("__name__")).startswith("scipy.ndimage.")
+    return is_ndimage and caller.f_locals.get("output") is x
 
 
 def lent(view: View) -> NDArray:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from gradmesh.api.lengths.bounded import as_shape
 from gradmesh.api.lengths.integers import has_symbols, rebound, substituted, symbols_in
 from gradmesh.api.lengths.reshapes import groups
 from gradmesh.api.lengths.runs import Run, read_runs, write_runs
-from gradmesh.ir import ArrayType, NDArray, Shape, Value
+from gradmesh.ir import FLOAT32, FLOAT64, ArrayType, NDArray, Shape, Value
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.movement import reshape, transpose
@@ -67,6 +67,11 @@ class Step:
         """A step that moves data between devices alike, from the first positions that it can."""
         return self
 
+    @property
+    def outline(self) -> Hashable:
+        """What steps that move data alike have in common, as far as that is quickly found."""
+        return self
+
     def with_operands(self, operands: Iterator[Value]) -> Step:
         """The same step outside the trace that made it, given what has become of `operands`."""
         return substituted(self, lambda old: rebound(old, next(operands)))
@@ -115,6 +120,10 @@ class Pick(Step):
     def at_origin(self) -> Step:
         runs = (Run(max(0, -(run.size - 1) * run.step), run.size, run.step) for run in self.runs)
         return Pick(tuple(runs), self.axes)
+
+    @functools.cached_property
+    def outline(self) -> Hashable:
+        return tuple([run[1:] for run in self.runs]), self.axes
 
     @functools.cached_property
     def may_permute(self) -> bool:
@@ -249,7 +258,7 @@ class Component(Step):
     is_imaginary: bool
 
     def infer(self, x: ArrayType) -> ArrayType:
-        return ArrayType(x.shape, real_dtype(x.dtype))
+        return ArrayType(x.shape, FLOAT32 if x.dtype.itemsize == FLOAT64.itemsize else FLOAT64)
 
     def strides(self, strides: Strides) -> Strides:
         return tuple(2 * stride for stride in strides)

@@ -7,7 +7,7 @@ write makes the cell's next value, and the compiler, derivatives and partitionin
 import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, getweakrefcount
 
 import numpy as np
 
@@ -144,8 +144,10 @@ class View(Value):
 
     def _layout(self, source: Constant) -> Layout:
         if self._layouts is None or self._layouts[0] is not source.layout:
-            outline = tuple(step.at_origin() for step in merged(self.steps))
-            self._layouts = source.layout, _layout_after(outline, source.type, source.layout)
+            # Equal layouts may differ in their timeouts.
+            key = (source.type, source.layout.key, self.type, *[own.outline for own in self.steps])
+            found = _planned.get(key) or _planned.put(key, _plan(self.steps, source))
+            self._layouts = source.layout, found.layout
         return self._layouts[1]
 
     def begin(self) -> None:
@@ -226,16 +228,14 @@ def in_its_order(cell: Any) -> NDArray:
     return new
 
 
-def _layout_after(steps: tuple[Step, ...], type: ArrayType, layout: Layout) -> Layout:
-    # Equal layouts may differ in their timeouts.
-    key = (steps, type, layout.key)
-    if (found := _planned.get(key)) is None:
-        with building(builder := Builder()):
-            given: Value = builder.input(type, like=layout)
-            own = layout_of(functools.reduce(lambda x, step: step.read(x), steps, given))
-        assert own is not None
-        found = _planned.put(key, _Planned(own, layout.mesh))
-    return found.layout
+def _plan(steps: tuple[Step, ...], source: Constant) -> _Planned:
+    with building(builder := Builder()):
+        part: Value = builder.input(source.type, like=source.layout)
+        for step in merged(steps):
+            part = step.at_origin().read(part)
+        own = layout_of(part)
+    assert own is not None
+    return _Planned(own, source.layout.mesh)
 
 
 def _is_within(builder: Builder | None, outer: Builder) -> bool:
@@ -254,7 +254,7 @@ def require_writable(view: View) -> None:
 
 def forget_reads(cell: Cell) -> None:
     """Before a write, so that what views have read does not hold on to the cell's memory."""
-    if _results and type(cell._value) is Constant:
+    if type(cell._value) is Constant:
         _results.pop(cell._value, None)
 
 
@@ -262,7 +262,8 @@ def can_write_in_place(cell: Cell) -> bool:
     """Whether the write is eager, and nothing else can see the cell's memory."""
     if current_builder() is not None or not cell._is_own():
         return False
-    forget_reads(cell)
+    if getweakrefcount(cell._value):
+        forget_reads(cell)
     return is_private(cell, 0, True)
 
 

@@ -11,8 +11,10 @@ shortcuts give the same result sooner:
 | A function of several operations makes large arrays | One compiled program |
 """
 
+import contextvars
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +48,16 @@ _compiled_plans: Cache[Hashable, EagerPlan] = Cache(MOST_PROGRAMS)
 FUSED_SIZE = 1 << 22
 # From this many multiplications, a few dozen calls in NumPy cost as much as compiling once.
 COMPILED_ARITHMETIC = 1 << 25
+
+
+# NumPy keeps its floating-point settings in a context. Entering `np.errstate` takes a microsecond.
+SILENT = contextvars.Context()
+SILENT.run(np.seterr, all="ignore")
+
+
+def quietly(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function that reads no context variable, with no floating-point warnings."""
+    return SILENT.copy().run(function, *args)
 
 
 def execute(op: Primitive, operands: Sequence[Any]) -> Values:
@@ -120,7 +132,9 @@ def _plan(op: Primitive, operands: Sequence[Constant], compiles: bool = False) -
     if not is_whole or any(equation.op.needs_devices for equation in program.walk()):
         return EagerPlan(_by_device(lowered), lowered.mesh)
     evaluate = threaded.evaluator(op, program.input_types, lowered.mesh)
-    run = _on_whole_arrays(evaluate, program.output_types, lowered.output_layouts)
+    is_pure = not (op.bodies or op.has_effects)
+    quiet = partial(quietly, evaluate) if is_pure else np.errstate(all="ignore")(evaluate)
+    run = _on_whole_arrays(quiet, program.output_types, lowered.output_layouts)
     return EagerPlan(run, lowered.mesh)
 
 
@@ -128,10 +142,9 @@ def _on_whole_arrays(
     evaluate: Callable[..., Sequence[Any]], types: Sequence[ArrayType], layouts: Sequence[Layout]
 ) -> Executable:
     """Devices of one process share memory, so no shard has to move."""
-    quietly = np.errstate(all="ignore")(evaluate)
 
     def run(operands: Sequence[Constant]) -> list[Constant]:
-        results = quietly(*[x.whole() for x in operands])
+        results = evaluate(*[x.whole() for x in operands])
         return [
             Constant(type, layout, result if type.tape else np.asarray(result))
             for type, layout, result in zip(types, layouts, results, strict=True)
@@ -140,7 +153,7 @@ def _on_whole_arrays(
     if len(types) != 1 or types[0].tape:
         return run
     type, layout = types[0], layouts[0]
-    return lambda xs: [Constant(type, layout, np.asarray(quietly(*[x.whole() for x in xs])[0]))]
+    return lambda xs: [Constant(type, layout, np.asarray(evaluate(*[x.whole() for x in xs])[0]))]
 
 
 def _by_device(lowered: Lowered) -> Executable:
