@@ -195,6 +195,32 @@ CALLS |= {
     "vecmat": "xp.vecmat(m[:, 0], m)",
     "vectorize": "xp.vectorize(lambda a, b: a * b + 1)(x[0], 2.0)",
 }
+SPECIAL = {
+    **each("entr exp1 expi expit gamma k0e k1e log_expit log_ndtr logit ndtr ndtri", "xp.@(x)"),
+    **each("beta betaln xlog1py xlogy", "xp.@(x, y)"),
+    **each("gammainc gammaincc iv ive jv kv kve yv", "xp.@(1.5, x)"),
+    **each("kn yn", "xp.@(2, x)"),
+    "betainc": "xp.betainc(1.5, 2.5, x)",
+    "multigammaln": "xp.multigammaln(x + 1, 3)",
+}
+CALLS |= {f"special.{name}": text.replace("xp.", "xp.special.") for name, text in SPECIAL.items()}
+# The arguments that follow the key. Libraries agree on the distributions, and not on the values.
+DRAWS = {
+    **each("cauchy exponential gumbel laplace logistic normal", "x.shape, x.dtype"),
+    **each("bernoulli chisquare gamma loggamma poisson", "x"),
+    "beta": "x, y",
+    "bits": "x.shape",
+    "categorical": "x.reshape(-1, 4)",
+    "choice": "s, x.shape, p=s * s / (s * s).sum()",
+    "dirichlet": "x.reshape(-1, 4)",
+    "integers": "x.shape, 0, 20",
+    "multivariate_normal": "s[:5], m[0, :5, :5], (x.size // 5,)",
+    "permutation": "v",
+    "t": "x + 2, x.shape",
+    "truncated_normal": "-x, y",
+    "uniform": "x.shape, dtype=x.dtype",
+}
+CALLS |= {f"random.{name}": f"xp.random.{name}(xp.random.key(1), {x})" for name, x in DRAWS.items()}
 # The shapes or dtypes of their results depend on the data in a way that no program can hold.
 EAGER_ONLY = {"polydiv", "polymul", "real_if_close", "roots", "trim_zeros"}
 
@@ -249,8 +275,44 @@ LINALG = SimpleNamespace(
     **public(scipy.linalg) | public(np.linalg),
     **{name: functools.partial(scipy_iteration, name) for name in ("bicgstab", "cg", "gmres")},
 )
+
+
+def standard(name):
+    return lambda rng, shape, dtype: getattr(rng, name)(size=shape).astype(dtype, copy=False)
+
+
+def numpy_dirichlet(rng, alpha):
+    return (parts := rng.gamma(alpha)) / parts.sum(-1, keepdims=True)
+
+
+def numpy_truncated(rng, lower, upper):
+    return scipy.special.ndtri(rng.uniform(*scipy.special.ndtr([lower, upper])))
+
+
+RANDOM = SimpleNamespace(
+    **public(np.random.Generator)
+    | {name: standard(name) for name in ("gumbel", "laplace", "logistic")}
+    | {
+        "key": np.random.default_rng,
+        "bernoulli": lambda rng, p: rng.random(p.shape, p.dtype) < p,
+        "bits": lambda rng, shape: rng.bit_generator.random_raw(shape),
+        "categorical": lambda rng, logits: (logits + rng.gumbel(size=logits.shape)).argmax(-1),
+        "cauchy": standard("standard_cauchy"),
+        "dirichlet": numpy_dirichlet,
+        "exponential": np.random.Generator.standard_exponential,
+        "integers": lambda rng, shape, low, high: rng.integers(low, high, shape),
+        "loggamma": lambda rng, a: np.log(rng.gamma(a)),
+        "normal": np.random.Generator.standard_normal,
+        "t": np.random.Generator.standard_t,
+        "truncated_normal": numpy_truncated,
+        "uniform": np.random.Generator.random,
+    }
+)
 NUMPY = SimpleNamespace(
-    **public(scipy.special) | public(np) | {"linalg": LINALG, "softmax": last_softmax},
+    **public(scipy.special)
+    | public(np)
+    | {"linalg": LINALG, "random": RANDOM, "softmax": last_softmax},
+    special=scipy.special,
     lgamma=scipy.special.gammaln,
     sigmoid=scipy.special.expit,
     add_at=numpy_add_at,

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
-from calls import CALLS, EAGER_ONLY, NUMPY, call, host_inputs, used_inputs
+from calls import CALLS, EAGER_ONLY, NUMPY, call, host_inputs, public, used_inputs
 
 import gradmesh as gm
 
@@ -21,7 +21,8 @@ jax.config.update("jax_enable_x64", True)
 ROWS = gm.Layout(["d"], gm.Mesh({"d": 2}))
 
 
-JAX_NAMES = {name: getattr(jax.numpy, name) for name in dir(jax.numpy) if name[0] != "_"}
+JAX_NAMES = public(jax.scipy.special) | public(jax.numpy) | {"softmax": jax.nn.softmax}
+JAX_NAMES["linalg"] = SimpleNamespace(**public(jax.scipy.linalg) | public(jax.numpy.linalg))
 for writer in ("fill_diagonal", "place", "put", "put_along_axis"):
     JAX_NAMES[writer] = functools.partial(JAX_NAMES[writer], inplace=False)
 JAX_NAMES["bincount"] = lambda x, weights, minlength: jax.numpy.bincount(
@@ -29,10 +30,10 @@ JAX_NAMES["bincount"] = lambda x, weights, minlength: jax.numpy.bincount(
 )
 JAX = SimpleNamespace(
     **JAX_NAMES,
-    erf=jax.scipy.special.erf,
+    lgamma=jax.lax.lgamma,
+    random=SimpleNamespace(**public(jax.random), integers=jax.random.randint),
+    special=jax.scipy.special,
     sigmoid=jax.nn.sigmoid,
-    logsumexp=jax.nn.logsumexp,
-    softmax=jax.nn.softmax,
     add_at=lambda x, indices, values: x.at[indices].add(values),
     dynamic_slice=jax.lax.dynamic_slice,
     dynamic_update_slice=jax.lax.dynamic_update_slice,

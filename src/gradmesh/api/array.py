@@ -2,6 +2,7 @@
 
 import dis
 import gc
+import math
 import operator
 import sys
 from types import FrameType
@@ -16,7 +17,7 @@ from gradmesh.api.lengths.integers import settled
 from gradmesh.api.lengths.symbolic import Integer, Symbolic
 from gradmesh.api.ownership import ONE_HOLDER
 from gradmesh.api.scope import Cell, current_scope, demanded, is_eager, keep_derivative, known
-from gradmesh.api.views.foreign_writers import is_output, lent, swaps
+from gradmesh.api.views.foreign_code import export_for, swaps
 from gradmesh.api.views.steps import Step
 from gradmesh.api.views.view import View, is_in_memory
 from gradmesh.errors import TraceError
@@ -145,8 +146,8 @@ class Array(Cell, Methods):
             current_builder() is not None and self._scope is not current_scope()
         ):
             raise TraceError(
-                "the shape of a number, or of an array from outside a traced function, loop or "
-                "branch, cannot be set; write x = x.reshape(shape)"
+                "the shape and flags of a number, or of an array from outside a traced function, "
+                "loop or branch, cannot be set; write x = x.reshape(shape)"
             )
         if type(self._value) is not View:
             cell = Array(self._value)._boxed()
@@ -186,8 +187,8 @@ class Array(Cell, Methods):
         return _as_number(self._value.type.nbytes)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        if copy is not True and is_output(self, sys._getframe(1)):
-            return lent(self._as_view())
+        if copy is not True and (special := export_for(self, sys._getframe(1))) is not None:
+            return special
         if type(value := self._read()) is not Constant:
             value = self._concrete("NumPy", "use gradmesh's functions, or gm.callback")
             keep_derivative(self._read(), "NumPy")
@@ -224,6 +225,12 @@ class Array(Cell, Methods):
             if not _is_formatting(sys._getframe(1)):
                 raise
         return number
+
+    def __floor__(self) -> int:
+        return math.floor(self._number("math.floor()", "use gm.floor"))  # type: ignore[no-any-return]
+
+    def __ceil__(self) -> int:
+        return math.ceil(self._number("math.ceil()", "use gm.ceil"))  # type: ignore[no-any-return]
 
     def __complex__(self) -> complex:
         keep_derivative(self._read(), "complex() or cmath")

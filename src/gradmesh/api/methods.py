@@ -12,7 +12,7 @@ import numpy as np
 
 from gradmesh.api import dispatch
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.dtypes import as_dtype
+from gradmesh.api.dtypes import SUPPORTED, Unsupported, as_dtype
 from gradmesh.api.numpy import (
     bits,
     diagonals,
@@ -20,6 +20,7 @@ from gradmesh.api.numpy import (
     orders,
     products as numpy_products,
     reductions,
+    scalar_types,
     selection,
     shapes,
     sorting,
@@ -28,6 +29,7 @@ from gradmesh.api.numpy import (
 from gradmesh.api.numpy.attributes import Flags, Flat
 from gradmesh.api.numpy.outputs import require_cast
 from gradmesh.api.numpy.ufuncs import array_ufunc
+from gradmesh.api.operands import as_shape
 from gradmesh.api.scope import keep_derivative
 from gradmesh.api.standard import (
     creation,
@@ -39,7 +41,7 @@ from gradmesh.api.standard import (
     products,
 )
 from gradmesh.api.standard.datatypes import API_VERSIONS
-from gradmesh.api.standard.result_order import like_operands
+from gradmesh.api.standard.result_order import like_operands, order_of
 from gradmesh.api.views.view import View
 from gradmesh.layout import Layout, Mesh
 
@@ -47,7 +49,7 @@ Function = Callable[..., Array]
 Operator = Callable[[Any, ArrayLike], Array]
 
 
-_OPERANDS = (Array, int, float, complex, np.ndarray, np.generic, list, tuple)
+_OPERANDS = (Array, int, float, complex, np.ndarray, np.generic, list, tuple, range, Flat)
 
 
 def _in_place(function: Function) -> Callable[..., None]:
@@ -63,6 +65,34 @@ def _on_host(name: str) -> Callable[..., Any]:
         return getattr(np.asarray(self), name)(*args, **options)
 
     method.__doc__ = "As NumPy's, on the whole array."
+    return method
+
+
+def _of_number(name: str) -> Callable[..., Any]:
+    def method(self: Array) -> Any:
+        keep_derivative(self._read(), f"{name}()")
+        return getattr(self._number(f"{name}()"), name)()
+
+    method.__doc__ = "As that of a Python number."
+    return method
+
+
+def _equality(function: Function, otherwise: bool) -> Operator:
+    compare = _binary(function)
+
+    def method(self: Array, other: ArrayLike) -> Any:
+        if other is None and self.ndim:
+            return creation.full_like(self, otherwise, bool)
+        return compare(self, other)
+
+    return method
+
+
+def _or_repetition(multiply: Operator) -> Operator:
+    def method(self: Array, other: ArrayLike) -> Any:
+        is_count = type(other) in (list, tuple) and self.dtype.kind in "iu" and self._is_scalar()
+        return NotImplemented if is_count else multiply(self, other)
+
     return method
 
 
@@ -88,6 +118,9 @@ def _operators(function: Function) -> tuple[Operator, Operator, Operator]:
 
 def _arithmetic(function: Function, ufunc: np.ufunc) -> tuple[Operator, Operator, Operator]:
     plain, reflected, in_place = _operators(function)
+    if ufunc is np.multiply:
+        # `[0] * labels.max()` repeats the list.
+        plain, reflected = _or_repetition(plain), _or_repetition(reflected)
     plain = host_arithmetic.binary(ufunc, plain)
     reflected = host_arithmetic.binary(ufunc, reflected, reflected=True)
     return plain, reflected, host_arithmetic.in_place(ufunc, plain, in_place)
@@ -181,7 +214,8 @@ class Methods:
         return dlpack.HOST
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
-        return creation.rebuilt, (np.asarray(self), self.layout, self.weak)
+        kind = self.weak, not self._is_immutable, order_of(self)
+        return creation.rebuilt, (np.asarray(self), self.layout, *kind)
 
     def __iter__(self: Any) -> Iterator[Array]:
         return (self[row] for row in range(len(self)))
@@ -209,7 +243,7 @@ class Methods:
     __xor__, __rxor__, __ixor__ = _operators(elementwise.bitwise_xor)
     __lshift__, __rlshift__, __ilshift__ = _operators(elementwise.bitwise_left_shift)
     __rshift__, __rrshift__, __irshift__ = _operators(elementwise.bitwise_right_shift)
-    __eq__, __ne__ = _binary(elementwise.equal), _binary(elementwise.not_equal)  # type: ignore[assignment]
+    __eq__, __ne__ = _equality(elementwise.equal, False), _equality(elementwise.not_equal, True)  # type: ignore[assignment]
     __lt__, __le__ = _binary(elementwise.less), _binary(elementwise.less_equal)
     __gt__, __ge__ = _binary(elementwise.greater), _binary(elementwise.greater_equal)
 
@@ -278,14 +312,34 @@ class Methods:
         *,
         device: creation.Device = None,
     ) -> Array:
+        """The array in another dtype. Text, objects and other byte orders give NumPy's arrays."""
+        if np.dtype(dtype) not in SUPPORTED:
+            options: Any = {"order": order, "casting": casting}
+            return dispatch.call(np.ndarray.astype, None, (self, dtype), options)
         if casting != "unsafe":
             require_cast(self, as_dtype(dtype), casting)
         new = creation.astype(self, dtype, copy=copy, device=device)
         return orders.with_order(new, order) if new is self else orders.laid_out(new, order, self)
 
-    def view(self: Any, dtype: Any = None) -> Array:
+    def view(self: Any, dtype: Any = None, type: Any = None) -> Array:
         """A view of the same bytes. In another dtype it is read-only."""
-        return bits.view_as(self, self.dtype if dtype is None else dtype)
+        classes = (None, np.ndarray, scalar_types.ndarray)
+        if type not in classes:
+            raise Unsupported(f"an array cannot be viewed as a {type.__name__}")
+        return bits.view_as(self, self.dtype if any(dtype is own for own in classes) else dtype)
+
+    def setflags(self: Any, write: bool | None = None) -> None:
+        if write is not None:
+            self.flags.writeable = write
+
+    def resize(self: Any, *shape: Any, refcheck: bool = True) -> None:
+        """Take another shape, in the order of storage, cut short or padded with zeros."""
+        lengths = as_shape(shape[0] if len(shape) == 1 else shape)
+        order, size = orders.resolved(self, "A"), math.prod(lengths)
+        elements = shapes.ravel(self, order)
+        if size != self.size:
+            elements = manipulation.pad(elements[:size], (0, max(0, size - self.size)))
+        self._become(shapes.reshape(elements, lengths, order))
 
     def item(self: Any, *index: Any) -> Any:
         if not index:
@@ -306,6 +360,8 @@ class Methods:
 
     sort, partition = _in_place(sorting.sort), _in_place(sorting.partition)
     tobytes, tofile = _on_host("tobytes"), _on_host("tofile")
+    byteswap = _on_host("byteswap")
+    as_integer_ratio, bit_count = _of_number("as_integer_ratio"), _of_number("bit_count")
     conj = conjugate = universal.conj
     ravel, repeat, squeeze, swapaxes = shapes.ravel, shapes.repeat, shapes.squeeze, shapes.swapaxes
     clip, round, dot = numbers.clip, numbers.round, numpy_products.dot

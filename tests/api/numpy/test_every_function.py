@@ -8,7 +8,8 @@ import zlib
 
 import numpy as np
 import pytest
-from calls import CALLS, EAGER_ONLY, NUMPY, call, host_inputs, used_inputs
+import scipy.stats
+from calls import CALLS, DRAWS, EAGER_ONLY, NUMPY, call, host_inputs, used_inputs
 from helpers import LEFT_TO_NUMPY, assert_same, layouts
 
 import gradmesh as gm
@@ -20,8 +21,11 @@ HOSTS = host_inputs(1000, "float64", order=5)
 OWN = dispatch.registered("numpy")
 # Their values are not defined, or only up to signs and order.
 UNDEFINED = ("empty", "empty_like", "linalg.eig", "linalg.eigvals")
+RANDOM = {f"random.{name}" for name in DRAWS}
 # They are constant but for steps, which are too close together for differences.
 STEPPED = {"nextafter", "spacing", "isin", "searchsorted", "digitize"}
+# Their derivatives hold a quantile fixed, and not the key. `test_distributions` checks them.
+STEPPED |= {f"random.{x}" for x in ("beta", "chisquare", "dirichlet", "gamma", "loggamma", "t")}
 # gradmesh sorts these, and NumPy leaves the order open.
 SORTED = {"unique_values"}
 
@@ -32,14 +36,14 @@ def placed_at_random(name, hosts):
 
 
 def expected(name, hosts):
-    found = call(name, gm if name in UNDEFINED else NUMPY, hosts)
+    found = call(name, gm if name in UNDEFINED or name in RANDOM else NUMPY, hosts)
     return np.sort(found) if name in SORTED else found
 
 
 def spelling(name):
     """NumPy's namespace, if a call there comes to gradmesh."""
     chapter, _, short = name.rpartition(".")
-    theirs = getattr(getattr(np, chapter) if chapter else np, short, None)
+    theirs = getattr(getattr(np, chapter, None) if chapter else np, short, None)
     dispatches = isinstance(theirs, np.ufunc | type(np.sum)) and dispatch.lookup(theirs)
     return np if dispatches else gm
 
@@ -56,6 +60,18 @@ def test_the_table_has_every_function():
         names = [x for x in module.__all__ if x.islower()]
         covered = {x for x in names if f"{chapter}.{x}" in CALLS or hasattr(gm, x)}
         assert covered == set(names)
+    assert set(DRAWS) == set(gm.random.__all__) - {"fold_in", "key", "split"}
+    special = {x for x in gm.special.__all__ if f"special.{x}" not in CALLS and x not in CALLS}
+    assert special == {"gammaln", "jn", "psi"}, "only other names of functions are left out"
+
+
+@pytest.mark.parametrize("name", sorted(RANDOM))
+def test_draws_are_distributed_as_numpys(name):
+    hosts = used_inputs(name, host_inputs(16_000, "float64", order=5))
+    ours, theirs = np.asarray(call(name, gm, hosts)), call(name, NUMPY, hosts)
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    # Neighbours may depend on each other.
+    assert scipy.stats.ks_2samp(ours.flat[::5] * 1.0, theirs.flat[::5] * 1.0).pvalue > 1e-3
 
 
 def test_signatures_are_numpys():

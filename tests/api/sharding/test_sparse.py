@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from api.standard.cases import MESHES, draw
-from helpers import assert_same, layouts, modes
+from helpers import TESTS, assert_same, layouts, modes
 
 import gradmesh as gm
 
@@ -137,6 +137,20 @@ def test_a_checkpoint_holds_the_pattern(tmp_path):
     a, like = matrix(7), gm.relayout(matrix(7)[:, ::-1], ROWS)
     gm.save(tmp_path / "saved", {"a": gm.relayout(a, ROWS)})
     assert_same(gm.load(tmp_path / "saved", like={"a": like})["a"].toarray(), a.toarray())
+
+
+def test_a_checkpoint_of_version_1_still_opens():
+    """The first release wrote it."""
+    dense = np.arange(35.0).reshape(7, 5)
+    dense[(dense % 3 != 0) | (dense // 5 == 4)] = 0
+    layouts = {"split": ROWS, "replicated": gm.Layout([], gm.Mesh({"d": 2}))}
+    other = scipy.sparse.csr_array(-dense[:, ::-1])
+    like = {name: gm.relayout(other, layout) for name, layout in layouts.items()}
+    like["replicated"] = like["replicated"].astype(np.float32)
+    loaded = gm.load(TESTS / "storage" / "sparse-v1", like=like)
+    assert_same(loaded["split"] @ np.arange(5.0), dense @ np.arange(5.0))
+    assert_same(loaded["split"].toarray(), dense)
+    assert_same(loaded["replicated"].toarray(), dense.astype(np.float32))
 
 
 def test_a_solve_with_an_assembled_matrix():

@@ -97,6 +97,39 @@ def test_setting_a_shape_leaves_other_views_alone():
         gm.compile(lambda a: setattr(a, "shape", -1))(VALUES)
 
 
+def test_flags_make_an_array_read_only_but_not_its_older_views():
+    def function(a):
+        b = a * 2
+        row = b[1]
+        b.setflags(write=False)
+        row[0] = -1
+        flags = b.flags.writeable, b[0].flags.writeable, row.flags.writeable
+        b.flags.writeable = True
+        b[2] = 0
+        return b, flags
+
+    for run in modes(function):
+        assert_same(run(gm.asarray(VALUES)), function(VALUES))
+    (a := gm.asarray(VALUES)).flags["W"] = False
+    with pytest.raises(ValueError, match="read-only"):
+        a[0] += 1.0
+
+
+@pytest.mark.parametrize("shape", [(4, 5), (3, 2), (5, 5)])
+@pytest.mark.parametrize("order", "CF")
+def test_resizing_in_place(shape, order):
+    host, a = VALUES.copy(order), gm.asarray(VALUES, order=order)
+    for x in (host, a):
+        x.resize(shape, refcheck=False)
+    assert_same(a, host)
+
+
+def test_a_scalar_counts_and_pickles_as_numpys():
+    count = gm.asarray([1, 3]).max()
+    assert [0] * count == count * [0] == [0, 0, 0]
+    assert pickle.loads(pickle.dumps(count)) in {3}
+
+
 def test_the_parts_of_an_infinite_number_stay_apart():
     def function(z):
         z.imag[0] = np.inf

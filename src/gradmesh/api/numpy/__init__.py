@@ -30,6 +30,7 @@ from gradmesh.api.numpy import (
     sorting,
     universal,
 )  # fmt: skip
+from gradmesh.api.numpy.unchanged import lib
 
 CHAPTERS = (
     bits, calculus, convolution, creation, diagonals, grids, histograms, joining, mapping, moments,
@@ -39,6 +40,4 @@ CHAPTERS = (
 
 for chapter in CHAPTERS:
     dispatch.register("numpy", {name: getattr(chapter, name) for name in chapter.__all__})
-dispatch.register(
-    np.lib.stride_tricks.__name__, {"sliding_window_view": shapes.sliding_window_view}
-)
+dispatch.register(np.lib.stride_tricks.__name__, vars(lib.stride_tricks))

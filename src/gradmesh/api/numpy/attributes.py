@@ -8,11 +8,15 @@ import numpy as np
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import orders, selection, shapes
 from gradmesh.api.numpy.arguments import flat, fresh
+from gradmesh.api.views.steps import Frozen
+from gradmesh.api.views.view import View
 from gradmesh.ir import NDArray
+
+_SHORT_NAMES = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata"}
 
 
 class Flags:
-    """The flags that a NumPy array would have, by attribute or by key. They cannot be set."""
+    """The flags that a NumPy array would have, by attribute or by key."""
 
     __slots__ = ("_array",)
 
@@ -31,6 +35,26 @@ class Flags:
     def writeable(self) -> bool:
         return not self._array._is_scalar() and self._array._as_view().is_writable
 
+    @writeable.setter
+    def writeable(self, may_write: bool) -> None:
+        x, view = self._array, self._array._as_view()
+        if bool(may_write) == self.writeable:
+            return
+        if not may_write:
+            x._become(x._viewed(Frozen()))
+        elif view.steps[-1:] == (Frozen(),):
+            x._become(Array(View(view.type, view.cell, view.steps[:-1], False, view.cell_strides)))
+        else:
+            raise ValueError("a view of a read-only array cannot be made writable")
+
+    @property
+    def forc(self) -> bool:
+        return self.c_contiguous or self.f_contiguous
+
+    @property
+    def fnc(self) -> bool:
+        return self.f_contiguous and not self.c_contiguous
+
     @property
     def owndata(self) -> bool:
         return self._array.base is None
@@ -39,8 +63,10 @@ class Flags:
     aligned = True
 
     def __getitem__(self, name: str) -> Any:
-        short = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata"}
-        return getattr(self, short.get(name, name.lower()))
+        return getattr(self, _SHORT_NAMES.get(name, name.lower()))
+
+    def __setitem__(self, name: str, value: bool) -> None:
+        setattr(self, _SHORT_NAMES.get(name, name.lower()), value)
 
 
 class Flat:

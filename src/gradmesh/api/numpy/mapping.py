@@ -10,13 +10,14 @@ import numpy as np
 from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.autodiff.vmap import vmap
+from gradmesh.api.dtypes import host_array
 from gradmesh.api.numpy.arguments import arrayed, fresh, typed
 from gradmesh.api.numpy.orders import laid_out
 from gradmesh.api.operands import as_axis, as_shape
 from gradmesh.api.scope import invoke
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import manipulation
-from gradmesh.ir import current_builder
+from gradmesh.ir import Constant, current_builder
 
 __all__ = ["apply_along_axis", "apply_over_axes", "vectorize"]
 
@@ -40,7 +41,7 @@ def apply_along_axis(
         host = on_host("apply_along_axis", x).view()
         host.flags.writeable = False
         results = np.apply_along_axis(func1d, axis, host, *args, **kwargs)
-        return laid_out(arrayed(results), "K", results)
+        return laid_out(Array(Constant.of(host_array(results))), "K", results)
     mapped = _over_leading(lambda row: arrayed(invoke(func1d, row, *args, **kwargs)), x.ndim - 1)
     found = mapped(manipulation.moveaxis(x, axis, -1))
     own = range(x.ndim - 1, found.ndim)

@@ -87,7 +87,7 @@ def unique(
     x = arrayed(ar)
     if _is_small_and_split(x):
         wanted: Any = return_index, return_inverse, return_counts
-        parts = np.unique(np.asarray(x), *wanted, axis=axis, equal_nan=equal_nan)  # type: ignore[call-overload]
+        parts = np.unique(np.asarray(x), *wanted, axis=axis, equal_nan=equal_nan)  # type: ignore[arg-type]
         own = [replicated_beside(x, part) for part in (parts if any(wanted) else [parts])]
         return tuple(own) if any(wanted) else own[0]
     rows = flat(x) if axis is None else manipulation.moveaxis(x, as_axis(axis, x.ndim), 0)

@@ -12,6 +12,7 @@ from numpy import (
     binary_repr,
     broadcast,
     complexfloating,
+    datetime64,
     dtype,
     dtypes,
     e,
@@ -37,6 +38,8 @@ from numpy import (
     issubdtype,
     iterable,
     loadtxt,
+    longdouble,
+    memmap,
     min_scalar_type,
     nan,
     ndenumerate,
@@ -57,21 +60,27 @@ from numpy import (
     seterr,
     signedinteger,
     str_,
+    timedelta64,
     typecodes,
+    ufunc,
     unsignedinteger,
 )  # fmt: skip
 
 from gradmesh.api.numpy.shapes import sliding_window_view
+from gradmesh.api.numpy.stride_tricks import as_strided
 
 __all__ = [
     "False_", "True_", "array2string", "array_repr", "array_str", "base_repr", "binary_repr",
-    "broadcast", "complexfloating", "dtype", "dtypes", "e", "einsum_path", "emath", "errstate",
-    "euler_gamma", "exceptions", "floating", "format_float_positional", "format_float_scientific",
-    "fromfile", "frompyfunc", "fromstring", "generic", "genfromtxt", "get_printoptions", "geterr",
-    "index_exp", "inexact", "inf", "integer", "issubdtype", "iterable", "lib", "loadtxt",
-    "min_scalar_type", "nan", "ndenumerate", "ndindex", "nditer", "newaxis", "number", "object_",
-    "pi", "poly1d", "printoptions", "promote_types", "s_", "savetxt", "savez", "savez_compressed",
-    "set_printoptions", "seterr", "signedinteger", "str_", "typecodes", "unsignedinteger",
+    "broadcast", "complexfloating", "datetime64", "dtype", "dtypes", "e", "einsum_path", "emath",
+    "errstate", "euler_gamma", "exceptions", "floating", "format_float_positional",
+    "format_float_scientific", "fromfile", "frompyfunc", "fromstring", "generic", "genfromtxt",
+    "get_printoptions", "geterr", "index_exp", "inexact", "inf", "integer", "issubdtype",
+    "iterable", "lib", "loadtxt", "longdouble", "memmap", "min_scalar_type", "nan", "ndenumerate",
+    "ndindex", "nditer", "newaxis", "number", "object_", "pi", "poly1d", "printoptions",
+    "promote_types", "s_", "savetxt", "savez", "savez_compressed", "set_printoptions", "seterr",
+    "signedinteger", "str_", "timedelta64", "typecodes", "ufunc", "unsignedinteger",
 ]  # fmt: skip
 
-lib = SimpleNamespace(stride_tricks=SimpleNamespace(sliding_window_view=sliding_window_view))
+lib = SimpleNamespace(
+    stride_tricks=SimpleNamespace(as_strided=as_strided, sliding_window_view=sliding_window_view)
+)

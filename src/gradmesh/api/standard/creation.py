@@ -24,6 +24,8 @@ from gradmesh.api.operands import (
 from gradmesh.api.sharding.defaults import default_layout, made_by_default, placed_by_default
 from gradmesh.api.sharding.relayout import relayout
 from gradmesh.api.standard.compile_when_large import fused
+from gradmesh.api.standard.result_order import in_order
+from gradmesh.api.views.steps import Order
 from gradmesh.backends.eager.execute import FUSED_SIZE, execute_together
 from gradmesh.ir import FLOAT64, INDEX, Constant, NDArray, Value, current_builder
 from gradmesh.layout import NO_MESH, Layout, Mesh
@@ -92,8 +94,11 @@ def asarray(
     return placed._boxed()
 
 
-def rebuilt(values: NDArray, layout: Layout, weak: bool) -> Array:
-    return Array(Constant.of(np.array(values), layout), weak)._boxed()
+def rebuilt(
+    values: NDArray, layout: Layout, weak: bool, is_boxed: bool = True, order: Order | None = None
+) -> Array:
+    x = in_order(Array(Constant.of(np.array(values), layout), weak), order)
+    return x._boxed() if is_boxed else x
 
 
 def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: Device = None) -> Array:

@@ -63,6 +63,8 @@ def _comparing(op: Elementwise, x1: ArrayLike, x2: ArrayLike) -> Array:
     if (result := without_promotion(op, x1, x2)) is not None:
         return result
     dtype, kinds = common_dtype(x1, x2), [common_dtype(x).kind for x in (x1, x2)]
+    if dtype.kind == "c" and "c" not in op.kinds:
+        return _comparing_complex(op, Array(cast(x1, dtype)), Array(cast(x2, dtype)))
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         beyond = [type(x) is int and not limits.min <= x <= limits.max for x in (x1, x2)]
@@ -77,6 +79,21 @@ def _comparing(op: Elementwise, x1: ArrayLike, x2: ArrayLike) -> Array:
         is_negative = less((x1, x2)[kinds.index("i")], 0)
         return where(is_negative, apply(op, dtype, x1, x2), apply(op, np.dtype(np.uint64), x1, x2))
     return apply(op, dtype, x1, x2)
+
+
+def _comparing_complex(op: Elementwise, x: Array, y: Array) -> Array:
+    """NumPy orders them by their real parts, and then by their imaginary ones."""
+    is_decided = (x.real < y.real) & (x.imag == x.imag) & (y.imag == y.imag)
+    return is_decided | ((x.real == y.real) & _comparing(op, x.imag, y.imag))
+
+
+def _extreme(op: Elementwise, x1: ArrayLike, x2: ArrayLike) -> Array:
+    if (result := without_promotion(op, x1, x2)) is not None:
+        return result
+    if (dtype := common_dtype(x1, x2)).kind != "c":
+        return apply(op, dtype, x1, x2)
+    wins = less_equal(x2, x1) if op is scalar.maximum else less_equal(x1, x2)
+    return where(wins | isnan(x1), x1, x2)
 
 
 def add(x1: ArrayLike, x2: ArrayLike, /) -> Array:
@@ -119,12 +136,12 @@ def remainder(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def maximum(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The larger of two elements, or NaN if either is."""
-    return _promoting(scalar.maximum, x1, x2)
+    return _extreme(scalar.maximum, x1, x2)
 
 
 def minimum(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The smaller of two elements, or NaN if either is."""
-    return _promoting(scalar.minimum, x1, x2)
+    return _extreme(scalar.minimum, x1, x2)
 
 
 def equal(x1: ArrayLike, x2: ArrayLike, /) -> Array:

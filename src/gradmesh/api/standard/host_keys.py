@@ -4,7 +4,7 @@ These shortcuts give what `indexing` would, in a microsecond or two.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 from weakref import getweakrefcount
 
 import numpy as np
@@ -29,6 +29,8 @@ _BOUNDS = frozenset([*_INTEGERS, type(None)])
 _OTHERS = frozenset([*_BOUNDS, type(...)])
 # From this many elements, `where` fills a mask sooner than NumPy's assignment does.
 _WHERE_IS_FASTER = 1 << 14
+# A run costs a mispredicted branch, in which time about this many positions are followed.
+_SHORT_RUN = 6
 # The layouts of what index arrays have selected.
 _layouts: Cache[Hashable, Layout] = Cache(limit=1024)
 
@@ -65,7 +67,7 @@ class Key(Step):
         return hash((self.key, self.source))
 
     @property
-    def outline(self) -> Hashable:
+    def outline(self) -> Any:
         entries = self.key if type(self.key) is tuple else (self.key,)
         return self.source, *[(x.step,) if type(x) is slice else type(x) for x in entries]
 
@@ -87,7 +89,7 @@ def on_host(x: Any, mesh: Mesh = NO_MESH) -> NDArray | None:
     if type(value) is Constant:
         if (layout := value.layout) is not UNPLACED and not _is_on(layout, mesh):
             return None
-        return value._whole if value._shards is None else value.whole()  # type: ignore[no-any-return]
+        return value._whole if value._shards is None else value.whole()
     if type(value) is not View or not value.runs_on_host:
         return None
     source = value.cell._value
@@ -209,9 +211,19 @@ def read_by_arrays(
             _layouts.put(outline, result.layout)
             return result
     try:
-        return Array(Constant.of(whole[entries], layout))
+        return Array(Constant.of(_selected(whole, entries), layout))
     except IndexError, ValueError:
         return None
+
+
+def _selected(whole: NDArray, entries: tuple[Any, ...]) -> NDArray:
+    """NumPy copies a mask's runs one by one, so where they are short, positions are faster."""
+    if whole.size >= _WHERE_IS_FASTER and _is_lone_mask(entries) and whole.flags.c_contiguous:
+        (mask,), sample = entries, entries[0].flat[:_WHERE_IS_FASTER]
+        runs = np.count_nonzero(sample[1:] != sample[:-1])
+        if mask.shape == whole.shape and runs * _SHORT_RUN > sample.size:
+            return whole.reshape(-1).take(np.flatnonzero(mask))
+    return cast(NDArray, whole[entries])
 
 
 def write_by_arrays(x: Array, key: Any, update: Value) -> bool:
@@ -233,7 +245,7 @@ def write_by_arrays(x: Array, key: Any, update: Value) -> bool:
     return True
 
 
-def _outline(given: Any, entry: Any) -> Hashable:
+def _outline(given: Any, entry: Any) -> Any:
     if type(entry) is not np.ndarray:
         return entry if type(entry) is slice else type(entry)
     return entry.shape, given.layout.key if type(given) is Array else None

@@ -38,7 +38,7 @@ from gradmesh.api.standard.index_keys import (
 )
 from gradmesh.api.standard.manipulation import flat
 from gradmesh.api.standard.result_order import as_indexed, in_order, order_of
-from gradmesh.api.views.foreign_writers import swaps
+from gradmesh.api.views.foreign_code import swaps
 from gradmesh.api.views.steps import Pick, merged
 from gradmesh.api.views.view import View, can_write_in_place, require_writable, write_in_place
 from gradmesh.ir import BOOL, Constant, DType, Shape, Value

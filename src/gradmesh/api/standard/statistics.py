@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
-from gradmesh.api.dtypes import Unsupported, as_dtype, floating
+from gradmesh.api.dtypes import as_dtype, floating
 from gradmesh.api.lengths.bounded import not_empty
 from gradmesh.api.lengths.symbolic import capacity
 from gradmesh.api.operands import as_axes, as_axis, cast, common_dtype, shape_of, value_of
@@ -16,6 +16,7 @@ from gradmesh.api.standard import elementary, elementwise
 from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.manipulation import broadcast_to, concat, flat
 from gradmesh.ir import BOOL, FLOAT64, INDEX, DType, current_builder, is_inexact
+from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.cumulative import Cumulative
 from gradmesh.primitives.arrays.elementwise import StopGradient, convert
 from gradmesh.primitives.arrays.movement import full, reshape
@@ -29,16 +30,28 @@ Axis = int | Sequence[int] | None
 
 
 def _reduce(op: str, x: ArrayLike, dtype: DType, axis: Axis, keepdims: bool) -> Array:
+    if op in ("maximum", "minimum") and dtype.kind == "c":
+        return _complex_extreme(op, Array(value_of(x)), axis, keepdims)
     value = convert(cast(x, dtype), working(dtype))
     # NumPy lets a scalar be reduced along its first or last axis.
     axes = as_axes(None if not value.ndim and axis in (0, -1) else axis, value.ndim)
     may_be_empty = current_builder() is not None or 0 in value.shape
     if may_be_empty and op in ("maximum", "minimum") and dtype != BOOL:
         value = not_empty(value, axes, f"the {op} of no elements is undefined")
-    if op in ("maximum", "minimum") and dtype.kind == "c":
-        raise Unsupported(f"the {op} needs real numbers, got {dtype}")
     result = convert(reduce(op, value, axes), dtype)
     return Array(reshape(result, kept_shape(value.shape, axes)) if keepdims else result)
+
+
+def _complex_extreme(op: str, x: Array, axis: Axis, keepdims: bool) -> Array:
+    """By the real parts, and among ties by the imaginary ones. A NaN makes both parts NaN."""
+    real = elementwise.where(x == x, x.real, math.nan)
+    best = _reduce(op, real, real.dtype, axis, True)
+    beaten = -math.inf if op == "maximum" else math.inf
+    rivals = elementwise.where(real == best, x.imag, elementwise.where(x == x, beaten, real))
+    imaginary = _reduce(op, rivals, real.dtype, axis, keepdims)
+    return Array(
+        scalar.make_complex(reshape(value_of(best), shape_of(imaginary)), value_of(imaginary))
+    )
 
 
 def _total_dtype(x: ArrayLike, dtype: Any) -> DType:

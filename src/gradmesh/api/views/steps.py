@@ -299,6 +299,23 @@ class ReadOnly(Step):
         return self.function(x)
 
 
+@dataclass(frozen=True)
+class Frozen(Step):
+    """The array as it is, which `setflags(write=False)` has made read-only."""
+
+    is_writable = runs_on_host = False
+    keeps_row_major = True
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        return x
+
+    def strides(self, strides: Strides) -> Strides:
+        return strides
+
+    def read(self, x: Value) -> Value:
+        return x
+
+
 def merged(steps: Sequence[Step]) -> tuple[Step, ...]:
     """The same view in the fewest steps, so that `x[i][j] = v` touches one element."""
     found: list[Step] = []

@@ -248,7 +248,7 @@ def require_writable(view: View) -> None:
     if not view.is_writable:
         raise ValueError(
             "assignment destination is read-only: it is a broadcast, a diagonal or a sliding "
-            "window; write to a copy()"
+            "window, or its flags say so; write to a copy()"
         )
 
 

@@ -1,15 +1,19 @@
-"""Two kinds of outside code that write to an array in ways that would lose data in silence.
+"""Outside code that assumes NumPy's memory, and would get wrong values in silence.
 
-Neither asks the array anything by which it could be told apart, so both are known by their frames.
+It asks the array nothing by which it could be told apart, so it is known by its frame.
 """
 
 import threading
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from gradmesh.api.ownership import write_lock
 from gradmesh.api.views.view import View, in_its_order, is_in_memory, require_writable
 from gradmesh.ir import Constant, NDArray, current_builder
+
+_AS_STRIDED = np.lib.stride_tricks.as_strided.__code__
 
 
 class _Swaps(threading.local):
@@ -67,14 +71,28 @@ class _Lent(Constant):
         return super().shards()
 
 
-def is_output(x: Any, caller: FrameType) -> bool:
-    """Whether `scipy.ndimage` is converting its `output=`. Given read-only memory, `zoom` would
-    write to a copy."""
+def export_for(x: Any, caller: FrameType) -> NDArray | None:
+    """What a caller gets from `np.asarray(x)`, if the usual export would mislead it."""
+    if caller.f_code is _AS_STRIDED:
+        return _with_its_strides(x._as_view())
+    # Given a read-only `output=`, `zoom` writes to a copy.
     is_ndimage = str(caller.f_globals.get("__name__")).startswith("scipy.ndimage.")
-    return is_ndimage and caller.f_locals.get("output") is x
+    is_output = is_ndimage and caller.f_locals.get("output") is x
+    return _lent(x._as_view()) if is_output else None
 
 
-def lent(view: View) -> NDArray:
+def _with_its_strides(view: View) -> NDArray | None:
+    """`as_strided` is given steps that come from `x.strides`, where an export is row-major."""
+    if view.is_row_major and view.type.size == view.cell._value.type.size:
+        return None
+    if not (view.runs_on_host and isinstance(view.cell._value, Constant) and view.cell._is_own()):
+        raise ValueError("NumPy's as_strided cannot follow this view; pass a copy()")
+    part = view.on_host(in_its_order(view.cell))
+    part.setflags(write=False)
+    return part
+
+
+def _lent(view: View) -> NDArray:
     """Memory for a view's elements, to which writes pass until the array is next used."""
     require_writable(view)
     with write_lock(cell := view.cell):

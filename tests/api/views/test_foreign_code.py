@@ -1,11 +1,12 @@
-"""Outside code that writes to an array it is given."""
+"""Outside code that assumes NumPy's memory."""
 
 import operator
 import random
 
 import numpy as np
 import pytest
-from helpers import assert_same, split
+from helpers import assert_same, modes, split
+from numpy.lib.stride_tricks import as_strided
 from scipy import ndimage
 
 import gradmesh as gm
@@ -52,6 +53,18 @@ def test_ndimage_writes_to_its_output(place):
         return x, y, before, between
 
     assert_same(filtered(place(VALUES), place(-VALUES)), filtered(VALUES.copy(), -VALUES))
+
+
+@pytest.mark.parametrize("arrange", [lambda x: x, lambda x: x.T * 2, lambda x: x[1:, 1::2]])
+def test_as_strided_follows_the_strides_that_an_array_reports(arrange):
+    def windows(x):
+        x = arrange(x)
+        return as_strided(x, (len(x) - 1, 2, x.shape[1]), (x.strides[0], *x.strides))
+
+    for run in modes(windows):
+        assert_same(run(split(VALUES, 3)), windows(VALUES))
+    with pytest.raises(ValueError, match="own elements"):
+        gm.lib.stride_tricks.as_strided(gm.asarray(VALUES)[:, :2], (3,), (8,)).tolist()
 
 
 def test_a_later_write_to_that_output_raises():
