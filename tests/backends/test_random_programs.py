@@ -2,6 +2,7 @@
 
 import os
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ import gradmesh as gm
 from gradmesh.backends import lowered
 from gradmesh.backends.native import codegen, target
 from gradmesh.backends.native.emit import polling
+from gradmesh.backends.native.ir.tensors import Order
 from gradmesh.backends.native.lower import contractions, inlining, updates
-from gradmesh.backends.native.schedule import divide_among_cores, register_tiles
+from gradmesh.backends.native.lower.storage_order import Reordering
+from gradmesh.backends.native.schedule import divide_among_cores, register_tiles, row_blocks
 from gradmesh.primitives.communication import messages
 
 SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:320").split(":")))
@@ -77,6 +80,12 @@ def shrunk(lines, devices):
     return lines
 
 
+def any_storage(rng, program):
+    lengths = {x.shape[-1] for equation in program.walk() for x in equation.operands if x.shape}
+    copied = [p for p, x in enumerate(program.inputs) if x.ndim > 1 and rng.random() < 0.5]
+    return Reordering({n: rng.choice(list(Order)) for n in sorted(lengths)}, tuple(copied))
+
+
 def random_machine(seed, monkeypatch):
     """Choose the processor and the mesh, and return the number of devices."""
     rng = random.Random(f"machine {seed}")
@@ -95,7 +104,16 @@ def random_machine(seed, monkeypatch):
         monkeypatch.setattr(polling, "LONG_WORK", 1000)
         monkeypatch.setattr(lowered, "IN_PLACE_BYTES", 0)
         monkeypatch.setattr(messages, "COPY_LIMIT", 64)
-    return rng.choice([1, 1, 1, 1, 3, 4])
+    devices = rng.choice([1, 1, 1, 1, 3, 4])
+    if rng.random() < 0.5:
+        monkeypatch.setattr(row_blocks, "LARGE_CACHES", 0)
+        for name in ("KERNEL_ROWS", "PRODUCT_ROWS", "RUN_BYTES"):
+            monkeypatch.setattr(row_blocks, f"LEAST_{name}", rng.choice([1, 2]))
+        monkeypatch.setattr(row_blocks, "LEAST_BLOCKS_PER_CORE", 2)
+    if rng.random() < 0.3:
+        monkeypatch.setattr(codegen, "proposed_storage", partial(any_storage, rng))
+        monkeypatch.setattr(codegen, "is_faster", lambda *blocks: True)
+    return devices
 
 
 # A product cut to one column, and a result written over memory that peers still read.

@@ -160,7 +160,11 @@ class Fork:
         for arm, values in zip(self.arms, outputs, strict=True):
             with arm.building():
                 flat.append(carrying.flattened(ports, values))
-        return carrying.rebuilt(ports, iter(self._emitted(flat)))
+        # Lengths that are equal on every path stay so, as those of `x[keep]` and `y[keep]` do.
+        lengths = list(zip(*(own[len(ports) :] for own in flat), strict=True))
+        emitted = self._emitted(flat)
+        firsts = [emitted[len(ports) + lengths.index(own)] for own in lengths]
+        return carrying.rebuilt(ports, iter([*emitted[: len(ports)], *firsts]))
 
     def _emitted(self, outputs: Sequence[Values]) -> Values:
         op, operands = switch_of([arm.builder for arm in self.arms], outputs)

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradmesh.api.lengths import symbolic
-from gradmesh.api.lengths.bounded import Axis, as_shape, bounded, data_of, packed, resized
+from gradmesh.api.lengths.bounded import Axis, as_shape, axes_of, bounded, data_of, packed, resized
 from gradmesh.api.lengths.checks import checked
 from gradmesh.api.lengths.integers import assume
 from gradmesh.api.lengths.symbolic import Symbolic, capacity
 from gradmesh.errors import OutOfRoom
 from gradmesh.ir import Shape, Value, Var, current_builder
 from gradmesh.primitives.arrays import scalar
+from gradmesh.primitives.arrays.ranges import MaskDerivative, OnlyWhere
 
 # State that grows without a known bound first gets room for this many elements, or for this many
 # times its size. Each time that a call runs out, it gets that many times more.
@@ -107,6 +108,18 @@ def empty(shape: Shape) -> Shape:
     return tuple(0 if isinstance(length, Varying) else length for length in shape)
 
 
+def _is_computed_anew(data: Value) -> bool:
+    """Whether its padding would cost work, which it does not where an array is updated in place."""
+    equation = data.equation if isinstance(data, Var) else None
+    while (
+        equation
+        and isinstance(equation.op, MaskDerivative)
+        and isinstance(equation.operands[0], Var)
+    ):
+        equation = equation.operands[0].equation
+    return bool(equation and equation.op.is_elementwise and not equation.op.selects)
+
+
 class Port:
     """How one array passes a boundary: as padded data, and one integer for each `Varying` axis."""
 
@@ -118,7 +131,13 @@ class Port:
         return [own for own in self._shape if isinstance(own, Varying)]
 
     def data(self, x: Value) -> Value:
-        return resized(data_of(packed(x)), list(map(_room, self._shape)))
+        whole = packed(x)
+        data = resized(data_of(whole), list(map(_room, self._shape)))
+        if whole is not x or _is_computed_anew(data):
+            for position, axis in enumerate(axes_of(whole)):
+                if not axis.is_fixed:
+                    data = OnlyWhere()(data, axis.counts(data.shape, position))
+        return data
 
     def lengths(self, x: Value) -> list[Value]:
         pairs = zip(x.shape, self._shape, strict=True)

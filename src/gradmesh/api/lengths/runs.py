@@ -4,7 +4,6 @@ A run whose size is found at run time is read at its largest size, which may ove
 written under a selection.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -143,20 +142,17 @@ def _is_hit(x: Value, axis: int, first: Integer, step: int) -> Value:
 def _write(x: Value, runs: Sequence[Run], update: Value) -> Value:
     hulls = [run.hull() for run in runs]
     for axis, run in enumerate(runs):
-        update = _spread(update, axis, run)
-    if hits := [_is_hit(update, a, 0, run.step) for a, run in enumerate(runs) if abs(run.step) > 1]:
-        # What lies between the positions is written back as it was.
-        between = _read(x, [Run(*hull) for hull in hulls])
-        update = scalar.where(functools.reduce(scalar.bitwise_and, hits), update, between)
+        update = Flip(axis)(update) if run.step < 0 else update
+    steps = frozendict({axis: abs(run.step) for axis, run in enumerate(runs) if abs(run.step) > 1})
     box = [(start, start + size) for start, size in hulls if isinstance(start, int)]
     if len(box) == len(hulls):
-        return update if update.shape == x.shape else Overwrite(tuple(box))(x, update)
+        return update if update.shape == x.shape else Overwrite(tuple(box), steps)(x, update)
     starts = {
         axis: _inside(start, x.shape[axis] - size)
         for axis, (start, size) in enumerate(hulls)
-        if (start, size) != (0, x.shape[axis])
+        if (start, size) != (0, x.shape[axis]) or axis in steps
     }
-    return DynamicUpdate(tuple(starts))(x, update, *starts.values())
+    return DynamicUpdate(tuple(starts), "set", steps)(x, update, *starts.values())
 
 
 def _surroundings(run: Run, length: int) -> Run:

@@ -18,7 +18,9 @@ from gradmesh.backends.native.llvm import jit
 from gradmesh.backends.native.llvm.writer import Module
 from gradmesh.backends.native.lower.barriers import FLAG_BYTES, slot_offsets
 from gradmesh.backends.native.lower.equations import lower_device
+from gradmesh.backends.native.lower.storage_order import Reordering, proposed_storage
 from gradmesh.backends.native.schedule import divide_among_cores
+from gradmesh.backends.native.schedule.estimates import is_faster
 from gradmesh.backends.shard_memory import Storage
 from gradmesh.ir import ArrayType, Equation, Program
 from gradmesh.ir.stages import is_checking, show, shown_stages
@@ -119,7 +121,8 @@ class ThreadPrograms:
         for number in range(len(self.programs)):
             external: dict[Buffer, tuple[int, int]] = {}
             block = self.lower(number, external)
-            divide_among_cores.plan(block, self.cores if self.lowered.mesh == NO_MESH else 1)
+            is_alone = self.lowered.mesh == NO_MESH
+            divide_among_cores.plan(block, self.cores if is_alone else 1, is_alone)
             team = divide_among_cores.team_size(block)
             show("statements", partial(format_block, block))
             if is_checking():
@@ -144,7 +147,14 @@ class ThreadPrograms:
     def lower(self, number: int, external: dict[Buffer, tuple[int, int]]) -> Block:
         """A program's statements. `external` gets the block and offset of each of its arrays."""
         views, is_alone = self._views(self.teams[number], external), self.lowered.mesh == NO_MESH
-        return lower_device(self.programs[number], *views, is_alone)
+        program = self.programs[number]
+        block = lower_device(program, *views, is_alone)
+        # Threads read each other's arrays, and so keep to the orders that shapes alone decide.
+        if is_alone and (storage := proposed_storage(program)) != Reordering():
+            other = lower_device(program, *views, is_alone, storage)
+            if is_faster(other, block):
+                return other
+        return block
 
     def _views(
         self, devices: Sequence[int], external: dict[Buffer, tuple[int, int]]

@@ -22,5 +22,5 @@ def footprint(program: Program, in_place: Mapping[int, int]) -> int:
     new = {p: _external(type) for p, type in enumerate(program.output_types) if p not in in_place}
     outputs = [new.get(p) or inputs[in_place[p]] for p in range(len(program.outputs))]
     block = lower_device(program, inputs, outputs, Buffer(), is_alone=False)
-    divide_among_cores.plan(block, 1)
+    divide_among_cores.plan(block, 1, is_alone=False)
     return sum(x.type.nbytes for x in new.values()) + Arena(block, pads=False).nbytes

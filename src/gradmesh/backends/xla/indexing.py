@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from gradmesh.backends.xla.shapes import fit
 from gradmesh.ir import INDEX, Shape
-from gradmesh.primitives.arrays.boxes import DynamicSlice, DynamicUpdate, Overwrite
+from gradmesh.primitives.arrays.boxes import DynamicSlice, DynamicUpdate, Overwrite, Steps, hull
 from gradmesh.primitives.arrays.gather_scatter import NOTHING, Gather, Indexed, Mode, Scatter
 from gradmesh.primitives.precision import working
 
@@ -30,9 +30,13 @@ def access(op: Access, shape: Shape, x: Array, *others: Array) -> Array:
     if isinstance(op, DynamicSlice):
         return read_box(x, dict(zip(op.axes, others, strict=True)), op.shape(shape))
     if isinstance(op, DynamicUpdate):
-        return write_box(x, dict(zip(op.axes, others[1:], strict=True)), others[0], op.mode)
+        return write_box(
+            x, dict(zip(op.axes, others[1:], strict=True)), others[0], op.mode, op.steps
+        )
     if isinstance(op, Overwrite):
-        return write_box(x, dict(enumerate(start for start, _ in op.box)), others[0], "set")
+        return write_box(
+            x, dict(enumerate(start for start, _ in op.box)), others[0], "set", op.steps
+        )
     x = fit(x, shape[: op.batch] + x.shape[op.batch :])
     if isinstance(op, Gather):
         return _gather(op, shape, x, others)
@@ -47,8 +51,14 @@ def read_box(x: Array, starts: Starts, shape: Shape) -> Array:
     return lax.dynamic_slice(x, _corner(x, starts), shape, allow_negative_indices=False)
 
 
-def write_box(x: Array, starts: Starts, update: Array, mode: Mode) -> Array:
-    if mode == "add":
+def write_box(
+    x: Array, starts: Starts, update: Array, mode: Mode, steps: Steps = frozendict()
+) -> Array:
+    if steps:
+        box = read_box(x, starts, hull(update.shape, steps))
+        spaced = box.at[tuple(slice(None, None, steps.get(axis)) for axis in range(x.ndim))]
+        update = spaced.add(update) if mode == "add" else spaced.set(update)
+    elif mode == "add":
         update = read_box(x, starts, update.shape) + update
     return lax.dynamic_update_slice(x, update, _corner(x, starts), allow_negative_indices=False)
 

@@ -14,7 +14,7 @@ from gradmesh.primitives.arrays.elementwise import Bitcast, Convert, Elementwise
 from gradmesh.primitives.arrays.layout_constraints import Constraint
 from gradmesh.primitives.arrays.movement import Broadcast, Flip, Iota, Reshape, Transpose
 from gradmesh.primitives.arrays.partition import Partition
-from gradmesh.primitives.arrays.ranges import Shift
+from gradmesh.primitives.arrays.ranges import OnlyWhere, Shift
 from gradmesh.primitives.arrays.reduction import Reduce, identity
 from gradmesh.primitives.arrays.sorting import Search, Sort
 from gradmesh.primitives.arrays.window import Concatenate, Stride, Window
@@ -103,8 +103,18 @@ def _stride(op: Stride, x: Array) -> Array:
 
 
 @lower.register
+def _only_where(op: OnlyWhere, x: Array, holds: Array) -> Array:
+    return jnp.where(holds, x, jnp.zeros((), x.dtype))
+
+
+@lower.register
 def _cumulative(op: Cumulative, x: Array) -> Array:
-    accumulate = lax.cumsum if op.op == "add" else lax.cumprod
+    accumulate = {
+        "add": lax.cumsum,
+        "multiply": lax.cumprod,
+        "maximum": lax.cummax,
+        "minimum": lax.cummin,
+    }[op.op]
     return accumulate(x.astype(INDEX) if x.dtype.kind == "b" else x, op.axis, op.reverse)
 
 

@@ -27,11 +27,35 @@ from gradmesh.primitives.arrays.movement import (
     reshape,
     spread_over,
 )
-from gradmesh.primitives.arrays.window import crop
+from gradmesh.primitives.arrays.window import Stride, crop
 from gradmesh.primitives.base import LinearInFirst, sample
 
+# For the axes along which a write skips positions, the distance between those that it takes.
+type Steps = frozendict[int, int]
 
-def positions(axes: Sequence[int], shape: Shape, starts: Values) -> list[Value]:
+
+def hull(shape: Shape, steps: Steps) -> Shape:
+    """The box that holds positions of this shape, which lie some steps apart."""
+    return tuple(n and (n - 1) * steps.get(axis, 1) + 1 for axis, n in enumerate(shape))
+
+
+def _thinned(x: Value, steps: Steps) -> Value:
+    for axis, step in steps.items():
+        x = Stride(axis, step)(x)
+    return x
+
+
+def _batched(steps: Steps) -> Steps:
+    return frozendict({axis + 1: step for axis, step in steps.items()})
+
+
+def _every(steps: Steps, ndim: int) -> tuple[slice, ...]:
+    return tuple(slice(None, None, steps.get(axis)) for axis in range(ndim))
+
+
+def positions(
+    axes: Sequence[int], shape: Shape, starts: Values, steps: Steps = frozendict()
+) -> list[Value]:
     """Index arrays for a box of `shape`, for every axis from the first of `axes` to the last.
 
     Starts that have a batch axis give indices that have it too.
@@ -41,6 +65,8 @@ def positions(axes: Sequence[int], shape: Shape, starts: Values) -> list[Value]:
     indices = []
     for axis in range(len(grid)):
         index = iota(grid, axis)
+        if axes[0] + axis in steps:
+            index = scalar.multiply(index, steps[axes[0] + axis])
         if start := offsets.get(axes[0] + axis):
             index = scalar.add(reshape(start, (*start.shape, *[1] * len(grid))), index)
         indices.append(broadcast_to(index, (*lead, *grid)))
@@ -109,18 +135,20 @@ class DynamicSlice(LinearInFirst):
 
 @dataclass(frozen=True)
 class DynamicUpdate(Primitive):
-    """`(array, update, *starts)` to the array with consecutive positions along `axes` updated."""
+    """`(array, update, *starts)` to the array with evenly spaced positions of `axes` updated."""
 
     axes: tuple[int, ...]
     mode: Mode = "set"
+    steps: Steps = frozendict()
     updates_in_place = True
 
     def infer(self, x: ArrayType, *others: ArrayType) -> Sequence[ArrayType]:
         return [x]
 
     def evaluate(self, x: NDArray, update: NDArray, *starts: NDArray) -> Sequence[NDArray]:
-        result, key = x.copy(), _key(self.axes, starts, update.shape)
-        result[key] = x[key] + update if self.mode == "add" else update
+        result, every = x.copy(), _every(self.steps, x.ndim)
+        box = result[_key(self.axes, starts, hull(update.shape, self.steps)) or ...]
+        box[every] = box[every] + update if self.mode == "add" else update
         return [result]
 
     def factors(self, x: ArrayType, update: ArrayType, *starts: ArrayType) -> Factors:
@@ -131,8 +159,9 @@ class DynamicUpdate(Primitive):
         values = [start.value for start in starts]
         if not any(start.batched for start in starts):
             arrays = spread_over(x, size), spread_over(update, size)
-            return [replace(self, axes=tuple(axis + 1 for axis in self.axes))(*arrays, *values)]
-        indices = positions(self.axes, update.value.shape[update.batched :], values)
+            axes = tuple(axis + 1 for axis in self.axes)
+            return [DynamicUpdate(axes, self.mode, _batched(self.steps))(*arrays, *values)]
+        indices = positions(self.axes, update.value.shape[update.batched :], values, self.steps)
         scatter = Scatter(self.axes[0], 0, self.mode)
         return scatter.vmap(size, x, update, *(Lane(index, True) for index in indices))
 
@@ -143,7 +172,7 @@ class DynamicUpdate(Primitive):
         (x, update), starts = shards[:2], _in_shard(site, self.axes, shards[2:])
         if starts is None:
             return [self(*shards)]
-        indices = positions(self.axes, update.shape, starts)
+        indices = positions(self.axes, update.shape, starts, self.steps)
         return [Scatter(self.axes[0], 0, self.mode)(x, update, *indices)]
 
     def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:
@@ -152,14 +181,16 @@ class DynamicUpdate(Primitive):
     def transpose(self, cotangent: Value, operands: Values, position: int) -> Value:
         _, update, *starts = operands
         if position == 1:
-            sizes = tuple(update.shape[axis] for axis in self.axes)
-            return DynamicSlice(self.axes, sizes)(cotangent, *starts)
+            sizes = tuple(hull(update.shape, self.steps)[axis] for axis in self.axes)
+            return _thinned(DynamicSlice(self.axes, sizes)(cotangent, *starts), self.steps)
         return self(cotangent, full(update.type, 0), *starts) if self.mode == "set" else cotangent
 
     @classmethod
     def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
         for op in (cls((0,), "set"), cls((0,), "add")):
             yield op, [sample(rng, 7, 19), sample(rng, 3, 19), np.array(2)]
+        spaced = cls((0, 1), "add", frozendict({1: 3}))
+        yield spaced, [sample(rng, 7, 19), sample(rng, 2, 5), np.array(4), np.array(2)]
         yield cls((1,)), [sample(rng, 20, 3), sample(rng, 20, 1), np.array(2)]
         yield cls((0, 2)), [sample(rng, 5, 4, 7), sample(rng, 2, 4, 3), np.array(1), np.array(4)]
 
@@ -177,20 +208,22 @@ class Overwrite(Primitive):
     """`(array, update)` to the array with a fixed box replaced. Only what crosses a cut moves."""
 
     box: Box
+    steps: Steps = frozendict()
 
     def infer(self, x: ArrayType, update: ArrayType) -> Sequence[ArrayType]:
         return [x]
 
     def evaluate(self, x: NDArray, update: NDArray) -> Sequence[NDArray]:
         result = x.copy()
-        result[box_slices(self.box)] = update
+        result[box_slices(self.box) or ...][_every(self.steps, x.ndim)] = update
         return [result]
 
     def vmap(self, size: int, x: Lane, update: Lane) -> Batched:
-        return [Overwrite(((0, size), *self.box))(spread_over(x, size), spread_over(update, size))]
+        op = Overwrite(((0, size), *self.box), _batched(self.steps))
+        return [op(spread_over(x, size), spread_over(update, size))]
 
     def factors(self, x: ArrayType, update: ArrayType) -> Factors:
-        shifted = frozenset(a for a, span in enumerate(self.box) if span != (0, x.shape[a]))
+        shifted = frozenset(a for a, n in enumerate(update.shape) if n != x.shape[a])
         return Factors([range(x.ndim)] * 2, [range(x.ndim)], shifted=shifted)
 
     def localize(self, site: Site, *shards: Value) -> Values:
@@ -200,22 +233,29 @@ class Overwrite(Primitive):
         ):
             pieces = split.cuts(site.operand_types[0].shape[axis])
             parts = [overlap((start, stop), piece) for piece in pieces]
-            want = [(low - start, high - start) for low, high in parts]
-            update = split.fetch(update, axis, split.cuts(stop - start), want)
+            step, count = self.steps.get(axis, 1), site.operand_types[1].shape[axis]
+            want = [(-((start - low) // step), -((start - high) // step)) for low, high in parts]
+            update = split.fetch(update, axis, split.cuts(count), want)
             if update.shape[axis] < x.shape[axis]:
-                pairs = zip(parts, pieces, strict=True)
-                starts[axis] = split.number([(a - first) * (a < b) for (a, b), (first, _) in pairs])
+                pairs = zip(want, pieces, strict=True)
+                firsts = [(start + a * step - first) * (a < b) for (a, b), (first, _) in pairs]
+                starts[axis] = split.number(firsts)
         if not starts or not update.type.size:
             return [x if starts else update]
-        return [DynamicUpdate(tuple(starts))(x, update, *starts.values())]
+        steps = frozendict({axis: step for axis, step in self.steps.items() if axis in starts})
+        return [DynamicUpdate(tuple(starts), "set", steps)(x, update, *starts.values())]
 
     def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:
         return [self(*filled(tangents, operands))]
 
     def transpose(self, cotangent: Value, operands: Values, position: int) -> Value:
-        return crop(cotangent, self.box) if position else self(cotangent, full(operands[1].type, 0))
+        if position:
+            return _thinned(crop(cotangent, self.box), self.steps)
+        return self(cotangent, full(operands[1].type, 0))
 
     @classmethod
     def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
         yield cls(((1, 6), (1, 18))), [sample(rng, 7, 19), sample(rng, 5, 17)]
+        spaced = cls(((0, 7), (2, 18)), frozendict({0: 2, 1: 5}))
+        yield spaced, [sample(rng, 7, 19), sample(rng, 4, 4)]
         yield cls(((6, 7), (0, 4))), [sample(rng, 7, 4), sample(rng, 1, 4)]

@@ -1,4 +1,4 @@
-"""Running sums and products."""
+"""Running sums, products, maxima and minima."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,14 +11,14 @@ from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import SCALAR_OPS
 from gradmesh.primitives.arrays.gather_scatter import NOTHING
 from gradmesh.primitives.arrays.movement import full, iota, reshape
-from gradmesh.primitives.arrays.reduction import kept_shape, reduce
+from gradmesh.primitives.arrays.reduction import identity, kept_shape, reduce
 from gradmesh.primitives.arrays.window import Span, crop_axis, window
 from gradmesh.primitives.base import sample
 
 
 @dataclass(frozen=True)
 class Cumulative(Primitive):
-    """Running totals by `add` or `multiply` along an axis; with `reverse`, from its end.
+    """Running totals by one of `Reduce`'s operations along an axis; with `reverse`, from its end.
 
     On a split axis each device runs through its shard, and only the shards' totals move.
     """
@@ -51,29 +51,33 @@ class Cumulative(Primitive):
             last = 0 if self.reverse else length - 1
             total = crop_axis(running, self.axis, last, last + 1)
         else:
-            total = full(running.type.with_shape(slab), self.op == "multiply")
+            total = full(running.type.with_shape(slab), identity(self.op, running.dtype))
         have = [(piece, piece + 1) for piece in range(count)]
         totals = split.fetch(total, self.axis, have, [(0, count)] * count)
         sides = iota(totals.shape, self.axis), split.number(range(count))
         is_earlier = scalar.less(*sides[:: -1 if self.reverse else 1])
-        nothing = full(totals.type.with_shape(()), NOTHING if self.op == "add" else 1)
+        neutral = NOTHING if self.op == "add" else identity(self.op, totals.dtype)
+        nothing = full(totals.type.with_shape(()), neutral)
         earlier = scalar.where(is_earlier, totals, nothing)
         return [SCALAR_OPS[self.op](reshape(reduce(self.op, earlier, [self.axis]), slab), running)]
 
     def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:
-        (product,), (tangent,) = operands, tangents
+        (total,), (tangent,) = operands, tangents
         assert tangent is not None
         if self.op == "add":
             return [self(tangent)]
-        # The product rule over runs of doubling length divides by nothing, so zeros are safe.
-        length, reach = product.shape[self.axis], 1
-        position = iota(product.shape, self.axis)
+        # Its own rule over runs of doubling length divides by nothing, so zeros are safe.
+        combine, length, reach = SCALAR_OPS[self.op], total.shape[self.axis], 1
+        position = iota(total.shape, self.axis)
         behind = scalar.subtract(length - 1, position) if self.reverse else position
         while reach < length:
-            before = scalar.where(scalar.less(behind, reach), 1, self._delayed(product, reach))
-            carried = scalar.multiply(self._delayed(tangent, reach), product)
-            tangent = scalar.add(scalar.multiply(tangent, before), carried)
-            product, reach = scalar.multiply(product, before), 2 * reach
+            is_first = scalar.less(behind, reach)
+            before = scalar.where(is_first, 1, self._delayed(total, reach))
+            new = combine(total, before)
+            (moved,) = combine.jvp([total, before], [new], [tangent, self._delayed(tangent, reach)])
+            assert moved is not None
+            tangent = scalar.where(is_first, tangent, moved)
+            total, reach = scalar.where(is_first, total, new), 2 * reach
         return [tangent]
 
     def _delayed(self, x: Value, steps: int) -> Value:
@@ -91,4 +95,6 @@ class Cumulative(Primitive):
         yield cls("add", 1, reverse=True), [sample(rng, 2, 2, 3)]
         yield cls("add", 1), [sample(rng, 3, 37, dtype=np.int32)]
         yield cls("multiply", 1), [sample(rng, 3, 7) * (np.arange(7) != 4)]
+        yield cls("maximum", 1), [sample(rng, 3, 37)]
+        yield cls("minimum", 0, reverse=True), [sample(rng, 9, 2)]
         yield cls("multiply", 0, reverse=True), [sample(rng, 5)]

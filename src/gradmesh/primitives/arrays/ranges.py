@@ -67,6 +67,27 @@ class MaskDerivative(Pointwise):
 
 
 @dataclass(frozen=True)
+class OnlyWhere(Pointwise):
+    """`(x, holds)` to `x` where `holds` is true, and to anything elsewhere, so as to save work."""
+
+    def infer(self, x: ArrayType, holds: ArrayType) -> Sequence[ArrayType]:
+        return [x.with_shape(common_shape([x.shape, holds.shape]))]
+
+    def evaluate(self, x: NDArray, holds: NDArray) -> Sequence[NDArray]:
+        return [np.where(holds, x, np.zeros((), x.dtype))]
+
+    def differentiable(self, count: int) -> Sequence[int]:
+        return (0,)
+
+    def jvp(self, operands: Values, results: Values, tangents: Tangents) -> Tangents:
+        return [tangents[0] and scalar.where(operands[1], tangents[0], 0)]
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator) -> Iterator[Example]:
+        yield cls(), [sample(rng, 7, 19), np.ones((7, 1), bool)]
+
+
+@dataclass(frozen=True)
 class Shift(LinearInFirst):
     """`(x, offset)` to `capacity` positions of an axis from `offset` on, with zeros beyond `x`.
 

@@ -22,7 +22,7 @@ def choose_residuals(
     producers: dict[Value, Equation] = {}
     free = set(available)
     for equation in equations:
-        if equation.op.cheap:
+        if equation.op.cheap or equation.op.reads_table:
             producers.update(dict.fromkeys(equation.results, equation))
             if all(value in free or not isinstance(value, Var) for value in equation.operands):
                 free.update(equation.results)

@@ -300,8 +300,13 @@ class KernelWriter:
         pointer = self.elements.address(store.buffer, store.position, value.dtype)
         if store.dynamic:
             offset, inside = map(self.elements.value, store.dynamic)
+            pointer = pointer.at(offset, value.dtype)
+            if value.lanes == 1 and not combines:
+                # Under a mask, a branch would be guessed wrong half the time.
+                inside.select(pointer, self.code.stack("i128")).store(value)
+                return
             with self.code.when(inside):
-                self._access(store, pointer.at(offset, value.dtype), value, combines)
+                self._access(store, pointer, value, combines)
         else:
             self._access(store, pointer, value, combines)
 

@@ -139,6 +139,7 @@ class Kernel(Statement):
         domain: Only the elements that satisfy these exist. A reduction with no terms left gives
             its identity, and elements of a result outside the domain may get any value.
         ordered: An axis whose elements may read what earlier ones along it have stored.
+        runs: How often it is known to run, for deciding whether longer code pays.
         loops: From outermost to innermost, once they are planned. Only one has several lanes.
     """
 
@@ -149,6 +150,7 @@ class Kernel(Statement):
     serial: Axis | None = None
     domain: Inequalities = ()
     ordered: Axis | None = None
+    runs: int = 1
     loops: Sequence[Level] = ()
 
     def __post_init__(self) -> None:
@@ -391,6 +393,8 @@ class While(Statement):
     most_trips: int = field(kw_only=True)
     # If its trips are independent but for these, a way to find them. That takes a while.
     find_totals: Callable[[], Sequence[Total] | None] = lambda: None
+    # Whether its trips are blocks of rows, made for the cores to divide.
+    is_blocked: bool = False
 
     @property
     def blocks(self) -> Sequence[Block]:

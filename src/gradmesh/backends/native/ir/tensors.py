@@ -2,7 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from enum import Enum, auto
 from typing import Any
 
 from gradmesh.backends.native.ir.expressions import (
@@ -17,7 +20,13 @@ from gradmesh.backends.native.ir.expressions import (
     resolved,
     undecided,
 )
-from gradmesh.backends.native.ir.folding import affine_of, folded, guarded, integer
+from gradmesh.backends.native.ir.folding import (
+    affine_of,
+    decided_by_ranges,
+    folded,
+    guarded,
+    integer,
+)
 from gradmesh.backends.shard_memory import row_major
 from gradmesh.ir import BOOL, INDEX, ArrayType, DType, Shape
 from gradmesh.primitives.arrays.gather_scatter import NOTHING, Indexed
@@ -34,11 +43,36 @@ FREE_STREAMS, ONE_VECTOR = 4, 8
 LONG_LENGTH = 1024
 
 
-def short_axes(shape: Shape) -> range:
-    """The last axes, if they are too short for a vector and follow one that is long enough.
+class Order(Enum):
+    """How an array lies in memory: as its shape suggests, by rows, or last axis outermost."""
 
-    Such arrays are stored with those axes outermost, and loops over them are unrolled.
+    USUAL = auto()
+    ROWS = auto()
+    COLUMNS = auto()
+
+
+_orders: ContextVar[Mapping[int, Order]] = ContextVar("orders", default=frozendict())
+
+
+def _order(shape: Shape) -> Order:
+    return _orders.get().get(shape[-1], Order.USUAL) if shape else Order.USUAL
+
+
+def storing(orders: Mapping[int, Order]) -> AbstractContextManager[object]:
+    """A scope in which new arrays with some last lengths have other orders."""
+    return _orders.set(orders)
+
+
+def short_axes(shape: Shape, order: Order | None = None) -> range:
+    """The last axes, if they are stored outermost. Loops over them are unrolled, if they are short.
+
+    Usually, those are axes too short for a vector that follow one that is long enough.
     """
+    match order or _order(shape):
+        case Order.ROWS:
+            return range(0)
+        case Order.COLUMNS if math.prod(shape[:-1]) >= ONE_VECTOR:
+            return range(len(shape) - 1, len(shape))
     for axis in reversed(range(len(shape))):
         rest = shape[axis + 1 :]
         if max(rest, default=0) > SHORT_LENGTH or math.prod(rest) > MOST_SHORT_ELEMENTS:
@@ -56,9 +90,13 @@ def ordered_strides(shape: Shape, order: Sequence[int]) -> Shape:
     return tuple(strides[axis] for axis in range(len(shape)))
 
 
-@functools.lru_cache(maxsize=4096)
 def usual_strides(shape: Shape) -> Shape:
-    short = short_axes(shape)
+    return _strides(shape, _order(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _strides(shape: Shape, order: Order) -> Shape:
+    short = short_axes(shape, order)
     return ordered_strides(shape, [*short, *range(len(shape) - len(short))])
 
 
@@ -66,6 +104,7 @@ class Tensor:
     """Attributes:
     sources: The roots of the buffers that it reads.
     cost: About how many instructions an element takes.
+    choices: Between how many pieces, past the first, an element chooses by its position.
     footprint: The most elements that it reads of one buffer.
     is_ragged: Whether it may have guards that change at places known only at run time.
     has_moving_positions: Whether it is computed from positions and symbols alone, with some symbol.
@@ -76,6 +115,7 @@ class Tensor:
     sources: frozenset[Buffer]
     cost: int
     footprint: int
+    choices = 0
     is_ragged = has_moving_positions = False
 
     @property
@@ -103,10 +143,12 @@ class Formula(Tensor):
         element: Callable[[Index], Node],
         parts: Sequence[Tensor] = (),
         cost: int = 0,
+        choices: int = 0,
     ) -> None:
         self.shape, self.dtype = shape, dtype
         self.sources = frozenset().union(*[part.sources for part in parts])
         self.cost = cost + sum(part.cost for part in dict.fromkeys(parts))
+        self.choices = choices + sum(part.choices for part in dict.fromkeys(parts))
         self.footprint = max([part.footprint for part in parts], default=0)
         self.depth: int = 1 + max([p.depth for p in parts if isinstance(p, Formula)], default=0)
         self.is_ragged = any(part.is_ragged for part in parts)
@@ -305,7 +347,7 @@ def windowed(x: Tensor, spans: Sequence[Span]) -> Tensor:
             lambda: constant(0, x.dtype),
         )
 
-    return Formula(shape, x.dtype, element, [part])
+    return Formula(shape, x.dtype, element, [part], choices=1)
 
 
 def overlaid(x: Tensor, update: Tensor, corner: Sequence[int]) -> Tensor:
@@ -316,7 +358,7 @@ def overlaid(x: Tensor, update: Tensor, corner: Sequence[int]) -> Tensor:
         guards = list(map(Guard, inside, [0] * len(inside), update.shape))
         return _choose(guards, lambda: update.at(inside), lambda: x.at(index))
 
-    return Formula(x.shape, x.dtype, element, [x, update])
+    return Formula(x.shape, x.dtype, element, [x, update], choices=1)
 
 
 def joined(pieces: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
@@ -333,7 +375,7 @@ def joined(pieces: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
             [Guard(index[axis], start, stop)], own, lambda: element(index, number + 1, stop)
         )
 
-    return Formula(shape, pieces[0].dtype, element, pieces)
+    return Formula(shape, pieces[0].dtype, element, pieces, choices=len(pieces) - 1)
 
 
 def indexed(
@@ -346,8 +388,9 @@ def indexed(
     for axis, positions in enumerate(indices, op.axis):
         position = positions.at((*index[: op.batch], *index[op.axis : end]))
         offsets.append(operation("multiply", position, constant(x.strides[axis])))
-        inside.append(operation("less_equal", constant(0), position))
-        inside.append(operation("less", position, constant(x.shape[axis])))
+        inside.append(decided_by_ranges(operation("less_equal", constant(0), position)))
+        inside.append(decided_by_ranges(operation("less", position, constant(x.shape[axis]))))
+    inside = [test for test in inside if not (test.op == "constant" and test.detail)] or inside[:1]
     static = (*index[: op.axis], *[Affine()] * len(indices), *index[end:])
     return static, (combined("add", offsets), combined("bitwise_and", inside))
 

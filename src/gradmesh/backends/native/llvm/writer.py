@@ -185,6 +185,10 @@ class Register:
         code, align = self.code, min(dtype.itemsize, 8)
         if mask is not None and lanes == 1:
             return mask.select(self, Register(code, "@zeros", POINTER)).load(dtype)
+        if mask is not None and self.lanes > 1 and not current_target().has("avx512f"):
+            # LLVM would branch around each lane's load.
+            places = mask.select(self, Register(code, "@zeros", POINTER).splat(lanes))
+            return code.join([places.lane(lane).load(dtype) for lane in range(lanes)], lanes)
         if mask is None:
             return code.emit(f"load {type_name(dtype, lanes)}, {self}, align {align}", dtype, lanes)
         arguments = [f"{self.type} align {align} {self.text}", mask, code.constant(0, dtype, lanes)]

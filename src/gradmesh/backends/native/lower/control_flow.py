@@ -19,6 +19,7 @@ from gradmesh.backends.native.lower.equations import deliver, lower_equations, l
 from gradmesh.backends.native.lower.frame import Frame, held_type
 from gradmesh.backends.native.lower.hoisted_checks import hoist_checks
 from gradmesh.backends.native.lower.independence import independent_totals
+from gradmesh.backends.native.lower.inlining import has_pieces
 from gradmesh.backends.native.lower.predication import add_without_branch, known_in_branch
 from gradmesh.backends.native.lower.trips_as_axis import add_as_kernels
 from gradmesh.ir import Equation, Primitive, Program
@@ -47,6 +48,7 @@ def _loop_constants(
 
     An index whose check was hoisted is 0 unless the loop starts, which in the body it has.
     """
+    operands = [frame.copy(x) if has_pieces(x) else x for x in operands]
     constants = [integers.on_symbols(frame, x) or _captured(frame, x) for x in operands]
     known = list(integers.condition_of(frame, starts.at(())) or ())
     for number, x in enumerate(constants):
@@ -240,7 +242,10 @@ def _switch(
             or result.type.tape
             or _is_known(operands[position])
         ):
-            results.append(frame.allocate(held_type(result.type)))
+            is_array = result.shape and not result.type.tape
+            results.append(
+                frame.place_for(result) if is_array else frame.allocate(held_type(result.type))
+            )
         else:
             unread.subtract(operands[position].sources)
             operands[position] = tied[position] = frame.claim(operands[position], unread, result)

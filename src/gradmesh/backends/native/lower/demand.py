@@ -9,7 +9,15 @@ from collections.abc import Iterator, Sequence
 
 from gradmesh.backends.native.ir.expressions import Affine, Buffer, Inequalities, Node, reachable
 from gradmesh.backends.native.ir.inequalities import implies, negated, projected, unknowns
-from gradmesh.backends.native.ir.statements import Block, Kernel, Store, kept_by
+from gradmesh.backends.native.ir.statements import (
+    Block,
+    Check,
+    Kernel,
+    Statement,
+    Store,
+    kept_by,
+    needed_by,
+)
 from gradmesh.backends.native.lower.domains import restricted
 from gradmesh.backends.native.lower.overlap import Access, second
 
@@ -18,14 +26,16 @@ def restrict_to_demand(block: Block, facts: Inequalities) -> None:
     kernels = [statement for statement in block.statements if isinstance(statement, Kernel)]
     if not any(x.domain or x.has_ragged_guards for x in kernels):
         return
-    writers = Counter(buffer for statement in block.statements for buffer in statement.writes)
+    # A scatter changes elements where they are, so what no later statement reads does not matter.
+    scatters = {x for x in kernels if all(store.dynamic for store in x.stores)}
+    writers = Counter(b for x in block.statements if x not in scatters for b in x.writes)
     reads: dict[Buffer, list[Access]] = defaultdict(list)
     read_whole: set[Buffer] = set()
     written_later: set[Buffer] = set()
     for number, statement in reversed(list(enumerate(block.statements))):
         written_later |= statement.writes
         if not isinstance(statement, Kernel):
-            read_whole |= kept_by(statement.reads)
+            _note_reads(statement, reads, read_whole)
             continue
         own = statement.writes
         if own <= block.buffers and not own & read_whole and all(writers[x] == 1 for x in own):
@@ -36,9 +46,22 @@ def restrict_to_demand(block: Block, facts: Inequalities) -> None:
             ]
             if bounds:
                 statement = block.statements[number] = restricted(statement, tuple(bounds), facts)
+        _note_reads(statement, reads, read_whole)
+
+
+def _note_reads(
+    statement: Statement, reads: dict[Buffer, list[Access]], whole: set[Buffer]
+) -> None:
+    if isinstance(statement, Kernel):
         for access in _needed_loads(statement):
             reads[access.buffer.root].append(access)
-            read_whole |= kept_by(access.buffer.root.keeps)
+            whole |= kept_by(access.buffer.root.keeps)
+    elif isinstance(statement, Check):
+        whole |= needed_by(list(reachable([statement.holds])))
+        for inner in statement.failure.statements:
+            _note_reads(inner, reads, whole)
+    else:
+        whole |= kept_by(statement.reads)
 
 
 def _needed_loads(kernel: Kernel) -> Iterator[Access]:

@@ -26,6 +26,10 @@ from gradmesh.primitives.arrays.reduction import identity
 MOST_BOUNDS = 12
 
 
+class Anything(int):
+    """A constant that need not be stored, since any value will do in its place."""
+
+
 def assuming(roots: Iterable[Node], facts: Inequalities) -> dict[Node, Node]:
     """Each node, simplified for the elements at which the facts hold."""
 
@@ -92,6 +96,8 @@ def _changes_nothing(store: Store, side: Affine) -> bool:
         # An element that has no terms left must still get the identity.
         is_reduced = bool(side.mask & ~store.position.mask)
         return is_reduced and is_constant(value, identity(store.reduction, value.dtype))
+    if isinstance(value.detail, Anything):
+        return True
     if value.op in ("add", "subtract") and is_constant(value.operands[1], 0):
         value = value.operands[0]
     elif value.op == "add" and is_constant(value.operands[0], 0):

@@ -22,12 +22,18 @@ from gradmesh.backends.native.lower import barriers, fusion, rules
 from gradmesh.backends.native.lower.demand import restrict_to_demand
 from gradmesh.backends.native.lower.frame import Frame, copying, held_type
 from gradmesh.backends.native.lower.inlining import count_reads, should_store
+from gradmesh.backends.native.lower.storage_order import Reordering
 from gradmesh.ir import Equation, Program
 from gradmesh.transforms.in_place import final_values
 
 
 def lower_device(
-    program: Program, inputs: Sequence[View], outputs: Sequence[View], phase: Buffer, is_alone: bool
+    program: Program,
+    inputs: Sequence[View],
+    outputs: Sequence[View],
+    phase: Buffer,
+    is_alone: bool,
+    storage: Reordering = Reordering(),  # noqa: B008
 ) -> Block:
     """Statements that write each output to its view, in place where that is also an input's."""
     frame, given = Frame(), set(inputs)
@@ -36,7 +42,9 @@ def lower_device(
     shared = set(frame.writable)
     pairs = zip(program.outputs, outputs, strict=True)
     frame.destinations.update((value, view) for value, view in pairs if view.buffer not in shared)
-    block = deliver(frame, lower_program(frame, program, inputs), outputs, shared)
+    with tensors.storing(storage.orders):
+        inputs = [frame.copy(x) if p in storage.copied else x for p, x in enumerate(inputs)]
+        block = deliver(frame, lower_program(frame, program, inputs), outputs, shared)
     for position, statement in enumerate(block.statements if shared else ()):
         if _overwrites(statement, shared):
             block.statements.insert(position, BeginOverwrite(phase))

@@ -15,6 +15,8 @@ MUCH_SMALLER = 8
 NEARBY_READS = 4
 # An array of this size leaves a core's share of the last cache, and storing it costs this much.
 UNCACHED_BYTES, FAR_STORE_COST = 1 << 23, 32
+# A kernel with more guards than this is too large to be repeated for the borders of its loops.
+MOST_CHOICES = 48
 
 
 def count_reads(program: Program) -> Counter[Value]:
@@ -31,9 +33,16 @@ def count_reads(program: Program) -> Counter[Value]:
     return reads
 
 
+def has_pieces(tensor: Tensor) -> bool:
+    """Whether it is a padded or joined array, which is free to read only at fixed positions."""
+    return bool(tensor.choices and tensor.sources and tensor.shape and not tensor.is_ragged)
+
+
 def should_store(tensor: Tensor, reads: int) -> bool:
     if not isinstance(tensor, Formula) or tensor.depth > DEEPEST:
         return isinstance(tensor, Formula)
+    if has_pieces(tensor) and tensor.choices * (reads - tensor.size) > MOST_CHOICES * tensor.size:
+        return True
     if reads <= tensor.size or not tensor.cost:
         return False
     if not tensor.shape and tensor.dtype in (INDEX, BOOL) and tensor.cost <= STORE_COST:

@@ -22,8 +22,9 @@ from gradmesh.backends.native.ir.statements import (
 )
 from gradmesh.backends.native.ir.tensors import Formula, Tensor, View
 from gradmesh.backends.native.lower import integers, updates
-from gradmesh.backends.native.lower.domains import is_constant, restricted
+from gradmesh.backends.native.lower.domains import Anything, is_constant, restricted
 from gradmesh.backends.native.lower.frame import MOST_UNROLLED, Frame, loops_over
+from gradmesh.backends.native.lower.inlining import STORE_COST
 from gradmesh.backends.native.math import operations
 from gradmesh.backends.shard_memory import row_major
 from gradmesh.ir import BOOL, ArrayType, Equation, Primitive, Shape, Var
@@ -40,7 +41,7 @@ from gradmesh.primitives.arrays.elementwise import (
 )
 from gradmesh.primitives.arrays.gather_scatter import Gather, Scatter
 from gradmesh.primitives.arrays.movement import Broadcast, Flip, Iota, Reshape, Transpose
-from gradmesh.primitives.arrays.ranges import Shift
+from gradmesh.primitives.arrays.ranges import OnlyWhere, Shift
 from gradmesh.primitives.arrays.reduction import Reduce, identity
 from gradmesh.primitives.arrays.window import Concatenate, Stride, Window
 from gradmesh.primitives.control.tape import NewTape, ReadTape, WriteTape
@@ -131,7 +132,7 @@ def _check_index(op: CheckIndex, frame: Frame, result: Var, x: Tensor) -> Tensor
     low, high = interval(x.at(tensors.any_index(x.shape)))
     if low >= 0 and high - 1 <= op.length - op.size:
         return x
-    x = frame.computed(x) if x.cost else x
+    x = frame.computed(x) if x.cost > STORE_COST else x
     wrapped = tensors.mapped("add", x.type, [x, tensors.filled(ArrayType((), x.dtype), op.length)])
     wrapped = tensors.mapped("where", x.type, [_test("less", x, 0), wrapped, x])
     outside = [_test("less", wrapped, 0), _test("greater", wrapped, op.length - op.size)]
@@ -251,6 +252,9 @@ def reduction(op: Reduce, frame: Frame, result: Var, x: Tensor) -> Tensor | None
 def _cumulative(op: Cumulative, frame: Frame, result: Var, x: Tensor) -> Tensor | None:
     if x.shape[op.axis] == 1 or not operations.is_supported(op.op, x.dtype):
         return x if x.shape[op.axis] == 1 else None
+    if x.cost > STORE_COST and math.prod(x.shape[op.axis + 1 :]) == 1:
+        # The running total takes one element at a time, so vectors compute the terms first.
+        x = frame.computed(x)
     whole = frame.destinations.pop(result, None) or frame.allocate(result.type, row_major(x.shape))
     start, step = (x.shape[op.axis] - 1, -1) if op.reverse else (0, 1)
     x, target = (tensors.stepped(own, op.axis, start, step, x.shape) for own in (x, whole))
@@ -270,6 +274,12 @@ def _gather(op: Gather, frame: Frame, result: Var, x: Tensor, *indices: Tensor) 
 @lower.register
 def _shift(op: Shift, frame: Frame, result: Var, x: Tensor, offset: Tensor) -> Tensor:
     return tensors.shifted(x, op.axis, integers.near_position_of(frame, offset), result.shape)
+
+
+@lower.register
+def _only_where(op: OnlyWhere, frame: Frame, result: Var, x: Tensor, holds: Tensor) -> Tensor:
+    elsewhere = tensors.filled(ArrayType((), x.dtype), Anything())
+    return tensors.mapped("where", result.type, [holds, x, elsewhere], cost=0)
 
 
 @lower.register
@@ -349,7 +359,7 @@ def _dynamic_update(
     if op.mode == "add" and not operations.is_supported("add", x.dtype):
         return None
     corner = _corner(frame, len(x.shape), op.axes, starts)
-    return updates.write_box(frame, result, x, update, corner, op.mode == "add")
+    return updates.write_box(frame, result, x, update, corner, op)
 
 
 @lower.register

@@ -16,6 +16,7 @@ from gradmesh.backends.native.lower.domains import narrowed
 from gradmesh.backends.native.lower.frame import Frame, copying
 from gradmesh.backends.native.lower.overlap import reads_what_it_writes
 from gradmesh.ir import Shape, Var
+from gradmesh.primitives.arrays.boxes import DynamicUpdate
 
 # Below this many elements, copying a whole array costs less than the code for each of its borders.
 LEAST_RENEWED = 2048
@@ -50,15 +51,24 @@ def dense_like(position: Affine) -> tuple[Affine, int]:
 
 
 def write_box(
-    frame: Frame, result: Var, x: Tensor, update: Tensor, corner: Sequence[Affine], adds: bool
+    frame: Frame,
+    result: Var,
+    x: Tensor,
+    update: Tensor,
+    corner: Sequence[Affine],
+    op: DynamicUpdate,
 ) -> Tensor:
+    adds = op.mode == "add"
+
     def written(target: View) -> Kernel:
         box = box_of(target, corner, update.shape)
+        strides = tuple(stride * op.steps.get(axis, 1) for axis, stride in enumerate(box.strides))
+        box = View(box.type, box.buffer, strides, box.offset)
         new = tensors.mapped("add", box.type, [box, update]) if adds else update
         return narrowed(copying(new, box), frame.facts)
 
     is_fixed = all(start.is_constant for start in corner) and not update.is_ragged
-    if is_fixed and 2 * update.size >= x.size >= LEAST_RENEWED:
+    if is_fixed and not op.steps and 2 * update.size >= x.size >= LEAST_RENEWED:
         owned = frame.owned(x)
         if owned is None and not adds and not update.sources and result not in frame.final_values:
             # A gradient clears a box only to add to it, and both can happen in one pass.

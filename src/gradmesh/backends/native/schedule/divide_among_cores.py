@@ -32,6 +32,7 @@ from gradmesh.backends.native.schedule.arena import Arena
 from gradmesh.backends.native.schedule.loop_order import register_depth
 from gradmesh.backends.native.schedule.matmul_blocks import Blocking
 from gradmesh.backends.native.schedule.register_tiles import in_tiles
+from gradmesh.backends.native.schedule.row_blocks import Pointers, in_row_blocks
 from gradmesh.backends.native.schedule.shared_loops import as_job, expected_trips, expected_work
 from gradmesh.backends.native.target import current_target
 from gradmesh.ir import INDEX, ArrayType
@@ -42,19 +43,33 @@ from gradmesh.primitives.long_sums import doubled, is_long
 LEAST_WORK = 12_000
 # With fewer trips than this for each core, a loop's kernels divide more evenly than its trips.
 LEAST_TRIPS_PER_CORE = 2
+# A core's own copy of a total is cleared, handed in and added, which must be little of the work.
+TOTAL_COST = 32
 # A triangular kernel's work is estimated at this many places along the loop that is cut.
 SAMPLES = 256
 
 
-def plan(block: Block, cores: int) -> None:
-    """Give each kernel its loops, and replace the large statements by parallel ones."""
+def plan(block: Block, cores: int, is_alone: bool, around: Sequence[While] = ()) -> None:
+    """Give each kernel its loops, and replace the large statements by parallel ones.
+
+    A device that `is_alone` has no replica that must get the same bits.
+    """
+    if is_alone:
+        in_row_blocks(block, cores, Pointers(around))
     planned: list[Statement] = []
     for statement in block.statements:
-        if isinstance(statement, While) and (shared := _share_loop(statement, block, cores)):
+        if isinstance(statement, While) and (
+            shared := _share_loop(statement, block, cores, around)
+        ):
             planned += shared
             continue
         for inner in statement.blocks:
-            plan(inner, cores)
+            plan(
+                inner,
+                cores,
+                is_alone,
+                [*around, statement] if isinstance(statement, While) else around,
+            )
         if isinstance(statement, Kernel):
             planned += _plan_kernel(statement, block, cores) if statement.writes else ()
         elif isinstance(statement, Product):
@@ -66,7 +81,7 @@ def plan(block: Block, cores: int) -> None:
     block.statements = planned
 
 
-def _share_loop(loop: While, block: Block, cores: int) -> list[Statement]:
+def _share_loop(loop: While, block: Block, cores: int, around: Sequence[While]) -> list[Statement]:
     """Statements in which the cores take turns at a loop's trips, if that is right and pays."""
     if cores < 2 or loop.most_trips < LEAST_TRIPS_PER_CORE * cores:
         return []
@@ -77,10 +92,12 @@ def _share_loop(loop: While, block: Block, cores: int) -> list[Statement]:
     ):
         return []
     totals = loop.find_totals()
-    if totals is None or cores * sum(total.view.size for total in totals) > work // 8:
+    if totals is None:
+        return []
+    if not loop.is_blocked and cores * sum(x.view.size for x in totals) * TOTAL_COST > work:
         return []
     job, sums, between = as_job(loop, totals, cores, LEAST_WORK // each)
-    plan(job.block, 1)
+    plan(job.block, 1, True, around)
     job.scratch = Buffer(cores * Arena(job.block).nbytes)
     block.buffers |= {job.scratch, *between}
     writes = {*loop.writes, job.scratch, *between}

@@ -37,8 +37,7 @@ CROWDED_BYTES = 512
 
 def plan_loops(kernel: Kernel) -> list[Level]:
     """The loops from outermost to innermost. One of them may have several lanes."""
-    accesses = [load.position for load in kernel.loads]
-    accesses += [s.position for s in kernel.stores if s.buffer not in kernel.unstored]
+    accesses = _accesses(kernel)
     levels = [Level(axis, axis.length, 1 << axis.number) for axis in kernel.axes]
     lanes = _lanes(kernel)
     if kernel.fixed_order:
@@ -54,6 +53,17 @@ def plan_loops(kernel: Kernel) -> list[Level]:
         return levels
     levels.remove(vector)
     return [*levels, _with_lanes(vector, lanes)]
+
+
+def _accesses(kernel: Kernel) -> list[Affine]:
+    stores = [s.position for s in kernel.stores if s.buffer not in kernel.unstored]
+    return [*(load.position for load in kernel.loads), *stores]
+
+
+def instructions_each(kernel: Kernel, loops: Sequence[Level]) -> float:
+    """About how many instructions an element takes in these loops."""
+    vector = next((level for level in loops if level.lanes > 1), loops[-1])
+    return _cost(kernel, vector, _accesses(kernel), min(vector.lanes, _lanes(kernel)))
 
 
 def _with_lanes(level: Level, lanes: int) -> Level:

@@ -31,7 +31,9 @@ def in_tiles(kernel: Kernel) -> list[Kernel]:
     is_plain = not (
         kernel.fixed_order or kernel.has_unknown_work or any(x.guards for x in kernel.nodes)
     )
-    is_worth = kernel.work >= LEAST_TILED_WORK and len(kernel.nodes) <= MOST_TILED_NODES
+    is_worth = (
+        kernel.work * kernel.runs >= LEAST_TILED_WORK and len(kernel.nodes) <= MOST_TILED_NODES
+    )
     if not (is_plain and is_worth and any(store.reduction for store in stores)):
         return [kernel]
     options = [(_saving(kernel, stores, x), x) for x in kernel.loops[:-1] if x.lanes == 1]

@@ -62,9 +62,13 @@ def as_job(
 ) -> tuple[Job, list[Kernel], set[Buffer]]:
     """What each thread runs; the kernels that then add up its totals; and the memory between."""
     thread = Symbol(0, cores)
-    length = (
-        loop.most_trips // (RUNS_PER_CORE * cores) if loop.most_trips < UNBOUNDED else least_trips
-    )
+    if loop.is_blocked:
+        # Each core keeps the rows that it has in other kernels.
+        length = -(-loop.most_trips // cores)
+    elif loop.most_trips < UNBOUNDED:
+        length = loop.most_trips // (RUNS_PER_CORE * cores)
+    else:
+        length = least_trips
     job = Job(Block([_dealt(loop, thread, cores, max(1, length))]), thread)
     sums, shared = [], set()
     for total in totals:
