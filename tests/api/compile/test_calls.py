@@ -131,7 +131,7 @@ escaped = []
         (lambda x, n: x if x[0] > 0 else x[None], "one shape and dtype"),
         (lambda x, n: gm.zeros((int(x[0]), 2)), "static="),
         (lambda x, n: gm.reshape(x, (int(x[0]), -1)), "static=|fixed length"),
-        (lambda x, n: [x for _ in range(int(x[0]))], "static="),
+        (lambda x, n: [x[:k].tobytes() for k in range(int(x[0]))], "gm.callback"),
         (lambda x, n: x.tobytes(), "gm.callback"),
         (lambda x, n: os.getpid() if x[0] > 0 else 0, "gm.callback"),
         (

@@ -42,6 +42,20 @@ def clamp(x, low, high):
     return x
 
 
+def rising(row, limit):
+    for position, x in enumerate(row):
+        if x > limit:
+            limit = x
+            yield position
+
+
+def inverse(k):
+    try:
+        return 1 / k
+    except ZeroDivisionError:
+        return 0.5
+
+
 def smooth(row):
     row[1:-1] = 0.5 * (row[:-2] + row[2:])
 """
@@ -92,6 +106,9 @@ class Writer:
             lambda: f"np.tanh({self.vector(1)}.sum())",
             lambda: f"np.tanh({self.pick(*VECTORS)}[: {self.index(6)}].sum())",
             lambda: f"clamp({inner()}, -0.4321, 0.5678)",
+            lambda: f"inverse({self.index(3)})",
+            lambda: self.pick("log[-1]", f"log[{self.integer(1)} % len(log)]", "rows[-1][1][2]"),
+            lambda: f"np.tanh(sum([0.5] + [z for z in {self.vector(0)} if z > 0.123]))",
             lambda: f"({inner()} if {self.test(1)} else {inner()})",
             lambda: f"np.sin(sum(u[j] * j for j in range({self.index(6)}) if j != 2))",
         )
@@ -117,6 +134,7 @@ class Writer:
             lambda: f"{self.number(min(depth, 1))} > {self.random.uniform(-0.6, 0.6):.5f}",
             lambda: f"{self.integer(min(depth, 1))} % 3 == 1",
             lambda: f"0 < {self.integer(0)} <= 3",
+            lambda: self.pick("len(log) % 2", "mode == 'slow'", "mode in ('fast', 'idle')"),
         ]
         if not depth:
             return self.pick(*simple)
@@ -147,6 +165,12 @@ class Writer:
             lambda: f"pair = ({self.number()}, pair[0])",
             lambda: f"count({self.number()})",
             lambda: f"cells[{self.index(2)}] += 0.1 * {self.number()}",
+            lambda: f"log.append({self.number()})",
+            lambda: f"log += [{self.number(1)}, 0.5]",
+            lambda: f"log[-1] = {self.number(1)}",
+            lambda: f"y = log.pop({self.pick('', 0)}) if len(log) > 1 else x",
+            lambda: f"rows.append(({self.integer(1)}, {self.fresh(1)}))",
+            lambda: f"mode = {self.pick('slow', 'fast', 'idle')!r}",
             lambda: f"maybe = {self.pick('None', self.number, self.number)}",
             lambda: f"x = {self.number(1)} if maybe is None else maybe",
             lambda: f"assert {self.number(1)} < 1e6, f'{{x}} is large'",
@@ -205,6 +229,7 @@ class Writer:
             lambda: [f"for {i}, row in enumerate(m):", "    row[0] = np.sin(row[1] + x)"],
             lambda: [f"for {i}, y in zip(range(9), {self.pick(*VECTORS)}):"],
             lambda: [f"for {i} in (3, 1):"],
+            lambda: [f"for {i} in rising({self.fresh(1)}, -0.87654):"],
         )
         return [head, *start, *self.body(i, depth)]
 
@@ -219,7 +244,8 @@ class Writer:
         return [f"{i} = 0", head, *start, f"    {i} += 1", *self.body(i, depth)]
 
     def result(self):
-        return f"{self.number(1)} + x + 2 * y + w[1] + total, k, {self.fresh(1)}"
+        number = f"{self.number(1)} + x + 2 * y + w[1] + total + sum(log)"
+        return f"{number}, (k, mode, log, rows), {self.fresh(1)}"
 
     def function(self):
         start = [
@@ -228,7 +254,7 @@ class Writer:
             "    w, top = np.zeros_like(u), m[0]",
             "    box, table = Box(0.1, v * 2), {'a': t}",
             "    cells, pair = [0.5, v[1]], (0.0, 1.0)",
-            "    maybe = None",
+            "    maybe, mode, log, rows = None, 'idle', [0.5], [(0, u + 1)]",
             "    def count(step):",
             "        nonlocal total",
             "        total += step",

@@ -499,20 +499,12 @@ def test_python_integers_do_not_wrap():
     assert gm.compile(lambda n: (n * n, 2**n))(62) == (62 * 62, 2**62)
 
 
-def appends_under_a_branch(x):
-    found = []
+def adds_to_a_set(x):
+    found = set()
     for value in x:
         if value > 0:
-            found.append(value)
+            found.add(1)
     return found
-
-
-def appends_for_unknown_trips(x):
-    history = []
-    while x[0] < 10:
-        x = x * 2
-        history.append(1)
-    return len(history)
 
 
 def logs_under_a_branch(x):
@@ -522,7 +514,8 @@ def logs_under_a_branch(x):
 
 def catches_a_traced_error(x):
     try:
-        return checked_root(x)
+        while x[0] < 10:
+            x = x + checked_root(x)
     except Exception:
         return x
 
@@ -552,8 +545,7 @@ def suppresses(x):
 @pytest.mark.parametrize(
     ("function", "way_out"),
     [
-        (appends_under_a_branch, "array of fixed size"),
-        (appends_for_unknown_trips, "array of fixed size"),
+        (adds_to_a_set, "array of fixed size"),
         (logs_under_a_branch, "gm.callback"),
         (catches_a_traced_error, "return a flag"),
         (suppresses, "return a flag"),

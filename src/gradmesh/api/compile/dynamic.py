@@ -29,6 +29,7 @@ from gradmesh.api.views.steps import Pick, Step, Strides, outermost_first
 from gradmesh.api.views.view import is_in_memory
 from gradmesh.ir import INDEX, ArrayType, Constant, Shape, Value
 from gradmesh.primitives.arrays.movement import reshape
+lazy from gradmesh.api.python.session import running_session
 
 # For each padded leaf, its position and, for each of its dynamic axes, the number of its length.
 type Plan = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
@@ -167,6 +168,8 @@ class DynamicAxes:
 def from_padded(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(arguments: Any, lengths: Array, plan: Plan) -> Any:
         leaves, structure = tree.flatten(arguments)
+        # To become static, they would compile the function for each length.
+        running_session().labels.pop(value_of(lengths), None)
         for position, axes in plan:
             room = leaves[position].shape
             shape: list[Any] = list(room)

@@ -9,11 +9,12 @@ import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
+from gradmesh.api.sharding.sparse import is_sparse
 from gradmesh.layout import Layout, Mesh
 lazy from gradmesh.api.python.impure import is_generator
 lazy from gradmesh.api.python.outside import is_plain_object
 
-_STATIC_LEAVES = (bool, str, bytes, enum.Enum, np.dtype, Layout, Mesh)
+_STATIC_LEAVES = (bool, str, bytes, enum.Enum, np.dtype, Layout, Mesh, range, frozenset)
 
 
 class Static:
@@ -55,7 +56,7 @@ def is_static(leaf: Any) -> bool:
 
 def is_followed(leaf: Any) -> bool:
     """Whether it is an object of which the class counts, and the attributes that are read."""
-    return is_plain_object(leaf) and not hasattr(leaf, "__array__")
+    return (is_plain_object(leaf) and not hasattr(leaf, "__array__")) or is_sparse(leaf)
 
 
 def unwrapped(leaf: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 
 from gradmesh.api.array import Array
-from gradmesh.api.control.places import UNBOUND, UNUSED, are_same, is_record
+from gradmesh.api.control.places import UNBOUND, UNUSED, Missing, are_same, is_record
 from gradmesh.api.control.regions import ALL_INTEGERS, Tracer
 from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED, promote
 from gradmesh.api.lengths import carrying
@@ -27,7 +27,7 @@ from gradmesh.primitives.arrays.movement import full
 # Small steps from below this cannot overflow in any time that a program runs.
 _FAR = 2**62
 # Deeper objects most likely refer to themselves.
-_DEEPEST = 32
+DEEPEST = 32
 
 
 class Jump(enum.IntEnum):
@@ -77,6 +77,20 @@ class PerhapsNone(Perhaps):
 
 
 @dataclass(eq=False)
+class OneOf:
+    """The string or member of an enum that a path has chosen, by its number among the options."""
+
+    number: Any
+    options: list[Any]
+
+    @staticmethod
+    def of(tracer: Tracer, x: Any) -> OneOf:
+        if not any(are_same(x, own) for own in tracer.options):
+            tracer.options.append(x)
+        return OneOf([are_same(x, own) for own in tracer.options].index(True), tracer.options)
+
+
+@dataclass(eq=False)
 class Unusable:
     """Stands in a variable whose possible values have nothing in common. Reading it raises."""
 
@@ -112,6 +126,8 @@ class Conflict:
     reason: str = field(compare=False)
 
 
+# Nothing changes these, so a copy is as good as the original.
+FIXED = (tuple, Exit, Perhaps, OneOf)
 type Outline = Same | Leaf | Node | Conflict
 
 
@@ -149,9 +165,9 @@ def outline_of(tracer: Tracer, x: Any, is_inner: Callable[[Any], bool], depth: i
         return Conflict(x.reason)
     if isinstance(x, Array):
         return _leaf(tracer, x) or Same(x) if is_inner(x) else Same(x)
-    if not isinstance(x, tuple | Exit | Perhaps) and not (_is_node(x) and is_inner(x)):
+    if not isinstance(x, FIXED) and not (_is_node(x) and is_inner(x)):
         return Same(x)
-    if depth > _DEEPEST:
+    if depth > DEEPEST:
         return Conflict("an object that refers to itself")
     fields = tracer.fields(x).items()
     children = {key: outline_of(tracer, part, is_inner, depth + 1) for key, part in fields}
@@ -159,7 +175,7 @@ def outline_of(tracer: Tracer, x: Any, is_inner: Callable[[Any], bool], depth: i
     return Same(x) if is_constant else Node(type(x), children)
 
 
-def _opened(tracer: Tracer, outline: Outline) -> Outline:
+def opened(tracer: Tracer, outline: Outline) -> Outline:
     if not isinstance(outline, Same):
         return outline
     if (leaf := _leaf(tracer, x := outline.value)) is not None:
@@ -175,6 +191,8 @@ def _described(outline: Outline) -> str:
     match outline:
         case Leaf(type, is_weak):
             return f"a Python number ({type.dtype})" if is_weak else str(type)
+        case Node(cls) if cls is OneOf:
+            return "a string or a member of an enum"
         case Node(cls, children):
             return f"a {cls.__name__} with {list(children) if cls is dict else len(children)} parts"
         case Same(value):
@@ -193,6 +211,13 @@ def _as_perhaps(outline: Outline, cls: type[Perhaps]) -> Outline:
         return outline
     is_bound = outline != Same(cls.absent)
     return Node(cls, {"is_bound": Same(is_bound), "value": outline if is_bound else Same(UNUSED)})
+
+
+def _as_choice(tracer: Tracer, outline: Outline) -> Outline:
+    is_option = isinstance(outline, Same) and isinstance(outline.value, str | enum.Enum)
+    if not is_option or isinstance(outline.value, Missing):  # type: ignore[union-attr]
+        return outline
+    return Same(OneOf.of(tracer, outline.value))  # type: ignore[union-attr]
 
 
 def _joined_leaves(x: Leaf, y: Leaf, widens: bool) -> Leaf | None:
@@ -233,14 +258,14 @@ def joined(tracer: Tracer, x: Outline, y: Outline, widens: bool, depth: int = 0)
         if begins or _is_perhaps(x, kind) or _is_perhaps(y, kind):
             x, y = _as_perhaps(x, kind), _as_perhaps(y, kind)
             break
-    first, second = _opened(tracer, x), _opened(tracer, y)
+    first, second = (opened(tracer, _as_choice(tracer, own)) for own in (x, y))
     match first, second:
         case (Conflict() as found, _) | (_, Conflict() as found):
             return found
         case Leaf() as one, Leaf() as other:
             if (leaf := _joined_leaves(one, other, widens)) and _fits(x, leaf) and _fits(y, leaf):
                 return leaf
-        case Node(cls, parts), Node(other_cls, others) if depth < _DEEPEST:
+        case Node(cls, parts), Node(other_cls, others) if depth < DEEPEST:
             if cls is other_cls and list(parts) == list(others):
                 children = {
                     key: joined(tracer, part, others[key], widens, depth + 1)
@@ -258,7 +283,7 @@ def regrown(
     """`new`, which is `old` joined with another, with the shapes that a rule gives, if it does."""
     if not isinstance(new, Leaf | Node) or new == old:
         return new
-    match _opened(tracer, old), new:
+    match opened(tracer, old), new:
         case Leaf() as before, Leaf() as after:
             if (shape := rule(before.type.shape, after.type.shape)) is None:
                 return Conflict(f"{before.type} or another shape")
@@ -275,6 +300,8 @@ def parts(tracer: Tracer, outline: Outline, x: Any) -> Iterator[tuple[Leaf | Nod
     if isinstance(outline, Node):
         if issubclass(cls := outline.cls, Perhaps) and x is not UNUSED and type(x) is not cls:
             x = cls(x is not cls.absent, UNUSED if x is cls.absent else x)
+        if cls is OneOf and x is not UNUSED and type(x) is not cls:
+            x = OneOf.of(tracer, x)
         fields = {} if x is UNUSED else tracer.fields(x)
         for key, child in outline.children.items():
             yield from parts(tracer, child, fields.get(key, UNUSED))
@@ -335,7 +362,7 @@ def built(cls: Any, fields: dict[Any, Any]) -> Any:
 def is_changeable(node: Leaf | Node) -> bool:
     if isinstance(node, Leaf):
         return node.is_mutable
-    return not issubclass(node.cls, tuple | Exit | Perhaps)
+    return not issubclass(node.cls, FIXED)
 
 
 def pair_twins(tracer: Tracer, copies: list[tuple[Any, list[Any]]]) -> None:

@@ -1,6 +1,6 @@
 """Tracing a branch or a loop's body: what it changes is recorded, and then undone."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,6 +48,10 @@ class Tracer(Observer):
         self.twins: dict[int, list[Any]] = {}
         # The input of a loop's body for each array from outside that loop.
         self.entries: dict[Value, tuple[LoopRegion, Cell]] = {}
+        # The cells and containers of which copies stand in lists, and what a change must call.
+        self.kept: dict[int, tuple[Any, list[Callable[[], None]]]] = {}
+        # The strings and members of enums among which paths choose.
+        self.options: list[Any] = []
         self._births: dict[int, tuple[Any, int]] = {}
 
     @property
@@ -85,6 +89,7 @@ class Tracer(Observer):
     def _changing(self, holder: Any) -> Region | None:
         """The region that must record a change to this object, if any."""
         self.check(holder)
+        self._tell_keepers(holder)
         for twin in self.twins.get(id(holder), ()):
             sharing.make_stale(twin, sharing.changed_through_another_name(type(twin).__name__))
         regions = self.regions
@@ -122,6 +127,12 @@ class Tracer(Observer):
 
     def wrote(self, cell: Cell) -> None:
         sharing.spread_write(cell)
+        for own, _ in sharing.reach(cell).values() if self.kept else ():
+            self._tell_keepers(own)
+
+    def _tell_keepers(self, x: Any) -> None:
+        for tell in self.kept.get(id(x), (x, ()))[1]:
+            tell()
 
 
 class Region(Scope):
@@ -152,6 +163,8 @@ class Region(Scope):
         self.written: dict[int, Cell] = {}
         # The identities of the arrays that stand for a loop's variables.
         self.slots: set[int] = set()
+        # What it adds to each list that has a table, by the list's identity.
+        self.growth: dict[int, Any] = {}
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -222,11 +235,14 @@ class LoopRegion(Region):
     Attributes:
         inputs: For each such array, the cell, its input, and its value before the loop.
         assumed: Those whose values tracing has used, so that they must not change.
+        trips: A bound on how often it runs, if there is one.
     """
 
-    def __init__(self, what: str, is_strict: bool, spreads_writes: bool) -> None:
+    def __init__(
+        self, what: str, is_strict: bool, spreads_writes: bool, trips: int | None = None
+    ) -> None:
         super().__init__(what, is_strict)
-        self.spreads_writes = spreads_writes
+        self.spreads_writes, self.trips = spreads_writes, trips
         self.inputs: dict[int, tuple[Cell, Var, Value]] = {}
         self.assumed: set[int] = set()
         self.is_open = True

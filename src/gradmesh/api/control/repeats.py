@@ -5,7 +5,7 @@ traced again until their outlines hold. Arrays that are only written need no sec
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from gradmesh.api.array import Array
@@ -139,7 +139,9 @@ class Repeat:
     def _traced(self, trip: Trip) -> bool:
         """Trace the body once, and say whether its state was as that assumed."""
         tracer = self._tracer
-        body = self.body = LoopRegion(self._what, self._is_strict, self._spreads_writes)
+        body = self.body = LoopRegion(
+            self._what, self._is_strict, self._spreads_writes, self._trips
+        )
         body.observer = body.tracer = tracer
         body.memories = self._memory.setdefault("inner", {})
         self._first_parts = self._parts(self._first)
@@ -160,7 +162,7 @@ class Repeat:
         ]
         body.slots = {id(x) for x in self._entering if not x._is_immutable}
         self._copies: list[Any] = []
-        entry = self._rebuilt(self._entering, self._unsettled, self._copies)
+        entry = self.entry = self._rebuilt(self._entering, self._unsettled, self._copies)
         for copy in self._copies:
             if not isinstance(copy, Array):
                 tracer.twins[id(copy)] = []
@@ -257,16 +259,15 @@ class Repeat:
                 self,
             )
 
-    @property
-    def is_all_python(self) -> bool:
-        """Whether the loop only computes with numbers that are known."""
+    def is_all_python(self, lists: Sequence[Array] = ()) -> bool:
+        """Whether the loop only computes with known numbers, which it may store in these."""
         values = [*self._given, *self._starts, *self.body.builder.captured]
-        equations = self.body.builder.equations
+        equations, types = self.body.builder.equations, [x._value.type for x in lists]
         return (
-            not self.body.inputs
+            self.body.inputs.keys() <= set(map(id, lists))
             and all(isinstance(value, Literal) for value in values)
             and not any(own.op.has_effects for own in equations)
-            and not any(x.shape for own in equations for x in own.results)
+            and all(x.type.size == 1 or x.type in types for own in equations for x in own.results)
         )
 
     def emit(

@@ -15,12 +15,14 @@ from gradmesh.api.control.outlines import PerhapsBound
 from gradmesh.api.control.places import UNBOUND, Attribute, Item, Place, Variable
 from gradmesh.api.dtypes import SUPPORTED
 from gradmesh.api.operands import as_array, cast
-from gradmesh.api.python import operators
+from gradmesh.api.python import growth, host_calls, lists, operators
 from gradmesh.api.python.branches import cells_of, choose, truth
-from gradmesh.api.python.deferred import Text, concretized, holds_traced
+from gradmesh.api.python.deferred import Held, Text, concretized, holds_traced
 from gradmesh.api.python.functions import is_library, is_users
-from gradmesh.api.python.outside import is_number, is_plain_object
+from gradmesh.api.python.handlers import is_caught, required
+from gradmesh.api.python.outside import is_plain_object
 from gradmesh.api.python.session import Session, current_session
+from gradmesh.api.python.tables import is_scalar, table_of
 from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, present, received, usable
 from gradmesh.api.standard.index_keys import positions
 from gradmesh.api.standard.manipulation import stack
@@ -111,6 +113,8 @@ def attribute(x: Any, name: str) -> Any:
         return getattr(x, name)
     if isinstance(x := present(x), Array):
         return _of_array(session, x, name)
+    if isinstance(x, Held):
+        return host_calls.attribute(session, x, name)
     if isinstance(x, ModuleType):
         value = getattr(x, name)
         if is_library(x.__name__.partition(".")[0]) or name not in vars(x):
@@ -221,7 +225,22 @@ def _array_key(session: Session, key: Any) -> Any:
     elif isinstance(key, Array) and key.dtype == BOOL:
         # A known mask gives a fixed shape.
         return key if (known := session.known(key)) is None else known
-    return Exposure(session, sees_objects=False)(key)
+    return Exposure(session, sees_objects=False, stacks=True)(key)
+
+
+def _key_of(session: Session, x: Any, key: Any) -> Any:
+    """An array's key. A `try` may catch the error for a position in it."""
+    key = _array_key(session, key)
+    if not session.handlers or not is_caught(IndexError):
+        return key
+    entries = list(key if type(key) is tuple else [key])
+    for axis, (entry, length) in enumerate(zip(entries, x.shape, strict=False)):
+        if isinstance(entry, Array) and entry.dtype.kind == "i":
+            holds = ((-length <= entry) & (entry < length)).all()
+            entries[axis] = required(entry, holds, IndexError, "an index is out of bounds")
+        elif not isinstance(entry, int | slice):
+            break
+    return tuple(entries)
 
 
 def _place(session: Session, x: Any, key: Any) -> Item | None:
@@ -235,16 +254,14 @@ def _place(session: Session, x: Any, key: Any) -> Item | None:
 
 
 def _is_traced_index(session: Session, x: Any, key: Any) -> bool:
-    """Whether a list holds only numbers, of which only the compiled code knows which is meant."""
+    """Whether only the compiled code knows which item of a list is meant."""
     if isinstance(x, dict) or not isinstance(key, Array) or key.ndim or key.dtype.kind not in "biu":
         return False
-    if not x or session.is_decided(key):
-        return False
-    return all(is_number(own) or isinstance(own, bool) or _is_scalar(own) for own in opened(x))
+    return bool(x) and not session.is_decided(key)
 
 
-def _is_scalar(x: Any) -> bool:
-    return isinstance(x, Array) and x._is_immutable
+def _holds_numbers(x: Any) -> bool:
+    return all(map(is_scalar, opened(x)))
 
 
 def _stored_at(session: Session, x: Any, key: Array, value: Any) -> None:
@@ -256,6 +273,8 @@ def _stored_at(session: Session, x: Any, key: Array, value: Any) -> None:
 
 def _picked(x: Any, key: Array) -> Array | None:
     items = list(opened(x))
+    if not all(map(is_scalar, items)):
+        return None
     if not any(isinstance(own, Array) for own in items):
         table = np.array(items)
         if table.dtype not in SUPPORTED:
@@ -274,9 +293,11 @@ def item(x: Any, key: Any) -> Any:
         return x[key]
     x, key = present(x), present(key)
     if isinstance(x, Array) or (type(x) is np.ndarray and holds_traced(key)):
-        return received(session, x)[_array_key(session, key)]
+        return received(session, x)[_key_of(session, x, key)]
     if (method := session.method(x, "__getitem__")) is not None:
         return method(key)
+    if isinstance(x, Held):
+        return host_calls.of_held(session, x, operator.getitem, key)
     if x is np.s_:
         return key
     if not isinstance(x, (dict, *_SEQUENCES)):
@@ -290,8 +311,13 @@ def item(x: Any, key: Any) -> Any:
 def plain_item(session: Session, x: Any, key: Any) -> Any:
     session.check(x)
     session.settle(x)
-    if _is_traced_index(session, x, key) and (found := _picked(x, key)) is not None:
-        return found
+    if table := table_of(x):
+        return lists.item(table, key)
+    if _is_traced_index(session, x, key):
+        if not _holds_numbers(x):
+            table = lists.table_to_read(session, x, key)
+        if (found := lists.item(table, key) if table else _picked(x, key)) is not None:
+            return found
     key = operators.as_key(key)
     if isinstance(key, slice) and not isinstance(x, dict):
         return session.born(opened(x)[key])
@@ -305,24 +331,31 @@ def plain_item(session: Session, x: Any, key: Any) -> Any:
 
 def store_item(session: Session, x: Any, key: Any, value: Any) -> None:
     session.settle(x)
-    is_scalar = is_number(value) or isinstance(value, bool) or _is_scalar(value)
-    if is_scalar and len(x) <= _MOST_SELECTED and _is_traced_index(session, x, key):
-        _stored_at(session, x, key, value)
-        return
+    if value is not UNBOUND and not isinstance(key, slice):
+        is_traced = _is_traced_index(session, x, key)
+        are_numbers = is_traced and not table_of(x) and is_scalar(value) and _holds_numbers(x)
+        is_long = len(x) > session.lessons.most_unrolled
+        needs_table = is_traced and (is_long or not (are_numbers or session.is_counted(key)))
+        if table_of(x) or (needs_table and growth.may_pack(session, x)):
+            return lists.store(session, x, key, value)
+        if are_numbers and len(x) <= _MOST_SELECTED:
+            return _stored_at(session, x, key, value)
+    if table_of(x):
+        session.will_change(x)
     key = operators.as_key(key)
     is_one = value is not UNBOUND and (isinstance(x, dict) or not isinstance(key, slice))
     place = _place(session, x, key) if is_one else None
     if is_one and place is None and type(x) is dict and not session.regions:
         place = Item(x, key)
     if place is not None:
-        session.store(place, value)
-        return
+        return session.store(place, value)
     session.will_change(x)
     base: Any = next(cls for cls in type(x).__mro__ if not is_users(cls))
     if value is UNBOUND:
         base.__delitem__(x, key)
     else:
         base.__setitem__(x, key, value if is_one else opened(value))
+    return None
 
 
 class Items:
@@ -339,7 +372,7 @@ class Items:
         if session is None:
             getattr(operator, special)(x, *arguments)
         elif isinstance(x, Array) and value is not UNBOUND:
-            x[_array_key(session, key)] = Exposure(session, sees_objects=False)(value)
+            x[_key_of(session, x, key)] = Exposure(session, sees_objects=False, stacks=True)(value)
         elif (method := session.method(x, special)) is not None:
             method(*arguments)
         elif isinstance(x, COLLECTIONS) and not isinstance(x, tuple | set):

@@ -3,21 +3,24 @@
 A block returns None if it ran to its end, and otherwise an `Exit`.
 """
 
+import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 from gradmesh.api.array import Array
 from gradmesh.api.control.forks import Fork
-from gradmesh.api.control.outlines import Exit, Jump, Jumps, PerhapsNone
+from gradmesh.api.control.outlines import Exit, Jump, Jumps, OneOf, PerhapsNone
 from gradmesh.api.control.places import UNUSED, Place, Result, Variable
 from gradmesh.api.control.regions import Uncarried
 from gradmesh.api.operands import cast
 from gradmesh.api.python.deferred import Text, can_wait, raise_at_run_time
+from gradmesh.api.python.growth import Attempts, pass_on_keepers
+from gradmesh.api.python.replays import check_uncaught
 from gradmesh.api.python.session import Retry, Session, current_session
-from gradmesh.api.python.values import COLLECTIONS, usable
+from gradmesh.api.python.tables import table_of
+from gradmesh.api.python.values import COLLECTIONS, among, usable
 from gradmesh.errors import TraceError
 from gradmesh.ir import BOOL, Value
 from gradmesh.primitives.arrays import scalar
@@ -71,6 +74,10 @@ def truth(x: Any) -> Truth:
         return holds if (known := session.known(holds)) is None else bool(known)
     if isinstance(x, PerhapsNone):
         return and_(truth(x.is_bound), lambda: truth(x.value))  # type: ignore[no-any-return]
+    if isinstance(x, OneOf):
+        return truth(among(x, bool))
+    if table := table_of(x):
+        return truth(table.count)
     if isinstance(x, COLLECTIONS):
         session.require_keys(x)
     elif method := session.method(x, "__bool__") or session.method(x, "__len__"):
@@ -88,39 +95,39 @@ def not_(holds: Truth) -> Truth:
     return not holds
 
 
-def _check_uncaught(session: Session, error: Exception) -> None:
-    if any(isinstance(error, kinds()) for kinds in session.handlers):
-        raise Uncarried(
-            f"only the compiled code knows whether this {type(error).__name__} is raised, and "
-            "there no try statement can catch it; return a flag instead"
-        ).with_traceback(error.__traceback__) from None
-
-
 def _forked(
     session: Session, holds: Value, arms: list[Callable[[], Any]], places: list[Place]
 ) -> Any:
     if len(session.regions) > _DEEPEST:
         raise RecursionError
-    result, errors = Result(), []
-    fork = Fork("a traced branch", holds, [*places, result], is_strict=True)
+    result, errors, attempts = Result(), list[Exception](), Attempts(session)
 
-    def traced(arm: Callable[[], Any]) -> None:
+    def traced(fork: Fork, arm: Callable[[], Any]) -> None:
         try:
             result.set(arm())
         except Exception as error:
             if not can_wait(error):
                 raise
-            _check_uncaught(session, error)
+            check_uncaught(session, error)
             raise_at_run_time(error)
             errors.append(error)
             fork.failing.append(fork.arms[-1])
 
-    for arm in arms:
-        fork.arm(lambda: traced(arm))  # noqa: B023
-    if len(errors) == len(arms):
-        session.demanded(holds)
-        raise errors[-1]
+    def attempt() -> Fork:
+        fork = Fork("a traced branch", holds, [*places, result], is_strict=True)
+        errors.clear()
+        for arm in arms:
+            fork.arm(functools.partial(traced, fork, arm))
+        if len(errors) == len(arms):
+            session.demanded(holds)
+            raise errors[-1]
+        attempts.make_room(fork.arms)
+        return fork
+
+    fork = attempts.run(attempt)
     fork.join()
+    attempts.finish()
+    pass_on_keepers(session, fork.arms)
     return result.get()
 
 
@@ -129,14 +136,23 @@ def chosen(
 ) -> Any:
     session = current_session()
     if isinstance(holds, Array) and session is not None:
-        try:
-            return _forked(session, holds._read(), [if_false, if_true], places)
-        except Exception as error:
-            # Python might not have come here. Numbers among the arguments may show whether.
-            needs_value = isinstance(error, TraceError) and not isinstance(error, Uncarried)
-            if needs_value or session.demanded(holds._read()) is None:
-                raise
+        arms = [if_false, if_true]
+        fork = functools.partial(_forked_unless_known, session, holds, arms, places)
+        return session.replay.branch(holds._read(), arms, fork) if session.replay else fork()
     return if_true() if holds else if_false()
+
+
+def _forked_unless_known(
+    session: Session, holds: Array, arms: list[Callable[[], Any]], places: list[Place]
+) -> Any:
+    try:
+        return _forked(session, holds._read(), arms, places)
+    except Exception as error:
+        # Python might not have come here. Numbers among the arguments may show whether.
+        needs_value = isinstance(error, TraceError) and not isinstance(error, Uncarried)
+        if needs_value or session.demanded(holds._read()) is None:
+            raise
+    return arms[bool(holds)]()
 
 
 def choose(holds: Truth, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -216,16 +232,6 @@ def then(ending: Ending, rest: Callable[[], Ending], variables: Variables) -> En
 def returned(ending: Ending) -> Any:
     ending = then(ending, lambda: Exit.by(Jump.RETURN, None), NO_VARIABLES)
     return ending and usable(ending.result)
-
-
-@contextmanager
-def catching(kinds: Callable[[], Any]) -> Iterator[None]:
-    handlers = session.handlers if (session := current_session()) else []
-    handlers.append(kinds)
-    try:
-        yield
-    finally:
-        handlers.pop()
 
 
 def handling() -> None:

@@ -12,15 +12,24 @@ lazy import scipy.special
 
 from gradmesh.api import dispatch
 from gradmesh.api.array import Array
-from gradmesh.api.control.outlines import PerhapsNone
+from gradmesh.api.control.outlines import OneOf, PerhapsNone
 from gradmesh.api.control.places import UNBOUND
 from gradmesh.api.dtypes import COMPLEX128
 from gradmesh.api.operands import cast
-from gradmesh.api.python import access, deferred, folds, integers, operators
+from gradmesh.api.python import (
+    access,
+    comprehensions,
+    deferred,
+    domains,
+    folds,
+    integers,
+    operators,
+)
 from gradmesh.api.python.branches import choose, truth
 from gradmesh.api.python.session import current_session, running_session
 from gradmesh.api.python.spans import Span
-from gradmesh.api.python.values import COLLECTIONS, Exposure, present
+from gradmesh.api.python.tables import table_of
+from gradmesh.api.python.values import COLLECTIONS, Exposure, among, present
 from gradmesh.api.standard import elementwise
 from gradmesh.ir import FLOAT64, DType
 from gradmesh.primitives.arrays.elementwise import StopGradient
@@ -29,6 +38,7 @@ from gradmesh.primitives.arrays.movement import reshape
 type Function = Callable[..., Any]
 # `tolist()` of a traced array makes an operation for each element.
 _MOST_LISTED = 1024
+_SCIPYS = {"lgamma": "gammaln"}
 
 
 def _scalar(x: Array) -> Array:
@@ -93,6 +103,9 @@ def _len(x: Any) -> Any:
         return method()
     if isinstance(x, Span) or (isinstance(x, Array) and x.ndim):
         return x.shape[0] if isinstance(x, Array) else x.count
+    if table := table_of(x):
+        session.check(x)
+        return table.count
     if isinstance(x, COLLECTIONS):
         session.check(x)
         session.require_keys(x)
@@ -127,6 +140,8 @@ def _isinstance(x: Any, kinds: Any) -> Any:
     if isinstance(x, PerhapsNone):
         cases = (functools.partial(_isinstance, own, kinds) for own in (x.value, None))
         return choose(truth(x.is_bound), *cases)
+    if isinstance(x, OneOf):
+        return truth(among(x, lambda own: isinstance(own, kinds)))
     return isinstance(x, kinds) or isinstance(_example(x), kinds)
 
 
@@ -156,7 +171,7 @@ def _setattr(x: Any, name: str, value: Any = UNBOUND) -> None:
 def _shown(x: Any) -> Any:
     return (
         x
-        if isinstance(x, deferred.Text | PerhapsNone)
+        if isinstance(x, deferred.Text | PerhapsNone | OneOf) or table_of(x)
         else Exposure(running_session(), sees_objects=True)(x)
     )
 
@@ -167,20 +182,10 @@ def _as_text(function: Function, *args: Any, **options: Any) -> Any:
 
 def _by_numpy(name: str, dtype: DType) -> Function:
     def function(*args: Any) -> Any:
-        result = dispatch.call(
-            ufunc, dispatch.lookup(ufunc), tuple(_weak(x, dtype) for x in args), {}
-        )
-        return Array(result._read(), weak=True)
-
-    ufunc = getattr(np, name)
-    return function
-
-
-def _special(name: str) -> Function:
-    def function(x: Any) -> Array:
-        ufunc = getattr(scipy.special, name)
-        result = dispatch.call(ufunc, dispatch.lookup(ufunc), (_weak(x, FLOAT64),), {})
-        return Array(result._read(), weak=True)
+        ufunc = getattr(np, name, None) or getattr(scipy.special, _SCIPYS.get(name, name))
+        given = [_weak(x, dtype) for x in args]
+        result = Array(dispatch.call(ufunc, dispatch.lookup(ufunc), (*given,), {})._read(), True)
+        return domains.of_function(name, given, result) if dtype == FLOAT64 else result
 
     return function
 
@@ -191,7 +196,9 @@ def _rounding(function: Function) -> Function:
 
 def _log(dtype: DType) -> Function:
     log = _by_numpy("log", dtype)
-    return lambda x, base=None: log(x) if base is None else log(x) / log(base)
+    return lambda x, base=None: (
+        log(x) if base is None else operators.binary("truediv", log(x), log(base))
+    )
 
 
 def _hypot(*sides: Any) -> Any:
@@ -215,8 +222,7 @@ _MATH: dict[Any, Function] = {
     **{getattr(math, x): _by_numpy(x, FLOAT64) for x in f"{_SHARED} {_TESTS} {_REAL}".split()},
     **{getattr(cmath, x): _by_numpy(x, COMPLEX128) for x in f"{_SHARED} {_TESTS}".split()},
     **{getattr(math, x): _rounding(getattr(elementwise, x)) for x in ("floor", "ceil", "trunc")},
-    **{getattr(math, x): _special(x) for x in ("erf", "erfc", "gamma")},
-    math.lgamma: _special("gammaln"),
+    **{getattr(math, x): _by_numpy(x, FLOAT64) for x in ("erf", "erfc", "gamma", "lgamma")},
     math.log: _log(FLOAT64),
     cmath.log: _log(COMPLEX128),
     cmath.phase: lambda z: _by_numpy("atan2", FLOAT64)(z.imag, z.real),
@@ -237,6 +243,7 @@ FUNCTIONS: dict[Any, Function] = {
     Array.tolist: _tolist,
     bool: lambda x=False: truth(x),
     range: Span.of_range,
+    list: comprehensions.as_list,
     len: _len,
     abs: _abs,
     pow: _pow,

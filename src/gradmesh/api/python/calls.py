@@ -10,11 +10,22 @@ from typing import Any
 
 from gradmesh.api.array import Array
 from gradmesh.api.control.places import CONTAINERS
-from gradmesh.api.python import access, builtins, impure, libraries, operators, spans
-from gradmesh.api.python.branches import catching, handling
+from gradmesh.api.python import (
+    access,
+    builtins,
+    host_calls,
+    impure,
+    libraries,
+    lists,
+    operators,
+    spans,
+)
+from gradmesh.api.python.branches import handling
+from gradmesh.api.python.deferred import Held
 from gradmesh.api.python.functions import is_rewritten, is_users, twin_of
+from gradmesh.api.python.handlers import catching
 from gradmesh.api.python.outside import is_plain_object
-from gradmesh.api.python.session import Retry, Session, current_session
+from gradmesh.api.python.session import Retry, Session, current_session, is_constant
 from gradmesh.api.python.values import Exposure, opened, present, received
 from gradmesh.errors import TraceError
 lazy from gradmesh.api.python import hooks
@@ -60,6 +71,20 @@ def _twin(session: Session, function: FunctionType) -> FunctionType | None:
     return session.twins_of_functions[function]
 
 
+def _generator(
+    session: Session, function: FunctionType, twin: FunctionType, /, *args: Any, **options: Any
+) -> Any:
+    def feed() -> Function | None:
+        if (inverse := twin_of(function, hooks, inverts=True)) is None:
+            return None
+        inverse.__defaults__, inverse.__kwdefaults__ = twin.__defaults__, twin.__kwdefaults__
+        return lambda emit: inverse(emit, *args, **options)
+
+    generator = session.born(twin(*args, **options))
+    session.generators[id(generator)] = feed
+    return generator
+
+
 def _instance(session: Session, cls: Any, /, *args: Any, **options: Any) -> Any:
     instance = session.born(object.__new__(cls))
     if cls.__init__ is object.__init__:
@@ -89,7 +114,7 @@ def _of_users(session: Session, function: Any) -> Function | None:
             return function
         twin = _twin(session, function) if is_users(function) else None
         if twin is not None and twin.__code__.co_flags & inspect.CO_GENERATOR:
-            return lambda *args, **options: session.born(twin(*args, **options))
+            return functools.partial(_generator, session, function, twin)
         return twin
     if isinstance(function, MethodType):
         inner, owner = _of_users(session, function.__func__), function.__self__
@@ -126,15 +151,20 @@ def _of_container(session: Session, method: Any, /, *args: Any, **options: Any) 
         if args[0] in container:
             return access.plain_item(session, container, args[0])
         return container.get(*args)
+    if name in ("append", "extend") and isinstance(container, list):
+        own = session.additions_to(container)
+        if own is not container and id(container) not in session.grown:
+            added = list(opened(*args)) if name == "extend" else args
+            if not session.regions or all(map(is_constant, added)):
+                return own.extend(added)
+            args = (added,) if name == "extend" else args
+        container, method = own, getattr(own, name)
+    if isinstance(container, list) and (by_table := lists.method(session, container, name)):
+        return by_table(*args, **options)
     if name in ("extend", "update", "extendleft", *_READERS):
         args = tuple(opened(x, 2 if name == "update" else 1) for x in args)
     if name in _READERS or isinstance(container, tuple):
         return received(session, getattr(opened(container), name)(*args, **options))
-    if name in ("append", "extend") and isinstance(container, list):
-        added = list(args[0]) if name == "extend" else list(args)
-        if session.append_later(container, added):
-            return None
-        args, method = (added,), container.extend
     session.will_change(container)
     return method(*args, **{key: libraries.converted(session, x) for key, x in options.items()})
 
@@ -142,6 +172,8 @@ def _of_container(session: Session, method: Any, /, *args: Any, **options: Any) 
 def callee(function: Any) -> Any:
     if (session := current_session()) is None or not callable(function := present(function)):
         return function
+    if isinstance(function, Held):
+        return host_calls.attribute(session, function, "__call__")
     if (own := _of_users(session, function)) is not None:
         return own
     owner = getattr(function, "__self__", None)
@@ -169,7 +201,7 @@ def callee(function: Any) -> Any:
 
 def header_callee(function: Any) -> Any:
     """The same in the head of a `for`, where a span can stand for an iterator."""
-    if current_session() is None or not libraries.is_among(function, spans.COMBINERS):
+    if current_session() is None or not spans.is_combiner(function):
         return callee(function)
 
     def call(*args: Any, **options: Any) -> Any:

@@ -6,11 +6,12 @@ refers to is found again by the check before the call.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
-from gradmesh.api.control.outlines import Perhaps, PerhapsBound, PerhapsNone, built
+from gradmesh.api.control.outlines import OneOf, Perhaps, PerhapsBound, PerhapsNone, built
 from gradmesh.api.control.places import (
     CONTAINERS,
     UNBOUND,
@@ -19,12 +20,12 @@ from gradmesh.api.control.places import (
     Place,
     are_same,
     contents,
-    keys_of,
     refill,
 )
-from gradmesh.api.python.deferred import Text
+from gradmesh.api.python.deferred import Held, Text, concretized, holds_traced
 from gradmesh.api.python.outside import is_number, is_plain_object, is_tree_object, is_value
-from gradmesh.api.python.session import Retry, Session
+from gradmesh.api.python.session import Retry, Session, is_constant
+from gradmesh.api.python.tables import table_of
 from gradmesh.api.python.values import COLLECTIONS, usable, with_items
 from gradmesh.errors import TraceError
 from gradmesh.ir import current_builder
@@ -47,16 +48,20 @@ class _Object:
         self.cls, self.fields = cls, fields
 
 
+@dataclass
+class _Table:
+    """A list whose items are in arrays."""
+
+    listing: Callable[..., list[Any]]
+    columns: list[Array]
+    count: Any
+
+
 tree.register(_Object, lambda x: ([x.fields], x.cls), lambda cls, parts: _Object(cls, *parts))
 
 
 def _differs(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
     return list(old) != list(new) or not all(are_same(x, new[key]) for key, x in old.items())
-
-
-def _is_constant(x: Any) -> bool:
-    """Whether it is a plain value, or a tuple of constants such as a shape."""
-    return all(map(_is_constant, x)) if type(x) is tuple else is_value(x)
 
 
 class Changes:
@@ -128,7 +133,7 @@ class Changes:
         session = self._session
         assert session.outside is not None
         given = [(x, old) for x, old in self._watched if len(self._paths[id(x)]) >= 2]
-        changed = [x for x, old in given if _differs(old, session.fields(x))]
+        changed = [x for x, old in given if table_of(x) or _differs(old, session.fields(x))]
         changed += [place.holder for place in session.assigned]
         changed += [x for x, _ in (*session.taken.values(), *session.appended.values())]
         kinds = set(map(type, changed)) & {type(x) for x, _ in given}
@@ -139,11 +144,11 @@ class Changes:
     def _in_arguments(self) -> list[Any]:
         values = []
         for x, old in self._watched:
-            new = self._session.fields(x)
+            new = {None: None} if table_of(x) else self._session.fields(x)
             # The function's own `args` and `kwargs` are not the caller's.
             if len(self._paths[id(x)]) < 2 or not _differs(old, new):
                 continue
-            if isinstance(x, CONTAINERS) and list(keys_of(x)) != list(old):
+            if isinstance(x, CONTAINERS) and list(new) != list(old):
                 self._targets.append((self._found(x), refill, None))
                 values.append(contents(x))
                 continue
@@ -167,7 +172,7 @@ class Changes:
             holders.append(container)
             values.append(contents(container))
         for container, items in session.appended.values():
-            if all(map(_is_constant, items)):
+            if id(container) not in session.grown and all(map(is_constant, items)):
                 # Like any call that is not rewritten, this happens as the function is traced.
                 container.extend(items)
             else:
@@ -190,11 +195,20 @@ class Changes:
         if is_callers:
             self.is_needed = True
             return self._found(x)
-        self.is_needed |= isinstance(x, set)
+        if isinstance(x, OneOf):
+            self.is_needed = True
+            return _Object(OneOf, {"number": x.number, "options": tuple(x.options)})
+        if table := table_of(x):
+            self.is_needed = True
+            session.check(x)
+            return _Table(table.listing(), [own.copy() for own in table.filled()], table.count)
+        self.is_needed |= isinstance(x, set | Held)
         if isinstance(x, Text):
             return str(x)
         if isinstance(x, set) or not (isinstance(x, (*COLLECTIONS, Perhaps)) or is_plain_object(x)):
             return x
+        if isinstance(x, dict) and holds_traced(list(x)):
+            x = with_items(x, {concretized(key, "a key"): part for key, part in x.items()})
         old = session.fields(x)
         new = {key: self._packed(part, is_stored) for key, part in old.items()}
         if isinstance(x, COLLECTIONS) or (is_tree_object(x) and not _differs(old, new)):
@@ -220,8 +234,14 @@ class Changes:
                 return x.item() if is_stored and is_plain and x.weak and not x.ndim else x
             if type(x) is _Found:
                 return located(x)
+            if type(x) is Held:
+                return x.get()
+            if type(x) is _Table:
+                return x.listing(x.columns, x.count, as_numbers=current_builder() is None)
             if type(x) is _Object:
                 made = built(x.cls, unpacked(x.fields, is_stored))
+                if x.cls is OneOf:
+                    return made.options[made.number]
                 return (made.value if made.is_bound else None) if x.cls is PerhapsNone else made
             if isinstance(x, set):
                 return x.copy()

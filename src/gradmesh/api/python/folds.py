@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,17 @@ from gradmesh.api.control.places import UNBOUND, Result
 from gradmesh.api.operands import cast
 from gradmesh.api.python import access, deferred, operators
 from gradmesh.api.python.branches import Ending, Truth, choose, goes_on, if_, not_, truth
+from gradmesh.api.python.comprehensions import Feed, listed
 from gradmesh.api.python.loops import for_
 from gradmesh.api.python.session import current_session, running_session
 from gradmesh.api.python.spans import Span
+from gradmesh.api.python.tables import table_of
 from gradmesh.api.python.values import Exposure, opened, usable
 from gradmesh.api.standard import elementwise
 from gradmesh.api.standard.manipulation import stack
 from gradmesh.ir import FLOAT64
 
 type Function = Callable[..., Any]
-# A block that calls its argument with each item.
-type Feed = Callable[[Callable[[Any], Ending]], Ending]
 
 
 def _feeding(items: Any) -> Feed:
@@ -81,7 +82,7 @@ def _sum(items: Any, start: Any = 0) -> Any:
     if isinstance(items, Array) and items.ndim:
         total = items.sum(axis=0, dtype=np.int64 if items.dtype == np.bool_ else items.dtype)
         return total if type(start) is int and not start else start + total
-    if not isinstance(items, Span):
+    if not isinstance(items, Span | GeneratorType) and not table_of(items):
         items = list(opened(items))
         if all(type(x) in (int, float, bool) for x in (*items, start)):
             return sum(items, start)
@@ -132,9 +133,7 @@ def fold(function: Any, feed: Feed) -> Any:
         return _extreme(function, feed, None)
     if function is any or function is all:
         return _logical(function, feed)
-    items = session.born([])
-    feed(session.callee(items.append))
-    return session.callee(function)(items)
+    return listed(feed) if function is list else session.callee(function)(listed(feed))
 
 
 FUNCTIONS: dict[Any, Function] = {

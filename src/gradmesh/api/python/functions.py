@@ -2,9 +2,11 @@
 
 import functools
 import sys
+from contextlib import suppress
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+lazy from gradmesh.api.python.generators import inverted
 lazy from gradmesh.api.python.rewrite import CannotRewrite, rewritten
 lazy from gradmesh.api.python.rewrite_expressions import HOOKS
 lazy from gradmesh.api.python.source import definition_of
@@ -73,29 +75,28 @@ def is_rewritten(function: FunctionType) -> bool:
 
 
 # By identity, since code objects of different files can be equal.
-_codes: dict[int, tuple[CodeType, CodeType | None]] = {}
+_codes: dict[tuple[int, bool], tuple[CodeType, CodeType | None]] = {}
 _MOST_CODES = 4096
 
 
-def _code_for(function: FunctionType) -> CodeType | None:
+def _code_for(function: FunctionType, inverts: bool) -> CodeType | None:
     code = function.__code__
-    if (known := _codes.get(id(code))) is not None:
+    if (known := _codes.get((id(code), inverts))) is not None:
         return known[1]
     found = None
     if not code.co_flags & _ASYNCHRONOUS and (node := definition_of(code, function.__globals__)):
-        try:
-            found = rewritten(node, code)
-        except CannotRewrite:
-            found = None
+        with suppress(CannotRewrite):
+            node = inverted(node) if inverts else node
+            found = None if node is None else rewritten(node, code)
     if len(_codes) >= _MOST_CODES:
         _codes.clear()
-    _codes[id(code)] = code, found
+    _codes[id(code), inverts] = code, found
     return found
 
 
-def twin_of(function: FunctionType, hooks: object) -> FunctionType | None:
+def twin_of(function: FunctionType, hooks: object, inverts: bool = False) -> FunctionType | None:
     """A function with the same globals and closure that calls the hooks, if it has source."""
-    if (code := _code_for(function)) is None:
+    if (code := _code_for(function, inverts)) is None:
         return None
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     cells[HOOKS] = CellType(hooks)

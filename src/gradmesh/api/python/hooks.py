@@ -18,7 +18,6 @@ from gradmesh.api.python.access import (
 from gradmesh.api.python.branches import (
     Variables,
     and_,
-    catching,
     choose,
     decided,
     handling,
@@ -32,9 +31,10 @@ from gradmesh.api.python.branches import (
 )
 from gradmesh.api.python.builtins import field, joined
 from gradmesh.api.python.calls import callee, header_callee, manager, subject
-from gradmesh.api.python.comprehensions import listed
+from gradmesh.api.python.comprehensions import listed, over
 from gradmesh.api.python.deferred import raising
 from gradmesh.api.python.folds import fold
+from gradmesh.api.python.handlers import catching, try_
 from gradmesh.api.python.loops import for_, while_
 from gradmesh.api.python.operators import as_key, binary, compare, in_place, unary
 from gradmesh.api.python.values import born, each, opened, usable

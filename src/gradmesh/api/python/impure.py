@@ -2,26 +2,31 @@
 
 import copy
 import datetime
+import functools
+import logging
+import operator
 import random
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gradmesh.api.array import Array
-from gradmesh.api.dtypes import NUMBER_DTYPES, SUPPORTED
-from gradmesh.api.python.deferred import at_run_time, concretized
-from gradmesh.api.python.session import Session
+from gradmesh.api.python import access, host_calls, lists
+from gradmesh.api.python.deferred import Text, at_run_time, concretized, with_known_integers
+from gradmesh.api.python.session import Retry, Session
 from gradmesh.api.python.values import Exposure
 from gradmesh.errors import TraceError
-from gradmesh.ir import ArrayType, NDArray, bind
-from gradmesh.primitives.control.callback import Callback
+from gradmesh.ir import NDArray
+lazy from gradmesh.api.python import libraries
 
 _CLOCKS = "time perf_counter monotonic process_time thread_time"
 _CLOCK_NAMES = {name + unit for name in _CLOCKS.split() for unit in ("", "_ns")}
 _REFUSED_MODULES = frozenset(["time", "secrets", "uuid"])
 _REFUSED_NAMES = frozenset(["now", "today", "utcnow", "urandom", "input"])
+_LOG_LEVELS = frozenset(["debug", "info", "warning", "error", "critical", "log"])
 _WAY_OUT = "use gm.random with a key, or call it through gm.callback"
 
 
@@ -40,24 +45,72 @@ def _each_time(session: Session, function: Any, trial: Callable[..., Any]) -> Ca
     """`trial` shows the type of the result, and leaves the real generator as it is."""
 
     def call(*args: Any, **options: Any) -> Any:
-        try:
-            args, options = concretized(Exposure(session, sees_objects=False)((args, options)))
-        except TraceError:
-            message = f"{function.__name__} needs arguments that are known when tracing; {_WAY_OUT}"
-            raise TraceError(message) from None
-        if (example := trial(*args, **options)) is None:
-            return at_run_time(function, *args, **options)
-        values = np.asarray(example)
-        if values.dtype not in SUPPORTED or isinstance(example, list | tuple):
-            return _refusing(function.__name__)()
-
-        def drawn() -> list[NDArray]:
-            return [np.asarray(function(*args, **options), values.dtype)]
-
-        (result,) = bind(Callback(drawn, (ArrayType(values.shape, values.dtype),)))
-        return Array(result, type(example) in NUMBER_DTYPES)
+        is_numpys = type(getattr(function, "__self__", None)).__module__.startswith("numpy")
+        shown = Exposure(session, sees_objects=False, stacks=is_numpys)((args, options))
+        return host_calls.call(
+            session, function.__name__, function, trial, *with_known_integers(shown)
+        )
 
     return call
+
+
+def _drawing(session: Session, function: Any) -> Callable[..., Any]:
+    """A method of a generator."""
+    owner, name = function.__self__, function.__name__
+    if isinstance(owner, random.SystemRandom):
+        return _refusing(name)
+    trial = getattr(copy.deepcopy(owner), name)
+    if name == "shuffle":
+        return functools.partial(_shuffle, session, function)
+    if name == "choice" and isinstance(owner, random.Random):
+        position = _each_time(session, _of_positions(function), lambda _: 0)
+        return lambda seq: access.item(seq, position(session.callee(len)(seq)))
+    return _each_time(session, function, trial)
+
+
+def _of_positions(choice: Any) -> Callable[[int], int]:
+    return functools.wraps(choice)(lambda count: choice(range(count)))
+
+
+def _shuffle(session: Session, shuffle: Any, x: Any) -> None:
+    """The generator shuffles positions, which takes the same draws."""
+
+    def shuffled(count: int) -> NDArray:
+        shuffle(order := np.arange(count))
+        return order
+
+    count = operator.index(session.callee(len)(x))
+    order = host_calls.call(session, "shuffle", shuffled, np.arange, (count,), {})
+    for column in [x] if isinstance(x, Array) else lists.columns_to_move(session, x):
+        column[...] = column[order]
+
+
+def _own_generator(session: Session, function: Any) -> Callable[..., Any] | None:
+    """A method of a generator that the function has seeded. It draws while tracing, if it can."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        shown = Exposure(session, sees_objects=False)
+        shown((args, options))
+        is_repeated = any(not region.owns(function.__self__) for region in session.regions)
+        if is_repeated or shown.arrays or function.__name__ == "shuffle":
+            session.lessons.draws_at_run_time = True
+            raise Retry
+        return libraries.call(session, function, *args, **options)
+
+    if session.lessons.draws_at_run_time:
+        return _drawing(session, function)
+    return call if session.outside is not None else None
+
+
+def _restart(generator: Any) -> None:
+    """Have each call draw the same numbers again."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        at_run_time(setattr, bits, "state", bits.state)
+    elif isinstance(generator, np.random.RandomState):
+        at_run_time(generator.set_state, generator.get_state())
+    elif isinstance(generator, random.Random):
+        at_run_time(functools.partial(generator.setstate, generator.getstate()))
 
 
 def _seeded(session: Session, function: Any) -> Callable[..., Any]:
@@ -67,13 +120,19 @@ def _seeded(session: Session, function: Any) -> Callable[..., Any]:
         args, options = concretized(
             Exposure(session, sees_objects=False)((args, options)), "a seed"
         )
-        return (
-            args[0]
-            if args and session.is_outside(args[0])
-            else session.born(function(*args, **options))
-        )
+        if args and (session.is_outside(args[0]) or isinstance(args[0], np.random.Generator)):
+            return args[0]
+        generator = session.born(function(*args, **options))
+        if session.lessons.draws_at_run_time:
+            _restart(generator)
+        return generator
 
     return make
+
+
+def _reported(session: Session, function: Any, /, *args: Any, **options: Any) -> None:
+    shown = Exposure(session, sees_objects=True)
+    at_run_time(function, *(x if isinstance(x, Text) else shown(x) for x in args), **options)
 
 
 def replacement(session: Session, function: Any) -> Callable[..., Any] | None:
@@ -82,9 +141,13 @@ def replacement(session: Session, function: Any) -> Callable[..., Any] | None:
     module = getattr(function, "__module__", None) or ""
     if is_generator(owner) and not session.is_born(owner):
         session.pin(owner)
-        if name == "shuffle" or isinstance(owner, random.SystemRandom):
-            return _refusing(name)
-        return _each_time(session, function, getattr(copy.deepcopy(owner), name))
+        return _drawing(session, function)
+    if isinstance(owner, np.random.Generator | np.random.RandomState | random.Random):
+        return _own_generator(session, function)
+    if function is warnings.warn or (
+        name in _LOG_LEVELS and (module == "logging" or isinstance(owner, logging.Logger))
+    ):
+        return functools.partial(_reported, session, function)
     if owner is time and name in _CLOCK_NAMES:
         return _each_time(session, function, function)
     if function is time.sleep or (

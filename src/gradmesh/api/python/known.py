@@ -73,6 +73,10 @@ class Evaluator:
     def is_found(self, value: Value, is_given: Callable[[Var], bool]) -> bool:
         return self._plan(value, True, is_given, self._unknown) is not None
 
+    def follows_from(self, value: Value, is_given: Callable[[Var], bool]) -> bool:
+        """The same, for inputs that are given this once."""
+        return self._plan(value, True, is_given, set()) is not None
+
     def inputs_behind(self, value: Value, is_given: Callable[[Var], bool]) -> list[Var] | None:
         """The inputs that a value depends on, if all of them are given."""
         plan = self._plan(value, True, is_given, self._varying)

@@ -4,23 +4,32 @@ Such code is shown checked arguments. It counts as an effect unless it is known 
 """
 
 import functools
+import inspect
+import logging
+import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.linalg import LinAlgError
 
 from gradmesh.api import dispatch, tree
 from gradmesh.api.array import Array
 from gradmesh.api.control.places import CONTAINERS
-from gradmesh.api.python import deferred, impure, operators
+from gradmesh.api.python import deferred, host_calls, impure, operators
 from gradmesh.api.python.functions import NUMERIC, is_library, package_of
+from gradmesh.api.python.handlers import is_caught, required
+from gradmesh.api.python.lists import JOINERS
 from gradmesh.api.python.outside import holds_data, is_plain_object
 from gradmesh.api.python.session import Session
+from gradmesh.api.python.tables import table_of
 from gradmesh.api.python.values import Exposure, consume, opened, pin_closure, received
 from gradmesh.api.scope import untraced
 from gradmesh.api.sharding.sparse import is_sparse
+from gradmesh.errors import TraceError
 
 # These only store their arguments.
 _HOLDERS = frozenset(["copy", "dataclasses", "collections", "types", "typing"])
@@ -37,6 +46,9 @@ _HARMFUL_NAMES = frozenset([
 # These take containers apart and put them together, without looking at the items.
 _STRUCTURAL = (list, tuple, dict, zip, enumerate, reversed, iter, next, map, filter, slice)
 _HIGHER_ORDER = (map, filter, functools.reduce, tree.map)
+# To NumPy's other functions, a list is the same as its array.
+_OF_SEQUENCES = frozenset([*JOINERS, "block", "dstack", "choose", "select", "multi_dot", "lexsort"])
+_OWN_STACKERS = frozenset(["array", "asarray", "sum", "mean"])
 # Made by the compiled code, where NumPy's would be stored with the program.
 _CREATORS = (np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.ndarray)
 # Of known arguments, these have a fixed shape.
@@ -74,13 +86,25 @@ def _note_effect(session: Session, function: Any, package: str) -> None:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, Iterator):
         consume(session, owner)
+    elif isinstance(owner, CONTAINERS) and name not in ("most_common", "total", "elements"):
+        # A `Counter`, say, whose methods are not built in.
+        session.will_change(owner)
     elif (
-        package not in _HARMLESS
+        (package not in _HARMLESS and function is not logging.getLogger)
         or name in _HARMFUL_NAMES
         or impure.is_generator(owner)
         or isinstance(owner, np.ndarray)
     ):
         session.effect(f"{name}()", owner)
+
+
+def _raise_on_failure(results: Any, given: list[Array]) -> None:
+    failed, had_nan = (
+        functools.reduce(operator.or_, [(x != x).any() for x in tree.leaves(own)])
+        for own in (results, given)
+    )
+    holds = ~failed | had_nan
+    required(holds, holds, LinAlgError, "a matrix is singular, or cannot be factorised")
 
 
 def _by_gradmesh(
@@ -90,6 +114,8 @@ def _by_gradmesh(
     if is_among(function, _SEARCHES) and all(session.known(x) is not None for x in arrays):
         args, options = deferred.concretized((args, options))
     elif arrays:
+        if is_caught(LinAlgError) and "on_failure" in inspect.signature(own).parameters:
+            _raise_on_failure(own(*args, **options, on_failure="nan"), arrays)
         return dispatch.call(function, own, args, options)
     elif is_among(function, _CREATORS):
         # An array of strings or objects stays NumPy's.
@@ -120,7 +146,13 @@ def call(session: Session, function: Callable[..., Any], /, *args: Any, **option
         depth = 2 if function is dict else 1
         return received(session, function(*(opened(x, depth) for x in args), **options))
 
-    shown = Exposure(session, sees_objects=not is_ours)
+    name = getattr(function, "__name__", "")
+    takes_arrays = package in ("numpy", "scipy") or (is_ours and name in _OWN_STACKERS)
+    if args and (table := table_of(args[0])) and name in JOINERS and (takes_arrays or is_ours):
+        rows = table.stacked()
+        if rows is not None and options.keys() <= {"axis"}:
+            return JOINERS[name](rows, *args[1:], **options)
+    shown = Exposure(session, not is_ours, stacks=takes_arrays and name not in _OF_SEQUENCES)
     for x in (owner, function):
         if is_plain_object(x) or holds_data(x):
             shown(x)
@@ -129,14 +161,41 @@ def call(session: Session, function: Callable[..., Any], /, *args: Any, **option
         return deferred.text(lambda own, named: function(*own, **named), args, options)
     if is_sparse(owner) and function.__name__ == "dot" and shown.arrays:
         return operators.binary("matmul", owner, *args)
+    if package == "scipy" or _is_special(function):
+        return _of_scipy(session, function, args, options, shown.arrays)
     if (own := dispatch.lookup(function)) is not None:
         return received(session, _by_gradmesh(session, function, own, args, options, shown.arrays))
     needs_numbers = is_library(package) and not is_ours and package not in _HOLDERS
-    if needs_numbers and shown.arrays and all(x.weak for x in shown.arrays):
+    if needs_numbers:
         args, options = _as_numbers(session, shown.arrays, (args, options))
     return received(session, function(*args, **options))
 
 
-def _as_numbers(session: Session, numbers: list[Array], arguments: Any) -> Any:
-    can_be_known = all(session.can_demand(x._read()) for x in numbers)
+def _is_special(function: Any) -> bool:
+    special = sys.modules.get("scipy.special")
+    return type(function) is np.ufunc and getattr(special, function.__name__, None) is function
+
+
+def _of_scipy(session: Session, function: Any, args: Any, options: Any, arrays: list[Array]) -> Any:
+    """By gradmesh's function, or while tracing, or else whenever the compiled code gets here."""
+    name = getattr(function, "__name__", type(function).__name__)
+    holds_objects = any(isinstance(x, deferred.Held) for x in (*args, *options.values()))
+    try:
+        if (own := dispatch.lookup(function)) is not None and not holds_objects:
+            return received(session, _by_gradmesh(session, function, own, args, options, arrays))
+        if not holds_objects:
+            given = _as_numbers(session, arrays, (args, options))
+            return received(session, function(*given[0], **given[1]))
+    except TraceError as error:
+        if any(isinstance(x, FunctionType) for x in (*args, *options.values())):
+            raise TraceError(
+                f"{name} cannot call a function on traced values; write its loop yourself"
+                ", or call it through gm.callback"
+            ).with_traceback(error.__traceback__) from None
+    args, options = deferred.with_known_integers((args, options))
+    return host_calls.call(session, name, function, function, args, options)
+
+
+def _as_numbers(session: Session, arrays: list[Array], arguments: Any) -> Any:
+    can_be_known = arrays and all(x.weak and session.can_demand(x._read()) for x in arrays)
     return deferred.concretized(arguments) if can_be_known else arguments

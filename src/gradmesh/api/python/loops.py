@@ -5,6 +5,7 @@ State that changes its shape, dtype or kind at first, as `total = 0` and `best =
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ from gradmesh.api.control.repeats import Carry, Repeat
 from gradmesh.api.lengths.integers import assume, integer
 from gradmesh.api.lengths.symbolic import high, low
 from gradmesh.api.operands import cast
+from gradmesh.api.python import generators
 from gradmesh.api.python.branches import (
     NEXT,
     NO_VARIABLES,
@@ -35,8 +37,9 @@ from gradmesh.api.python.branches import (
     without_next,
 )
 from gradmesh.api.python.deferred import can_wait
+from gradmesh.api.python.growth import Attempts, check_unchanged, pass_on_keepers
 from gradmesh.api.python.session import Retry, Session, current_session
-from gradmesh.api.python.spans import Span, span_of
+from gradmesh.api.python.spans import Span, require_length, span_of
 from gradmesh.api.python.values import each
 from gradmesh.errors import TraceError
 from gradmesh.ir import BOOL, INDEX, Value, Values, current_builder
@@ -129,6 +132,10 @@ class _Loop:
     def trips(self) -> int | None:
         return None
 
+    def trip_range(self) -> tuple[float, float]:
+        """The fewest and most trips, if none jumps."""
+        return 0, math.inf
+
     def _retry(self) -> None:
         if self._complaints < _UNROLL and self.session.outside is not None:
             self.session.lessons.loops[self._site] = self._complaints + 1
@@ -157,10 +164,24 @@ class _Loop:
         trips = self.trips()
         is_last_resort = self._peeled == _MOST_PEELED or self._complaints == 2
         stretches = is_last_resort and (trips is None or trips > _MOST_RESHAPED)
-        repeat = Repeat("a traced loop", self._site, places, True, self._retry, stretches, trips)
+        repeat: Any = None
+        session, attempts = self.session, Attempts(self.session)
+
+        def attempt() -> None:
+            nonlocal repeat
+            repeat = Repeat(
+                "a traced loop", self._site, places, True, self._retry, stretches, trips
+            )
+            repeat.trace(functools.partial(self._trip, repeat, cast(holds, BOOL), ending))
+            pass_on_keepers(session, [repeat.body], repeat.entry)
+            check_unchanged(session, repeat.body)
+            if repeat.body.growth:
+                least, most = self.trip_range()
+                attempts.make_room([repeat.body], 0 if self._jumps else least, most)
+
         try:
             with checkpointing(None):
-                repeat.trace(functools.partial(self._trip, repeat, cast(holds, BOOL), ending))
+                attempts.run(attempt)
         except RecursionError:
             raise
         except Exception as error:
@@ -169,9 +190,12 @@ class _Loop:
                 raise
             reason = error
         else:
-            if repeat.is_all_python and (block := self.in_python()):
+            if repeat.is_all_python(attempts.constant_columns) and (block := self.in_python()):
+                attempts.undo()
                 return block()
-            repeat.emit(None if self._jumps else self.trips(), self.session.checkpoints)
+            repeat.emit(None if self._jumps else self.trips(), session.checkpoints)
+            attempts.finish()
+            pass_on_keepers(session, [repeat.body])
             found: Exit = ending.get()
             return without_next(found) if self._is_endless and holds is True else settled(found)
         if owner is repeat and self._peeled < _MOST_PEELED:
@@ -221,7 +245,7 @@ class _For(_Loop):
     def traced(self, carry: Carry) -> tuple[Ending, Truth, Values]:
         span, session = self._span, self.session
         ends = [cast(x, INDEX) for x in (span.start, span.stop)]
-        position = carry(ends[0])
+        session.counters.add(position := carry(ends[0]))
         start, stop = map(session.bounds_of, ends)
         if start and stop:
             session.bounds[position] = min(start[0], stop[0]), max(start[1], stop[1])
@@ -256,6 +280,16 @@ class _For(_Loop):
 
     def trips(self) -> int | None:
         return self._span.count if self._span.is_known else None
+
+    def trip_range(self) -> tuple[float, float]:
+        span = self._span
+        if self.can_unroll(True):
+            return len(span), len(span)
+        if isinstance(span.step, Array):
+            return 0, math.inf
+        start, stop = (integer(cast(x, INDEX)) for x in (span.start, span.stop))
+        reach = high(stop - start if span.step > 0 else start - stop)
+        return 0, reach if math.isinf(reach) else max(0, math.ceil(reach / abs(span.step)))
 
     def run(self) -> Ending:
         count, session = self.trips(), self.session
@@ -338,7 +372,13 @@ def for_(
 ) -> Ending:
     session = current_session()
     if session is not None and (span := span_of(items)) is not None:
-        return _finished(_For(session, body, variables, span).run(), orelse, last)
+        spanned, session.spanned = session.spanned, []
+        ending = _For(session, body, variables, span).run()
+        for own, count in spanned:
+            require_length(own, count)
+        return _finished(ending, orelse, last)
+    if session is not None and (feed := generators.feed_of(session, items)) is not None:
+        return _finished(generators.run(session, feed, body, variables), orelse, last)
     return _finished(_unrolled(_over(iter(each(items)), body), variables), orelse, last)
 
 

@@ -9,15 +9,16 @@ import numpy as np
 
 from gradmesh.api.array import Array
 from gradmesh.api.control import sharing
-from gradmesh.api.control.outlines import PerhapsNone
+from gradmesh.api.control.outlines import Leaf, OneOf, PerhapsNone
 from gradmesh.api.control.places import CONTAINERS
 from gradmesh.api.operands import as_array
-from gradmesh.api.python import integers
+from gradmesh.api.python import domains, host_calls, integers, lists
 from gradmesh.api.python.branches import and_, choose, not_, or_, truth
-from gradmesh.api.python.deferred import Text, concretized, holds_traced, text
+from gradmesh.api.python.deferred import Held, Text, concretized, holds_traced, text
 from gradmesh.api.python.outside import holds_data, is_plain_object, is_tree_object
 from gradmesh.api.python.session import Session, current_session
-from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, present, received
+from gradmesh.api.python.tables import is_scalar, table_of
+from gradmesh.api.python.values import COLLECTIONS, Exposure, among, opened, present, received
 from gradmesh.api.sharding.sparse import SparseArray, is_sparse
 from gradmesh.errors import TraceError
 from gradmesh.ir import Literal
@@ -50,7 +51,9 @@ def binary(name: str, x: Any, y: Any) -> Any:
     x, y = present(x), y if isinstance(x, str) else present(y)
     if type(x) in _SIMPLE and type(y) in _SIMPLE:
         x, y = _folded(x), _folded(y)
-        return integers.binary(name, x, y) if integers.are_numbers(x, y) else _operator(name)(x, y)
+        if not integers.are_numbers(x, y):
+            return _operator(name)(x, y)
+        return domains.of_operator(name, x, y, integers.binary(name, x, y))
     if (result := _by_users(session, name, f"r{name}", x, y)) is not NotImplemented:
         return result
     if name == "mod" and isinstance(x, str):
@@ -60,10 +63,14 @@ def binary(name: str, x: Any, y: Any) -> Any:
     if name == "mul":
         # `[0] * n` repeats a list.
         x, y = (_count(one, other) for one, other in ((x, y), (y, x)))
+    if name == "add" and type(x) is list and type(y) is list and (table_of(x) or table_of(y)):
+        return lists.joined(session, x, y)
     if isinstance(x, COLLECTIONS) and not isinstance(y, Array):
         return session.born(_operator(name)(opened(x), opened(y)))
-    shown = Exposure(session, sees_objects=True)
+    shown = Exposure(session, sees_objects=True, stacks=True)
     x, y = shown(x), shown(y)
+    if isinstance(x, Held) or isinstance(y, Held):
+        return host_calls.call(session, "an operator", _operator(name), _operator(name), (x, y), {})
     if shown.arrays and name == "matmul":
         x, y = (SparseArray(own) if is_sparse(own) and holds_data(own) else own for own in (x, y))
     return received(session, _operator(name)(x, y))
@@ -79,6 +86,9 @@ def in_place(name: str, x: Any, y: Any) -> Any:
     x = present(x)
     if (method := session.method(x, f"__i{name}__")) is not None:
         return result if (result := method(y)) is not NotImplemented else binary(name, x, y)
+    if name == "add" and type(x) is list:
+        session.callee(x.extend)(y)
+        return x
     if isinstance(x, CONTAINERS):
         session.will_change(x)
         return _operator(f"i{name}")(x, opened(y))
@@ -119,6 +129,8 @@ def _is(session: Session, x: Any, y: Any) -> Any:
 def _contains(session: Session, container: Any, x: Any) -> Any:
     if (method := session.method(container, "__contains__")) is not None:
         return truth(method(x))
+    if (table := table_of(container)) and is_scalar(x) and isinstance(table.outline, Leaf):
+        container = table.stacked()
     if isinstance(container, Array):
         return (container == x).any()
     if isinstance(x, Array) and not x.ndim and isinstance(container, COLLECTIONS):
@@ -165,6 +177,12 @@ def compared(name: str, x: Any, y: Any) -> Any:
         own, other = (x, y) if isinstance(x, PerhapsNone) else (y, x)
         cases = (functools.partial(compared, name, z, other) for z in (own.value, None))
         return choose(truth(own.is_bound), *cases)
+    if name in ("is", "eq", "ne", "in") and isinstance(x, OneOf):
+        if isinstance(y, OneOf):
+            return compared("ne" if name == "ne" else "eq", x.number, y.number)
+        return among(x, lambda own: compared(name, own, y))
+    if name in ("is", "eq", "ne") and isinstance(y, OneOf):
+        return compared(name, y, x)
     if name == "is":
         return x is y if session is None else _is(session, x, y)
     if name == "in":

@@ -35,6 +35,8 @@ from gradmesh.api.python.rewrite_expressions import (
 from gradmesh.api.python.source import Definition, nested_code
 
 type Block = list[ast.stmt]
+# A number for each `try`.
+_SITES = itertools.count()
 
 
 class CannotRewrite(Exception):
@@ -90,6 +92,7 @@ class _Statements(Expressions):
         super().__init__(free)
         self._bound_by: dict[ast.AST, Names] = {}
         self._numbers = itertools.count()
+        self._sites: dict[ast.stmt, int] = {}
         # Whether this function's control flow stays Python's, and whether its blocks return exits.
         self._is_native = self._returns_exits = False
         self._live = Live(NONE, NONE, NONE, NONE)
@@ -179,7 +182,7 @@ class _Statements(Expressions):
             is_last = not self._is_native and self._jumps_within(node)
             if is_last:
                 found.append(self._jumping(node, after, block[position + 1 :], live, found))
-            elif isinstance(node, ast.If | ast.For | ast.While) and not self._is_native:
+            elif self._is_control(node) and not self._is_native:
                 found.append(ast.Expr(self._control(node, after, found)))
             else:
                 self._live = after
@@ -193,7 +196,7 @@ class _Statements(Expressions):
         return found
 
     def _jumping(self, node: Any, after: Live, rest: Block, live: Live, before: Block) -> ast.stmt:
-        if isinstance(node, ast.If | ast.For | ast.While):
+        if self._is_control(node):
             ending = self._control(node, after, before)
         else:
             assigned, self._live = names.bound([node]), after
@@ -203,7 +206,17 @@ class _Statements(Expressions):
             ending = hook("then", ending, self._as_function(rest, live, before), variables)
         return ast.Return(ending)
 
-    def _control(self, node: ast.If | ast.For | ast.While, live: Live, before: Block) -> ast.expr:
+    def _is_control(self, node: ast.stmt) -> bool:
+        is_new_try = isinstance(node, ast.Try) and bool(node.handlers) and node not in self._sites
+        return is_new_try or isinstance(node, ast.If | ast.For | ast.While)
+
+    def _control(self, node: Any, live: Live, before: Block) -> ast.expr:
+        if isinstance(node, ast.Try):
+            self._sites[node] = next(_SITES)
+            variables = self._variables([node], live)
+            return hook(
+                "try_", self._sites[node], self._as_function([node], live, before), variables
+            )
         if isinstance(node, ast.If):
             variables = self._variables([*node.body, *node.orelse], live)
             arms = [self._as_function(block, live, before) for block in (node.body, node.orelse)]
@@ -280,7 +293,9 @@ class _Statements(Expressions):
             handler.body = [ast.Expr(hook("handling")), *self._block(handler.body, live)]
         self._blocks(node, live)
         if caught:
-            node.body = [ast.With([ast.withitem(hook("catching", kinds))], node.body)]
+            node.body = [
+                ast.With([ast.withitem(hook("catching", kinds, self._sites.get(node)))], node.body)
+            ]
         return node
 
     visit_TryStar = visit_Try

@@ -6,7 +6,6 @@ Each of these is an attribute of the module `hooks`, which the code reaches as a
 """
 
 import ast
-import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +24,7 @@ _OPERATORS = {
 }  # fmt: skip
 # These look at the frame that calls them.
 FRAME_READERS = frozenset(["eval", "exec", "locals", "globals", "breakpoint"])
-_STACKERS = frozenset(["array", "asarray", "sum", "mean"])
-_FOLDS = frozenset(["sum", "min", "max", "any", "all"])
+_FOLDS = frozenset(["sum", "min", "max", "any", "all", "list"])
 
 
 def load(name: str) -> ast.Name:
@@ -70,6 +68,15 @@ def _can_wait(*nodes: ast.AST) -> bool:
         or (isinstance(node, ast.Name) and node.id in FRAME_READERS)
         for node in names.own_nodes(nodes)
     )
+
+
+def _is_loop(node: ast.ListComp | ast.GeneratorExp) -> bool:
+    """Whether a comprehension means the same with a function for each of its bodies."""
+    # Its closures share one variable for all of its trips.
+    has_closures = isinstance(node.elt, ast.Lambda | ast.GeneratorExp) or any(
+        isinstance(own, ast.Lambda) for own in ast.walk(node.elt)
+    )
+    return _can_wait(node) and not has_closures and not isinstance(node.elt, ast.Starred)
 
 
 @dataclass
@@ -217,10 +224,19 @@ class Expressions(ast.NodeTransformer):
         for field in ("elt", "key", "value"):
             if getattr(node, field, None) is not None:
                 setattr(node, field, self.visit(getattr(node, field)))
+        if isinstance(node, ast.DictComp) and node.value is not None:
+            node.key = hook("as_key", node.key)
         self.frames.pop()
         return hook("born", node)
 
-    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _comprehension
+    def visit_ListComp(self, node: ast.ListComp) -> ast.expr:
+        return (
+            hook("listed", self._feed(node, "over"))
+            if _is_loop(node)
+            else self._comprehension(node)
+        )
+
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = _comprehension
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         self.defaults(node.args)
@@ -242,31 +258,13 @@ class Expressions(ast.NodeTransformer):
             return ast.Call(node.func, [load("__class__"), load(first)], [])
         if is_builtin and name in _FOLDS and (folded := self._fold(node)):
             return folded
-        first_row = self._rows(node.func, node.args[0]) if node.args else None
-        arguments = [first_row] if first_row else []
-        arguments += map(self.header if in_header else self.visit, node.args[len(arguments) :])
+        arguments = list(map(self.header if in_header else self.visit, node.args))
         for keyword in node.keywords:
             value = self.visit(keyword.value)
             keyword.value = value if keyword.arg else hook("opened", value)
         if not is_builtin or name not in FRAME_READERS:
             node.func = hook("header_callee" if in_header else "callee", self.visit(node.func))
         return ast.Call(node.func, arguments, node.keywords)
-
-    def _rows(self, function: ast.expr, node: ast.expr) -> ast.expr | None:
-        """The list in `np.array([f(x) for x in xs])`, which need not be unrolled."""
-        is_named = isinstance(function, ast.Attribute) and isinstance(function.value, ast.Name)
-        if not is_named or getattr(function, "attr", "") not in _STACKERS:
-            return None
-        if not isinstance(node, ast.ListComp) or not _can_wait(node):
-            return None
-        loop, *others = node.generators
-        if others or loop.ifs or isinstance(node.elt, ast.Starred):
-            return None
-        stacker, items = self.visit(copy.deepcopy(function)), self.header(loop.iter)
-        self.frames.append(Frame(names.bound([loop.target])))
-        row = self._taking_item(loop, self._rows(function, node.elt) or self.visit(node.elt))
-        self.frames.pop()
-        return ast.copy_location(hook("listed", stacker, items, row), node)
 
     def _taking_item(self, loop: ast.comprehension, body: ast.expr) -> ast.Lambda:
         """A function that assigns its argument to a comprehension's target, and gives `body`."""
@@ -291,13 +289,20 @@ class Expressions(ast.NodeTransformer):
             stops_early and type(generator) is ast.ListComp
         ):
             return None
-        function, first = self.visit(node.func), self.header(generator.generators[0].iter)
+        if getattr(node.func, "id", "") == "list" and not _is_loop(generator):
+            return None
+        loop = "over" if getattr(node.func, "id", "") == "list" else "for_"
+        return hook("fold", self.visit(node.func), self._feed(generator, loop))
+
+    def _feed(self, generator: ast.ListComp | ast.GeneratorExp, loop: str) -> ast.expr:
+        """A function that runs a comprehension's loops, and calls its argument with each item."""
+        first = self.header(generator.generators[0].iter)
         self.frames.append(Frame(names.bound(own.target for own in generator.generators)))
         body: ast.expr = ast.Call(load(".add"), [self.visit(generator.elt)], [])
         for number, own in reversed(list(enumerate(generator.generators))):
             for test in reversed(own.ifs):
                 body = hook("if_", self.test(test), later(body), None)
             trip = self._taking_item(own, body)
-            body = hook("for_", self.header(own.iter) if number else first, trip, None)
+            body = hook(loop, self.header(own.iter) if number else first, trip, None)
         self.frames.pop()
-        return hook("fold", function, later(body, ".add"))
+        return later(body, ".add")

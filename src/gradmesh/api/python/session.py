@@ -25,10 +25,14 @@ from gradmesh.api.python.known import Evaluator
 from gradmesh.api.python.outside import Outside, is_tree_object, is_value
 from gradmesh.api.scope import CompileScope, Scope, concrete, current_scope
 from gradmesh.ir import Constant, Value, Var
-lazy from gradmesh.api.python import values
+lazy from gradmesh.api.python import lists, tables, values
+lazy from gradmesh.api.python.replays import Handler, Replay
 
 # An integer argument within this needs no checks for overflow in ordinary index arithmetic.
 _SMALL = 2**31
+# So many items or trips compile quickly one by one, and then stay Python's own objects. If tables
+# fail, up to the second number do.
+SHORT, LONG = 32, 1024
 
 
 class Retry(BaseException):
@@ -43,11 +47,29 @@ class Lessons:
         static: The positions of the numbers among the arguments whose values Python needs.
         inputs: The places outside whose numbers the function changes.
         loops: How often each loop has left something that could not be used.
+        tries: How each `try` that catches a traced error is to be traced.
+        read_lists: The identities of the outside lists that it both grows and reads.
+        most_unrolled: Only a list of more items than this gets a table, unless it needs one.
+        draws_at_run_time: Whether the generators that it seeds are used as the code runs.
+        frozen: The positions of the integer arrays among the arguments whose values Python needs.
+        refusal: Why tables have failed, if they have.
     """
 
     static: set[int] = field(default_factory=set)
     inputs: set[Place] = field(default_factory=set)
     loops: dict[Hashable, int] = field(default_factory=dict)
+    tries: dict[int, int] = field(default_factory=dict)
+    read_lists: set[int] = field(default_factory=set)
+    most_unrolled: int = SHORT
+    may_use_tables: bool = True
+    draws_at_run_time: bool = False
+    frozen: set[int] = field(default_factory=set)
+    refusal: Exception | None = None
+
+
+def is_constant(x: Any) -> bool:
+    """Whether it is a plain value, or a tuple of constants such as a shape."""
+    return all(map(is_constant, x)) if type(x) is tuple else is_value(x)
 
 
 class Session(Tracer):
@@ -67,15 +89,31 @@ class Session(Tracer):
         self.in_slices: set[int] = set()
         self.twins_of_functions: dict[FunctionType, FunctionType | None] = {}
         # The handlers of the `try` statements that are running.
-        self.handlers: list[Callable[[], Any]] = []
+        self.handlers: list[Handler] = []
+        self.replay: Replay | None = None
         # How many copies of the running code the unrolled loops around it make.
         self.copies = 1
+        # The same for the comprehensions around it.
+        self.rows = 1
         self.checkpoints: int | None = None
         # What outside places and containers held before the function changed them.
         self.assigned: dict[Place, Any] = {}
         self.taken: dict[int, tuple[Any, Any]] = {}
         # What it adds to outside lists that it does not read.
         self.appended: dict[int, tuple[Any, list[Any]]] = {}
+        # Those to which it adds in a loop or branch.
+        self.grown: set[int] = set()
+        self.has_tables = False
+        # The lists that may have iterators, and those that the next `for` counts through.
+        self.iterated: set[int] = set()
+        self.spanned: list[tuple[list[Any], Any]] = []
+        self.counters: set[Value] = set()
+        # For each new generator, how to get its inverse; and those whose inverse has run.
+        self.generators: dict[int, Callable[[], Any]] = {}
+        self.spent: set[int] = set()
+        # The inputs for integer arrays among the arguments, and those that tracing has asked for.
+        self.labels: dict[Value, tuple[int, Any]] = {}
+        self.wanted: set[int] = set()
 
     def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.mark_born([*args, *kwargs.values()])
@@ -84,6 +122,8 @@ class Session(Tracer):
         # A derivative or `vmap` has no use for a result that may be None.
         scope = current_scope()
         is_plain = isinstance(scope, CompileScope) or getattr(scope, "is_strict", False)
+        if self.has_tables and scope is not self.root:
+            result = values.Exposure(self, sees_objects=False)(result)
         return result if is_plain else values.present(result)
 
     def method(self, x: Any, name: str) -> Callable[..., Any] | None:
@@ -135,16 +175,15 @@ class Session(Tracer):
         if id(container) in self.appended:
             self._take(container)
 
-    def append_later(self, container: list[Any], items: list[Any]) -> bool:
-        """Add to an outside list without depending on what it holds, if that is possible."""
-        if not self.is_outside(container) or id(container) in self.taken:
-            return False
-        if any(own.is_strict or not all(map(is_value, items)) for own in self.regions):
-            return False
-        if self.outside is not None and self.outside.has_keys(container):
-            return False
-        self.appended.setdefault(id(container), (container, []))[1].extend(items)
-        return True
+    def additions_to(self, container: list[Any]) -> list[Any]:
+        """The list to which new items go, so that an outside one need not be read."""
+        if self.outside is None or container not in self.outside or id(container) in self.taken:
+            return container
+        if self.outside.has_keys(container) or id(container) in self.lessons.read_lists:
+            return container
+        if any(region.is_strict for region in self.regions):
+            self.grown.add(id(container))
+        return self.appended.setdefault(id(container), (container, []))[1]
 
     def is_outside(self, x: Any) -> bool:
         return self.outside is not None and x in self.outside
@@ -193,6 +232,8 @@ class Session(Tracer):
 
     def fields(self, x: Any) -> dict[Any, Any]:
         self.check(x)
+        if self.has_tables and (table := tables.table_of(x)):
+            return dict(enumerate(table.items()))
         self.require_keys(x)
         if self._holds_atoms(x):
             return dict(x) if isinstance(x, dict) else dict(enumerate(x))
@@ -213,6 +254,9 @@ class Session(Tracer):
     def _take(self, container: Any) -> None:
         """Check all of an outside container, which from now on holds what stands for its items."""
         assert self.outside is not None
+        if id(container) in self.grown:
+            self.lessons.read_lists.add(id(container))
+            raise Retry
         added = self.appended.pop(id(container), (container, []))[1]
         own = {p: p.get() for p in self.assigned if p.holder is container and type(p) is Item}
         for place in own:
@@ -237,7 +281,13 @@ class Session(Tracer):
     def will_change(self, container: Any) -> None:
         if self.is_outside(container) and id(container) not in self.taken:
             self._take(container)
+        if self.has_tables:
+            lists.unpack(self, container)
         super().will_change(container)
+
+    def note_change(self, items: list[Any]) -> None:
+        """Before a change to a list that its table records."""
+        self._changing(items)
 
     def undo(self) -> None:
         """Leave everything outside as it was."""
@@ -264,6 +314,8 @@ class Session(Tracer):
 
     def _original(self, var: Var) -> tuple[str, Any] | None:
         """The NumPy array or number from outside that an input stands for."""
+        if var in self.labels and (position := self.labels[var][0]) in self.lessons.frozen:
+            return f"leaves[{position}]", self.labels[var][1]
         if self.outside is not None and isinstance(self.root, CompileScope):
             cell = self.root.cells.get(var)
             name, x, array = self.outside.originals.get(id(cell), ("", None, None))
@@ -288,14 +340,32 @@ class Session(Tracer):
         return var in self.numbers or self._original(var) is not None
 
     def can_demand(self, value: Value) -> bool:
-        return self._evaluator.is_found(value, self._is_given)
+        if self._evaluator.is_found(value, self._is_given):
+            return True
+        asked: set[int] = set()
+
+        def is_given(var: Var) -> bool:
+            asked.update([self.labels[var][0]] if var in self.labels else ())
+            return var in self.labels or self._is_given(var)
+
+        if self.labels and self._evaluator.follows_from(value, is_given):
+            self.wanted |= asked
+        return False
 
     def demanded(self, value: Value) -> Constant | None:
+        if not self.can_demand(value):
+            return None
         return self._evaluator.evaluated(value, True, self._is_given, self._given)
 
     def is_decided(self, x: Array) -> bool:
         """Whether constants alone decide a value, perhaps after much work."""
         return self._evaluator.inputs_behind(x._read(), self.numbers.__contains__) == []
+
+    def is_counted(self, x: Array) -> bool:
+        """Whether unrolling the loops around it would give a value."""
+        return self._evaluator.follows_from(
+            x._read(), lambda var: var in self.counters or self._is_given(var)
+        )
 
     def fix_length(self, part: slice) -> None:
         """In a loop, the numbers among the arguments that decide a slice's length are static."""

@@ -1,5 +1,6 @@
 """What a `for` can count through: ranges, rows, and `zip`, `enumerate` or `reversed` of those."""
 
+import functools
 import itertools
 import math
 import operator
@@ -10,18 +11,24 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array
-from gradmesh.api.operands import cast
+from gradmesh.api.control.places import are_same
+from gradmesh.api.operands import as_array, cast
 from gradmesh.api.python import integers
-from gradmesh.api.python.session import current_session
+from gradmesh.api.python.functions import package_of
+from gradmesh.api.python.session import SHORT, Session, current_session
+from gradmesh.api.python.tables import refuse, table_of
 from gradmesh.api.python.values import present
 from gradmesh.api.standard import elementwise
 from gradmesh.ir import INDEX
 from gradmesh.primitives.control.calls import require
+lazy from gradmesh.api.python import access
 
 # A Python integer, which may be traced.
 type Integer = Any
 # Stands for the end of `itertools.count()`.
 _NEVER = 2**62
+# A table of this many positions takes a second to make.
+_MOST_POSITIONS = 1 << 24
 
 
 def as_integer(x: Any) -> Integer:
@@ -112,7 +119,38 @@ def span_of(x: Any) -> Span | None:
         return Span(x.start, x.stop, x.step)
     if isinstance(x, Array) and x.ndim:
         return Span(0, x.shape[0], 1, x.__getitem__)
+    if type(x) is list and (session := current_session()) and _needs_loop(session, x):
+        session.spanned.append((x, count := _length(x)))
+        return Span(0, count, 1, functools.partial(_item_of, x, count))
     return x if isinstance(x, Span) else None
+
+
+def _needs_loop(session: Session, items: list[Any]) -> bool:
+    """Whether it has a table, or is long and holds numbers or arrays of one kind."""
+    if table_of(items):
+        return True
+    session.require_keys(items)
+    if len(items) <= session.lessons.most_unrolled or not session.lessons.may_use_tables:
+        return False
+    kinds = {
+        (x._value.type, x.weak) if isinstance(x, Array) else type(x)
+        for x in session.fields(items).values()
+    }
+    return len(kinds) == 1 and isinstance(items[0], Array | np.ndarray | np.number | float | int)
+
+
+def _length(items: list[Any]) -> Integer:
+    return table.count if (table := table_of(items)) else len(items)
+
+
+def require_length(items: list[Any], count: Integer) -> None:
+    if not are_same(_length(items), count):
+        refuse("changes its length while a for loop goes through it; write a while loop")
+
+
+def _item_of(items: list[Any], count: Integer, position: Integer) -> Any:
+    require_length(items, count)
+    return access.item(items, position)
 
 
 def _reversed(span: Span) -> Span:
@@ -144,6 +182,31 @@ def _product(spans: Sequence[Span]) -> Span | None:
     return Span(0, math.prod(counts), 1, item)
 
 
+def _selections(function: Any, items: Any, size: Any = None) -> Span | None:
+    """`itertools.combinations` or `permutations`, by a table of the positions."""
+    span = span_of(items.copy() if isinstance(items, Array) and items.ndim == 1 else items)
+    if span is None or not span.is_known or type(size) is not int:
+        return None
+    count = (math.comb if function is itertools.combinations else math.perm)(span.count, size)
+    if not SHORT < count * size <= _MOST_POSITIONS:
+        return None
+    flat = itertools.chain.from_iterable(function(range(span.count), size))
+    table = np.fromiter(flat, INDEX).reshape(count, size)
+    traced = as_array(table)
+
+    def item(number: Integer) -> tuple[Any, ...]:
+        if not isinstance(number, Array):
+            return tuple(map(span.nth, table[number].tolist()))
+        return tuple(span.nth(Array(x._read(), weak=True)) for x in traced[number])
+
+    return Span(0, count, 1, item)
+
+
+def is_combiner(function: Any) -> bool:
+    is_bar = getattr(function, "__name__", "") in ("tqdm", "trange", "tqdm_asyncio")
+    return (is_bar and package_of(function) == "tqdm") or any(function is x for x in _COMBINERS)
+
+
 def combined(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Span | None:
     """The span for a call such as `zip(a, b)`, if there is one."""
     if function is itertools.count and not options and all(type(x) is int for x in args):
@@ -162,6 +225,11 @@ def combined(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Spa
         first = as_integer(args[1] if args[1:] else options.get("start", 0))
         numbers = Span(first, _NEVER)
         return Span(0, span.count, 1, lambda number: (numbers.nth(number), span.nth(number)))
+    if getattr(function, "__module__", "").startswith("tqdm"):
+        # No bar is drawn, since a call of Python on each trip would cost more than most trips.
+        return span_of(Span.of_range(*args) if function.__name__ == "trange" else args[0])
+    if function in (itertools.combinations, itertools.permutations) and not options:
+        return _selections(function, *args)
     spans = [span for x in args if (span := span_of(x)) is not None]
     if not spans or len(spans) < len(args):
         return None
@@ -177,7 +245,9 @@ def combined(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Spa
     )
 
 
-COMBINERS = (
+_COMBINERS = (
+    itertools.combinations,
+    itertools.permutations,
     zip,
     enumerate,
     reversed,

@@ -11,9 +11,11 @@ import numpy as np
 from gradmesh.api.array import Array
 from gradmesh.api.python.calls import callee
 from gradmesh.api.python.outside import Outside, is_number, is_plain_object
-from gradmesh.api.python.session import Lessons, Retry, Session, current_session
+from gradmesh.api.python.session import LONG, Lessons, Retry, Session, current_session
+from gradmesh.api.python.tables import Unlisted
 from gradmesh.api.python.values import COLLECTIONS
 from gradmesh.api.scope import Scope, current_scope
+from gradmesh.api.sharding.sparse import is_sparse
 from gradmesh.errors import TraceError
 
 # Rewritten code takes several frames for each call or branch, as do the passes for nested bodies.
@@ -36,16 +38,31 @@ def deep_recursion() -> Iterator[None]:
                 sys.setrecursionlimit(first)
 
 
+def _has_learnt(session: Session, error: TraceError) -> bool:
+    """Note another way to trace the function, if one is left."""
+    lessons = session.lessons
+    if not session.in_slices <= lessons.static:
+        lessons.static |= session.in_slices
+    elif session.has_tables and lessons.most_unrolled < LONG:
+        lessons.most_unrolled = LONG
+    elif not session.wanted <= lessons.frozen:
+        lessons.frozen |= session.wanted
+    elif isinstance(error, Unlisted) and lessons.may_use_tables:
+        lessons.may_use_tables, lessons.refusal = False, error
+    else:
+        return False
+    return True
+
+
 @contextmanager
 def observing(scope: Scope, session: Session) -> Iterator[Session]:
     outer, scope.observer, session.root = scope.observer, session, scope
     try:
         yield session
-    except TraceError:
-        if session.in_slices <= session.lessons.static:
-            raise
-        session.lessons.static |= session.in_slices
-        raise Retry from None
+    except TraceError as error:
+        if session.outside is not None and _has_learnt(session, error):
+            raise Retry from None
+        raise session.lessons.refusal or error from None
     except RecursionError as error:
         raise TraceError(
             "a function calls itself until a traced condition holds, which has no end while it "
@@ -84,11 +101,13 @@ def argument(session: Session, position: int, leaf: Any, box: Array) -> Any:
         session.numbers[box._value] = position, leaf
     elif isinstance(leaf, np.ndarray) and session.outside.pins_arrays:
         session.outside.stands_for(leaf, f"leaves[{position}]", box)
+    if box.ndim and box.dtype.kind in "iu" and not isinstance(leaf, Array):
+        session.labels[box._cell._value] = position, leaf
     return box
 
 
 def static_argument(session: Session, x: Any, expression: str) -> Any:
     """An object's attributes and a container's items are read anew at each call."""
     assert session.outside is not None
-    is_followed = is_plain_object(x) or isinstance(x, COLLECTIONS)
+    is_followed = is_plain_object(x) or isinstance(x, COLLECTIONS) or is_sparse(x)
     return session.outside.adopt(x, expression, expression) if is_followed else x

@@ -1,20 +1,21 @@
 """Python's values as rewritten code may use them, and as other code may be shown them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from gradmesh.api.array import Array
-from gradmesh.api.control.outlines import Perhaps, PerhapsBound, PerhapsNone, Unusable, built
+from gradmesh.api.control.outlines import OneOf, Perhaps, PerhapsBound, PerhapsNone, Unusable, built
 from gradmesh.api.control.places import CONTAINERS, Variable, refill
 from gradmesh.api.dtypes import SUPPORTED
 from gradmesh.api.lengths.checks import checked
-from gradmesh.api.operands import cast, value_of
-from gradmesh.api.python.deferred import Text, raise_at_run_time, raising
+from gradmesh.api.operands import as_array, cast, value_of
+from gradmesh.api.python.deferred import Text, concretized, raise_at_run_time, raising
 from gradmesh.api.python.outside import holds_data, is_plain_object, is_tree_object
 from gradmesh.api.python.session import Session, current_session
+from gradmesh.api.python.tables import Unlisted, table_of
 from gradmesh.api.standard.result_order import in_order, order_of
 from gradmesh.errors import TraceError
 from gradmesh.ir import INDEX
@@ -35,9 +36,19 @@ def usable(x: Any) -> Any:
 
 def present(x: Any) -> Any:
     """An operand, which must not be None."""
+    if type(x) is OneOf:
+        return concretized(x)
     if type(x) is not PerhapsNone:
         return x
-    return _required(x, TypeError("a value is used that a branch or loop has left as None"))
+    return present(
+        _required(x, TypeError("a value is used that a branch or loop has left as None"))
+    )
+
+
+def among(x: OneOf, test: Callable[[Any], Any]) -> Any:
+    """Whether a test holds of the option that was chosen."""
+    outcomes = np.array([bool(test(own)) for own in x.options])
+    return Array(as_array(outcomes)[x.number]._read(), weak=True)
 
 
 def _required(x: Perhaps, error: Exception) -> Any:
@@ -72,6 +83,8 @@ def with_items(x: Any, fields: dict[Any, Any]) -> Any:
 
 
 def consume(session: Session, iterator: Any) -> None:
+    if id(iterator) in session.spent:
+        raise Unlisted("a generator is used again after a traced loop has gone through it")
     if session.is_outside(iterator):
         raise TraceError(
             f"a {type(iterator).__name__} from outside would give its next item only once, when "
@@ -95,6 +108,9 @@ def opened(x: Any, depth: int = 1) -> Any:
     if isinstance(x, set):
         session.require_keys(x)
         return x
+    if table_of(x):
+        return session.born([opened(own, depth - 1) for own in session.fields(x).values()])
+    session.iterated.add(id(x))
     if depth == 1 and not session.is_outside(x):
         return x
     fields = session.fields(x)
@@ -107,7 +123,8 @@ def each(x: Any, depth: int = 0) -> Any:
     session = current_session()
     if session is None:
         return x
-    if type(x) is list and not session.is_outside(x):
+    if type(x) is list and not session.is_outside(x) and not table_of(x):
+        session.iterated.add(id(x))
         # Its items may change while the loop runs.
         return session.born(opened(usable(item), depth) for item in x)
     items = opened(x)
@@ -119,10 +136,11 @@ class Exposure:
 
     Args:
         sees_objects: Whether the code may look into objects that are not trees.
+        stacks: Whether a list is the same to it as the array of its items.
     """
 
-    def __init__(self, session: Session, sees_objects: bool) -> None:
-        self._session, self._sees_objects = session, sees_objects
+    def __init__(self, session: Session, sees_objects: bool, stacks: bool = False) -> None:
+        self._session, self._sees_objects, self._stacks = session, sees_objects, stacks
         self._seen: dict[int, Any] = {}
         self.arrays: list[Array] = []
 
@@ -145,6 +163,10 @@ class Exposure:
             session.pin(x.__self__)
         if session.outside is not None and x in session.outside and holds_data(x):
             session.outside.freeze(session.outside.name_of(x) or "", x)
+        if table := table_of(x):
+            session.check(x)
+            rows = table.stacked() if self._stacks else None
+            return self(opened(x) if rows is None else rows)
         if isinstance(x, set | Iterator | Text):
             return opened(x)
         is_tree = isinstance(x, COLLECTIONS) or is_tree_object(x)
@@ -153,6 +175,8 @@ class Exposure:
         fields = session.fields(x)
         own = {key: self(part) for key, part in fields.items()}
         if not is_tree:
+            for part in filter(table_of, fields.values()):
+                session.will_change(part)
             session.freeze(fields.values())
             return x
         raw: Any = x if isinstance(x, COLLECTIONS) else {key: getattr(x, key) for key in own}

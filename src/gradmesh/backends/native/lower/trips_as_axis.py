@@ -30,6 +30,7 @@ from gradmesh.backends.native.ir.statements import Choice, Kernel, Let, Store, W
 from gradmesh.backends.native.lower.contractions import add_as_products
 from gradmesh.backends.native.lower.counters import Counters
 from gradmesh.backends.native.lower.frame import Frame
+from gradmesh.backends.native.lower.late_checks import LateChecks
 from gradmesh.backends.native.lower.overlap import Access, accesses, second
 from gradmesh.backends.native.lower.totals import as_total
 from gradmesh.backends.native.lower.updates import dense_like
@@ -48,6 +49,7 @@ def add_as_kernels(
 ) -> bool:
     """Add kernels that do what a counted loop does, if there are such. `checked` holds in it."""
     statements = [(isinstance(x, Choice) and x.as_kernel) or x for x in loop.body.statements]
+    statements = list(map((late := LateChecks(frame)).replaced, statements))
     kernels = [x for x in statements if isinstance(x, Kernel)]
     if loop.rotation or not counters.reach or not len(statements) == len(kernels) <= MOST_KERNELS:
         return False
@@ -70,6 +72,7 @@ def add_as_kernels(
     if arranged is None or not (frame.may_reorder or all(map(_is_exact, arranged))):
         return False
     frame.block.buffers |= private
+    late.add_before()
     if not counters.count:
         loop.total.definition = integer(count)
         frame.add(Let(loop.total))
@@ -77,6 +80,7 @@ def add_as_kernels(
         frame.source = kernel.source
         if not (frame.may_reorder and add_as_products(frame, kernel)):
             frame.add(kernel)
+    late.add_after()
     return True
 
 
