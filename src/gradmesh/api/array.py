@@ -49,6 +49,12 @@ def _as_number(length: Integer) -> int:
     return cast(int, Array(symbolic.value(length), weak=True))
 
 
+class Elements:
+    """What `x.flat` is to the layers below it: indexing it reads and writes an array."""
+
+    base: Array
+
+
 class Array(Cell, Methods):
     """An array on a mesh. Make one with `asarray`, `relayout` or a creation function."""
 

@@ -322,7 +322,7 @@ class Methods:
         return orders.with_order(new, order) if new is self else orders.laid_out(new, order, self)
 
     def view(self: Any, dtype: Any = None, type: Any = None) -> Array:
-        """A view of the same bytes. In another dtype it is read-only."""
+        """A view of the same bytes."""
         classes = (None, np.ndarray, scalar_types.ndarray)
         if type not in classes:
             raise Unsupported(f"an array cannot be viewed as a {type.__name__}")
@@ -347,6 +347,10 @@ class Methods:
         key = index[0] if len(index) == 1 else index
         return (self if isinstance(key, tuple) else self.flat)[key].item()
 
+    def conj(self: Any) -> Array:
+        """The complex conjugate. That of a real array is the array itself."""
+        return universal.conj(self) if self.dtype.kind == "c" or self._is_scalar() else self
+
     def fill(self: Any, value: ArrayLike) -> None:
         self[...] = value
 
@@ -362,7 +366,7 @@ class Methods:
     tobytes, tofile = _on_host("tobytes"), _on_host("tofile")
     byteswap = _on_host("byteswap")
     as_integer_ratio, bit_count = _of_number("as_integer_ratio"), _of_number("bit_count")
-    conj = conjugate = universal.conj
+    conjugate = conj
     ravel, repeat, squeeze, swapaxes = shapes.ravel, shapes.repeat, shapes.squeeze, shapes.swapaxes
     clip, round, dot = numbers.clip, numbers.round, numpy_products.dot
     choose, nonzero, take = selection.choose, selection.nonzero, selection.take

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.array import Array, ArrayLike, Elements
 from gradmesh.api.dtypes import NUMBER_DTYPES, as_dtype, promote, unmasked
 from gradmesh.api.lengths import bounded, rules, symbolic
 from gradmesh.api.lengths.checks import insist
@@ -56,6 +56,8 @@ def value_of(x: ArrayLike) -> Value:
         return x._read()
     if holds_arrays(x):
         return _stacked(x)
+    if isinstance(x, Elements):
+        return value_of(x.base.reshape(-1))
     host = unmasked(x)
     if host.dtype == object and hasattr(x, "toarray"):
         raise TypeError(
@@ -103,6 +105,8 @@ def _dtype_of(x: ArrayLike) -> DType:
         return x.dtype
     if (dtype := NUMBER_DTYPES.get(type(x))) is not None:
         return dtype
+    if isinstance(x, Elements):
+        return x.base.dtype
     if holds_arrays(x):
         return promote(*[(_dtype_of(part), False) for part in x])
     return as_dtype(np.asarray(x).dtype)

@@ -128,9 +128,26 @@ def test_a_step_along_a_gradient():
     assert_same([ones.sum(), ones.T @ np.ones(7)], [float(a.nnz), (a != 0).sum(0) * 1.0])
     with pytest.raises(ValueError):
         gm.tree.map(gm.add, sparse, gm.relayout(matrix(7, 0.5), ROWS))
-    with pytest.raises(ValueError, match="read-only"):
-        sparse.data[0] = 1
     assert_same(sparse.with_data(2 * sparse.data).toarray(), 2 * a.toarray())
+
+
+def test_scaling_and_writes_to_data_reach_other_names():
+    def change(a):
+        other = a.T
+        a *= 2
+        a /= 4
+        a.data[::2] = 7
+        a.data **= 2
+        a.data = a.data - 1
+        return other @ np.arange(7.0)
+
+    for run in modes(change):
+        a = scipy.sparse.csr_array(matrix(7))
+        a.sum_duplicates()
+        sparse = gm.relayout(a, ROWS)
+        found = run(sparse)
+        change(a)
+        assert_same([found, sparse.toarray()], [a.T @ np.arange(7.0), a.toarray()])
 
 
 def test_a_checkpoint_holds_the_pattern(tmp_path):

@@ -130,6 +130,24 @@ def test_a_scalar_counts_and_pickles_as_numpys():
     assert pickle.loads(pickle.dumps(count)) in {3}
 
 
+@pytest.mark.parametrize("place", PLACES)
+def test_writes_through_flat_einsum_and_another_dtype(place):
+    def function(a):
+        square = a[:4]
+        a.flat[::7] += a.flat[1]
+        a += (a.flat + a.ravel()).reshape(5, 4)
+        np.einsum("ii->i", square)[1:] *= 2
+        pairs = a.view(complex)
+        pairs *= 1j
+        pairs.reshape(-1)[0] = 5
+        a.view(np.uint32)[:, ::2] = 0
+
+    function(expected := VALUES.copy())
+    for run in modes(function):
+        run(a := place(VALUES))
+        assert_same(a, expected)
+
+
 def test_the_parts_of_an_infinite_number_stay_apart():
     def function(z):
         z.imag[0] = np.inf

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.array import Array, ArrayLike, Elements
 from gradmesh.api.numpy import orders, selection, shapes
 from gradmesh.api.numpy.arguments import flat, fresh
 from gradmesh.api.views.steps import Frozen
@@ -69,7 +69,7 @@ class Flags:
         setattr(self, _SHORT_NAMES.get(name, name.lower()), value)
 
 
-class Flat:
+class Flat(Elements):
     """An array's elements in row-major order, to iterate over, read and write."""
 
     def __init__(self, base: Array) -> None:

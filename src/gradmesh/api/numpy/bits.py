@@ -12,7 +12,7 @@ from gradmesh.api.numpy.direct import direct
 from gradmesh.api.operands import as_axis, value_of
 from gradmesh.api.standard import manipulation, statistics
 from gradmesh.api.standard.compile_when_large import fused, made_together
-from gradmesh.api.views.steps import ReadOnly
+from gradmesh.api.views.steps import Invertible, Strides
 from gradmesh.ir import BOOL, ArrayType, DType, Value
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import Bitcast
@@ -90,25 +90,37 @@ def _reinterpreted(x: Array, dtype: DType) -> Array:
 
 
 @dataclass(frozen=True)
-class Reinterpret(ReadOnly):
+class Reinterpret(Invertible):
     dtype: DType = field(kw_only=True)
+    # How many of its elements each of the array's makes.
+    growth: float = field(kw_only=True)
 
     def infer(self, x: ArrayType) -> ArrayType:
         return ArrayType(self.shape, self.dtype)
 
+    def strides(self, strides: Strides) -> Strides:
+        if self.growth == 1:
+            return strides
+        return (*(step * self.growth for step in strides[:-1]), 1)
+
 
 def view_as(x: Array, dtype: Any) -> Array:
-    """`x.view(dtype)`, which cannot be written to unless the dtype is the same."""
+    """`x.view(dtype)`."""
     new = as_dtype(dtype)
     if new == x.dtype:
         return x[...]
-    shape = x.shape
+    shape, growth = x.shape, x.dtype.itemsize / new.itemsize
     if new.itemsize != x.dtype.itemsize:
         if not x.ndim or x.shape[-1] * x.dtype.itemsize % new.itemsize:
             raise ValueError(f"the last axis of {x.dtype}{list(x.shape)} holds no whole {new}s")
+        if x.shape[-1] != 1 and x.size and x._as_view().strides[-1] != 1:
+            raise ValueError("a view in a dtype of another size needs a contiguous last axis")
         shape = (*shape[:-1], shape[-1] * x.dtype.itemsize // new.itemsize)
 
     def read(value: Value) -> Value:
         return value_of(_reinterpreted(Array(value), new))
 
-    return x._viewed(Reinterpret(read, shape, dtype=new))
+    def write(old: Value, part: Value) -> Value:
+        return value_of(_reinterpreted(Array(part), old.dtype))
+
+    return x._viewed(Reinterpret(read, shape, inverse=write, dtype=new, growth=growth))

@@ -36,6 +36,8 @@ def diff(
     a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
 ) -> Array:
     """The differences of neighbours along an axis, taken `n` times."""
+    if not n:
+        return arrayed(a)
     return statistics.diff(a, n, axis, prepend=prepend, append=append)
 
 

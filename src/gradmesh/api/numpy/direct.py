@@ -68,7 +68,9 @@ def by_numpy(
     try:
         hosts = [_host(x, limit) for x in args]
         keywords = {name: _host(x, limit) for name, x in options.items()}
-        return _own(SILENT.copy().run(function, *hosts, **keywords))
+        found = SILENT.copy().run(function, *hosts, **keywords)
+        # NumPy may return an argument itself, as `diff(x, 0)` does.
+        return args[0] if hosts and found is hosts[0] and type(args[0]) is Array else _own(found)
     except _Unsuited, OverflowError, TypeError, ValueError:
         # The composition writes to out=, takes the array API's spellings, and words the errors.
         return NotImplemented

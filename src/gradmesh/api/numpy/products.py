@@ -11,9 +11,12 @@ from gradmesh.api.dtypes import Unsupported, as_dtype
 from gradmesh.api.numpy.arguments import arrayed, flat, fresh, typed
 from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.numpy.outputs import require_cast, stored
-from gradmesh.api.operands import read_only, shape_of, value_of
+from gradmesh.api.operands import shape_of, value_of, viewed
 from gradmesh.api.standard import einsum as summation, elementwise, linalg, manipulation, products
+from gradmesh.api.standard.creation import arange
 from gradmesh.api.standard.result_order import as_from
+from gradmesh.api.views.steps import Invertible
+from gradmesh.ir import Value
 
 __all__ = [
     "cross", "dot", "einsum", "inner", "kron", "matmul", "matvec", "outer", "tensordot", "vdot",
@@ -152,7 +155,17 @@ def _rearranged(subscripts: str, x: Array) -> Array | None:
         order = np.einsum(subscripts, np.empty(range(x.ndim))).shape
         return manipulation.permute_dims(x, order)
     shape = np.einsum(subscripts, np.broadcast_to(0, x.shape)).shape
-    return read_only(x, lambda own: value_of(summation.einsum(subscripts, Array(own))), shape)
+
+    def read(own: Value) -> Value:
+        return value_of(summation.einsum(subscripts, Array(own)))
+
+    def write(old: Value, part: Value) -> Value:
+        whole = Array(old)
+        places = read(value_of(arange(whole.size).reshape(whole.shape)))
+        whole.reshape(-1)[Array(places)] = Array(part)
+        return value_of(whole)
+
+    return viewed(x, Invertible(read, shape, inverse=write))
 
 
 def einsum(*operands: Any, out: Any = None, optimize: Any = True, **kwargs: Any) -> Array:

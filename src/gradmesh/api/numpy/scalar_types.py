@@ -29,6 +29,8 @@ class ScalarType(type):
         return cls.dtype
 
     def __call__(cls, x: ArrayLike = 0) -> Any:
+        if isinstance(x, Array) and x.ndim and x.dtype == cls.dtype:
+            return x
         return typed(x, cls.dtype) if holds_arrays(x) else cls.dtype.type(x)
 
     def __instancecheck__(cls, x: object) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api import dispatch
-from gradmesh.api.array import Array
+from gradmesh.api.array import Array, Elements
 from gradmesh.api.control.outlines import PerhapsBound
 from gradmesh.api.control.places import UNBOUND, Attribute, Item, Place, Variable
 from gradmesh.api.dtypes import SUPPORTED
@@ -294,6 +294,8 @@ def item(x: Any, key: Any) -> Any:
     x, key = present(x), present(key)
     if isinstance(x, Array) or (type(x) is np.ndarray and holds_traced(key)):
         return received(session, x)[_key_of(session, x, key)]
+    if isinstance(x, Elements):
+        return x[_array_key(session, key)]  # type: ignore[index]
     if (method := session.method(x, "__getitem__")) is not None:
         return method(key)
     if isinstance(x, Held):
@@ -371,8 +373,10 @@ class Items:
         special = "__delitem__" if value is UNBOUND else "__setitem__"
         if session is None:
             getattr(operator, special)(x, *arguments)
-        elif isinstance(x, Array) and value is not UNBOUND:
-            x[_key_of(session, x, key)] = Exposure(session, sees_objects=False, stacks=True)(value)
+        elif isinstance(x, Array | Elements) and value is not UNBOUND:
+            shown = Exposure(session, sees_objects=False, stacks=True)
+            key = _key_of(session, x, key) if isinstance(x, Array) else _array_key(session, key)
+            x[key] = shown(value)  # type: ignore[index]
         elif (method := session.method(x, special)) is not None:
             method(*arguments)
         elif isinstance(x, COLLECTIONS) and not isinstance(x, tuple | set):

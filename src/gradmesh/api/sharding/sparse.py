@@ -12,8 +12,9 @@ lazy from scipy.sparse import csr_array
 from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
-from gradmesh.api.operands import as_array, as_axis, as_shape, promoted, read_only, value_of
+from gradmesh.api.operands import as_array, as_axis, as_shape, promoted, value_of, viewed
 from gradmesh.api.scope import concrete, keep_derivative
+from gradmesh.api.sharding.sparse_entries import Entries, added_at, in_slots, taken
 from gradmesh.api.sharding.sparse_pattern import (
     Pattern,
     on_every_host,
@@ -27,7 +28,7 @@ from gradmesh.ir import INDEX, ArrayType, Constant, DType, NDArray, Shape, Value
 from gradmesh.layout import UNPLACED, Layout, box_shape
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
-from gradmesh.primitives.arrays.gather_scatter import Gather, Scatter
+from gradmesh.primitives.arrays.gather_scatter import Gather
 from gradmesh.primitives.arrays.layout_constraints import Relayout
 from gradmesh.primitives.arrays.movement import full, reshape
 from gradmesh.primitives.arrays.window import Concatenate
@@ -45,15 +46,6 @@ def canonical(x: Any) -> Any:
     matrix.check_format()
     matrix.sum_duplicates()
     return matrix
-
-
-def _indices(*hosts: NDArray) -> list[Value]:
-    return [Constant.of(np.asarray(x, INDEX)) for x in hosts]
-
-
-def _added_at(shape: Shape, x: Value, *places: NDArray) -> Value:
-    start = full(ArrayType(shape, wide := working(x.dtype)), 0)
-    return convert(Scatter(0, 0, "add")(start, convert(x, wide), *_indices(*places)), x.dtype)
 
 
 def _coordinates(coords: Any, shape: Any, count: Shape) -> tuple[Shape, NDArray, NDArray]:
@@ -119,7 +111,7 @@ class SparseArray:
         require_rows("SparseArray", lengths, layout)
         _require_agreement(layout, rows, columns)
         self._pattern, slots = Pattern.of(lengths, layout, rows, columns)
-        self.values = self._in_slots(data, slots)
+        self.values = Array(in_slots(self._pattern, data, slots))
 
     @staticmethod
     def _of(pattern: Pattern, is_transposed: bool, values: Any) -> SparseArray:
@@ -136,11 +128,6 @@ class SparseArray:
 
     def _holding(self, values: Array) -> SparseArray:
         return self._of(self._pattern, self._is_transposed, values)
-
-    def _in_slots(self, data: Value, slots: NDArray) -> Array:
-        shape, layout = self._pattern.rows.shape, self._pattern.layout
-        values = _added_at(shape, data, *np.divmod(slots, max(1, shape[1])))
-        return Array(values if layout == UNPLACED else Relayout(layout)(values))
 
     def _checked_values(self) -> Value:
         """`tree.map` may have put anything there."""
@@ -177,19 +164,21 @@ class SparseArray:
 
     @property
     def data(self) -> Array:
-        """The entries as a read-only vector, in the order of `coords`. See `with_data`."""
-        data = self._taken(self._pattern.entries[0])
-        return read_only(Array(data), lambda x: x, data.shape)
+        """A view of the entries, in the order of `coords`."""
+        self._checked_values()
+        return viewed(self.values, Entries(self._pattern))
 
-    def _taken(self, slots: NDArray) -> Value:
-        places = np.divmod(slots, max(1, self._pattern.width))
-        return Gather(0)(self._checked_values(), *_indices(*places))
+    @data.setter
+    def data(self, data: ArrayLike) -> None:
+        self.values[...] = self.with_data(data).values
 
     def with_data(self, data: ArrayLike) -> SparseArray:
         """The matrix with other values in the same places, given in the order of `data`."""
         if np.shape(data) != (self.nnz,):
             raise ValueError(f"with_data needs {self.nnz} values, got shape {np.shape(data)}")
-        return self._holding(self._in_slots(value_of(data), self._pattern.entries[0]))
+        return self._holding(
+            Array(in_slots(self._pattern, value_of(data), self._pattern.entries[0]))
+        )
 
     def __repr__(self) -> str:
         dtype = getattr(self.values, "dtype", None)
@@ -205,7 +194,7 @@ class SparseArray:
         return self._holding(self.values.astype(dtype))
 
     def conj(self) -> SparseArray:
-        return self._holding(self.values.conj())
+        return self._holding(self.values.conj().copy())
 
     def copy(self) -> SparseArray:
         return self._holding(self.values.copy())
@@ -265,6 +254,19 @@ class SparseArray:
 
     def __truediv__(self, dense: ArrayLike) -> SparseArray:
         return self._scaled(operator.truediv, dense)
+
+    def _scale(self, scale: Callable[[Any, Any], Any], factor: Any) -> Any:
+        """As in SciPy, only a number scales a matrix in place."""
+        if is_sparse(factor) or np.ndim(factor):
+            return NotImplemented
+        scale(self.values, factor)
+        return self
+
+    def __imul__(self, factor: Any) -> Any:
+        return self._scale(operator.imul, factor)
+
+    def __itruediv__(self, divisor: Any) -> Any:
+        return self._scale(operator.itruediv, divisor)
 
     def __add__(self, other: Any) -> Any:
         """With a dense array, the sum is dense."""
@@ -346,14 +348,16 @@ class SparseArray:
         """The main diagonal, or for a positive `k` one above it."""
         length = max(0, min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0)))
         slots, places = self._pattern.diagonal(-k if self._is_transposed else k)
-        return Array(_added_at((length,), self._taken(slots), places))
+        return Array(
+            added_at((length,), taken(self._pattern, self._checked_values(), slots), places)
+        )
 
     def trace(self, offset: int = 0) -> Array:
         return self.diagonal(offset).sum()
 
     def toarray(self) -> Array:
         """The dense matrix, in the same layout."""
-        dense = _added_at(self.shape, value_of(self.data), *self.coords)
+        dense = added_at(self.shape, value_of(self.data), *self.coords)
         return Array(dense if self._pattern.layout == UNPLACED else Relayout(self.layout)(dense))
 
     todense = toarray

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gradmesh.api.lengths import symbolic
@@ -297,6 +297,17 @@ class ReadOnly(Step):
 
     def read(self, x: Value) -> Value:
         return self.function(x)
+
+
+@dataclass(frozen=True)
+class Invertible(ReadOnly):
+    """Such a view that shows no element twice. `inverse` puts a part back into the array."""
+
+    inverse: Callable[[Value, Value], Value] = field(kw_only=True)
+    is_writable = True
+
+    def write(self, x: Callable[[], Value], part: Value) -> Value:
+        return self.inverse(x(), part)
 
 
 @dataclass(frozen=True)
