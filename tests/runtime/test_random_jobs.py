@@ -17,6 +17,7 @@ from job_sizes import job_sizes
 
 import gradmesh as gm
 from gradmesh.backends import lowered
+from gradmesh.backends.native import shared_programs
 from gradmesh.runtime import courier, mpi_link, rings_and_trees, transfers
 from gradmesh.transforms.collectives import across_processes, halos_last
 from gradmesh.transforms.sharding import partition, transfer_order
@@ -88,7 +89,7 @@ def outcome(path, place, wrap):
 
 def check_program(seed, path):
     rng, count = random.Random(f"job {seed}"), gm.process_count()
-    sizes = [count, *rng.choice([[], [], [2], [3], [2, 2]])]
+    sizes = [count, *rng.choice([[], [2], [3], [2, 2], [5], [2, 3]])]
     if count == 1:
         sizes = rng.choice([[3], [5], [7], [12], [2, 3, 2], [3, 5], [64], [4, 4], [9]])
     rng.shuffle(sizes)
@@ -104,6 +105,8 @@ def check_program(seed, path):
         for name, (value, modules) in THRESHOLDS.items() if rng.random() < 0.8 else ():
             for module in modules:
                 patch.setattr(module, name, value)
+        if rng.random() < 0.5:
+            patch.setattr(shared_programs, "MOST_SEPARATE", 1)
         found = outcome(path, place, (lambda f: f) if is_eager else gm.compile)
     scale = max(np.abs(x.astype(float)).max(initial=0) for x in expected)
     for got, wanted in zip(found, expected, strict=True):

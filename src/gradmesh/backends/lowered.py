@@ -71,12 +71,17 @@ class Lowered:
     @cached_property
     def device_programs(self) -> list[Program]:
         """The program of each local device, with its collectives."""
-        return [partition(self.plan, self.mesh, device) for device in self.mesh.local_device_ids]
+        others = self.mesh.local_device_ids[1:]
+        return [self._first_program, *(partition(self.plan, self.mesh, id) for id in others)]
+
+    @cached_property
+    def _first_program(self) -> Program:
+        return partition(self.plan, self.mesh, self.mesh.local_device_ids[0])
 
     @cached_property
     def talks(self) -> bool:
         """Whether a call communicates, on a mesh that spans processes. All of them agree on it."""
-        equations = () if self.mesh.is_local else self.device_programs[0].walk()
+        equations = () if self.mesh.is_local else self._first_program.walk()
         return any(isinstance(equation.op, Collective) for equation in equations)
 
     @cached_property

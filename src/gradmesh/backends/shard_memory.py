@@ -46,17 +46,21 @@ class Storage:
         whole = tuple((0, length) for length in type.shape)
         self.boxes = [whole] if self.is_whole else list(dict.fromkeys(self._shards))
         self.shapes = [box_shape(box) for box in self.boxes]
+        # The block of each local device, and a device for each block.
+        numbers = {box: number for number, box in enumerate(self.boxes)}
+        self.block_numbers = [numbers.get(box, 0) for box in self._shards]
+        self._holders = {number: thread for thread, number in enumerate(self.block_numbers)}
 
     def blocks(self, x: Constant) -> list[NDArray]:
         if self.is_whole:
             return [np.asarray(x.whole(), order="C")]
         shards = x.shards()
-        return [np.asarray(shards[self._shards.index(box)], order="C") for box in self.boxes]
+        return [np.asarray(shards[thread], order="C") for thread in self._holders.values()]
 
     def wrap(self, blocks: Sequence[NDArray]) -> Constant:
         if self.is_whole:
             return Constant(self.type, self.layout, blocks[0])
-        shards = [blocks[self.boxes.index(box)] for box in self._shards]
+        shards = [blocks[number] for number in self.block_numbers]
         return Constant(self.type, self.layout, shards=shards)
 
     def shard(self, thread: int) -> Box:
@@ -64,14 +68,16 @@ class Storage:
 
     @property
     def offsets(self) -> list[int]:
-        """Where each shard starts in the whole, in elements."""
+        """Where each shard starts in its block, in elements."""
+        if not self.is_whole:
+            return [0] * len(self._shards)
         strides = row_major(self.type.shape)
         return [sum(a * n for (a, _), n in zip(box, strides, strict=True)) for box in self._shards]
 
     def locate(self, thread: int, part: Box | None = None) -> Location:
         """Where a local device's shard starts, or a part of that shard."""
         shard = self._shards[thread]
-        block = 0 if self.is_whole else self.boxes.index(shard)
+        block = self.block_numbers[thread]
         strides = row_major(self.shapes[block])
         corners = zip(shard, self.boxes[block], part or [(0, 0)] * len(shard), strict=True)
         starts = [own[0] - origin[0] + inner[0] for own, origin, inner in corners]

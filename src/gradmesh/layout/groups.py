@@ -62,6 +62,10 @@ class Groups:
             )
         )
 
+    def local_teams(self) -> Groups:
+        """The members that are in this process, by their positions among its devices."""
+        return self if self.mesh.is_local else _local_teams(self, self.mesh.local_device_ids)
+
     def along(self, dims: Sequence[str]) -> Groups:
         """Each group divided so that members differ only along `dims`, major first."""
         for name in dims:
@@ -79,6 +83,22 @@ class Groups:
                 raise ValueError(f"split needs each of the ranks 0 to {size - 1} once, got {parts}")
         members = [tuple(group[rank] for rank in part) for group in self.members for part in parts]
         return Groups(self.mesh, tuple(filter(None, members)), is_regular=False)
+
+
+@lru_cache(maxsize=1024)
+def teams_of(group: tuple[int, ...], share: int) -> dict[int, tuple[int, ...]]:
+    """The members in each process of `share` devices, in the order of their first ranks."""
+    teams: dict[int, list[int]] = {}
+    for member in group:
+        teams.setdefault(member // share, []).append(member)
+    return {process: tuple(team) for process, team in teams.items()}
+
+
+@lru_cache(maxsize=256)
+def _local_teams(groups: Groups, ids: tuple[int, ...]) -> Groups:
+    first, last = ids[0], ids[-1]
+    teams = [tuple(d - first for d in group if first <= d <= last) for group in groups.members]
+    return Groups(groups.mesh, tuple(filter(None, teams)), is_regular=False)
 
 
 @lru_cache(maxsize=256)

@@ -65,7 +65,8 @@ class Mesh:
         self.local_cores: tuple[int, ...] | None = None
         if self.devices is not None and backend == "native":
             self.local_cores = tuple(self.devices[device] for device in self.local_device_ids)
-        self._key = (tuple(self.dims.items()), backend, self.devices)
+        own = self.local_device_ids[0], self.local_device_ids[-1]
+        self._key = (tuple(self.dims.items()), backend, self.devices, own)
         self._hash = hash(self._key)
         self._owner = os.getpid()
 

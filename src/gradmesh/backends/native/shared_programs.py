@@ -1,7 +1,7 @@
-"""The code of a mesh with many devices in one process: one program for each class of them."""
+"""The code of a process with many devices: one program for each class of them."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from gradmesh.backends.lowered import Lowered
@@ -12,14 +12,17 @@ from gradmesh.backends.native.ir.statements import Block
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.backends.native.lower import pools  # noqa: F401
 from gradmesh.backends.native.lower.equations import lower_device
-from gradmesh.backends.shard_memory import LEAST_DIVIDED, Storage, row_major
+from gradmesh.backends.shard_memory import LEAST_DIVIDED, Storage
 from gradmesh.ir import Program
 from gradmesh.layout import Box, box_shape
+from gradmesh.layout.groups import Groups
 from gradmesh.primitives.communication.pooled import Meet
+from gradmesh.transforms.collectives.classes_across_processes import split_classes_at_processes
 from gradmesh.transforms.collectives.devices_per_thread import teams
 from gradmesh.transforms.collectives.through_pools import LINE_BYTES, through_pools
-from gradmesh.transforms.sharding.device_classes import partition_by_class
+from gradmesh.transforms.sharding.device_classes import DeviceClass, partition_by_class
 from gradmesh.transforms.sharding.divide_replicas import OwnInterval, narrowed
+from gradmesh.transforms.sharding.job_classes import JobClass
 
 # Up to this many devices each get code of their own, in which peers read each other's arrays in
 # place and every position is a constant.
@@ -27,7 +30,7 @@ MOST_SEPARATE = 8
 
 
 def programs_for(lowered: Lowered) -> ThreadPrograms:
-    is_many = lowered.mesh.is_local and lowered.mesh.size > MOST_SEPARATE
+    is_many = len(lowered.mesh.local_device_ids) > MOST_SEPARATE
     return SharedPrograms(lowered) if is_many else ThreadPrograms(lowered)
 
 
@@ -47,8 +50,10 @@ class _Part(NamedTuple):
 def _part(storage: Storage, first: int) -> _Part:
     """Replicas write equal parts, so the last part may overlap another, with the same values."""
     mesh, shape = storage.layout.mesh, box_shape(storage.shard(first))
-    ranks = mesh.ranks(tuple(name for name in mesh.dims if name not in storage.layout.split_dims))
-    replicas, box = max(ranks) + 1, [(0, length) for length in shape]
+    unused = [name for name in mesh.dims if name not in storage.layout.split_dims]
+    copies = Groups.whole(mesh).along(unused).local_teams()
+    ranks, replicas = copies.ranks, min(map(len, copies.members))
+    box = [(0, length) for length in shape]
     if replicas == 1 or storage.type.with_shape(shape).size < LEAST_DIVIDED:
         return _Part(tuple(box), [not rank for rank in ranks])
     axis = max(range(len(shape)), key=lambda axis: min(shape[axis], replicas))
@@ -61,25 +66,36 @@ def _part(storage: Storage, first: int) -> _Part:
 class SharedPrograms(ThreadPrograms):
     def __init__(self, lowered: Lowered) -> None:
         super().__init__(lowered)
-        self.teams = teams(lowered.mesh.size, lowered.mesh.size)
+        self.teams = teams(count := len(lowered.mesh.local_device_ids), count)
         self._unread_bytes = 0
 
     @cached_property
     def _classes(self) -> list[tuple[Program, list[int]]]:
-        return partition_by_class(self.lowered.plan, self.lowered.mesh)
+        mesh = self.lowered.mesh
+        return partition_by_class(
+            self.lowered.plan, mesh, DeviceClass if mesh.is_local else JobClass
+        )
+
+    @cached_property
+    def _threads(self) -> list[list[int]]:
+        """Each class's members, by their positions in this process."""
+        first = self.lowered.mesh.local_device_ids[0]
+        return [[device - first for device in members] for _, members in self._classes]
 
     @cached_property
     def _parts(self) -> list[list[_Part]]:
-        return [[_part(x, members[0]) for x in self.outputs] for _, members in self._classes]
+        return [[_part(x, members[0]) for x in self.outputs] for members in self._threads]
 
     @cached_property
     def programs(self) -> list[Program]:
-        programs = through_pools([program for program, _ in self._classes])
+        mesh, classes = self.lowered.mesh, [members for _, members in self._classes]
+        split = partial(split_classes_at_processes, mesh=mesh, firsts=[own[0] for own in classes])
+        programs = through_pools([program for program, _ in self._classes], classes, mesh, split)
         boxes = [[part.box for part in own] for own in self._parts]
         return list(map(narrowed, programs, boxes))
 
     def program_numbers(self) -> list[int]:
-        numbers = {d: n for n, (_, members) in enumerate(self._classes) for d in members}
+        numbers = {d: n for n, members in enumerate(self._threads) for d in members}
         return [numbers[device] for device in range(len(numbers))]
 
     def common_bytes(self) -> tuple[int, int]:
@@ -87,12 +103,12 @@ class SharedPrograms(ThreadPrograms):
         return max(meetings, default=0), self._unread_bytes
 
     def lower(self, number: int, external: dict[Buffer, tuple[int, int]]) -> Block:
-        members, points, in_place = self._classes[number][1], [], self.lowered.in_place
+        members, points, in_place = self._threads[number], [], self.lowered.in_place
 
         def view(storage: Storage, part: _Part | None = None) -> View:
             shape = box_shape(storage.shard(members[0]))
             shape = tuple(span[1] for span in part.box) if part else shape
-            strides, itemsize = row_major(storage.type.shape), storage.type.dtype.itemsize
+            strides, itemsize = storage.locate(members[0]).strides, storage.type.dtype.itemsize
             found = View(storage.type.with_shape(shape), Buffer(), strides)
             offsets = [offset * itemsize for offset in storage.offsets]
             for device in members if part else ():
@@ -103,6 +119,9 @@ class SharedPrograms(ThreadPrograms):
                 elif part.starts:
                     offsets[device] += part.starts[device] * strides[part.axis] * itemsize
             external[found.buffer] = self.first_block[storage], 0
+            if any(storage.block_numbers):
+                blocks = [self.first_block[storage] + n for n in storage.block_numbers]
+                points.append(Point(found.buffer, Origin.ARRAYS, tuple(blocks)))
             if any(offsets):
                 points.append(Point(found.buffer, Origin.ITSELF, tuple(offsets)))
             return found

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from gradmesh.ir import INDEX, ArrayType, NDArray
-from gradmesh.primitives.communication.collectives import Collective, Communication
+from gradmesh.primitives.communication.collectives import Collective, Communication, Exchange
 
 # Up to this many bytes are copied to a mailbox, which frees the sender at once.
 COPY_LIMIT = 16384
@@ -55,6 +55,15 @@ class Part(NamedTuple):
     operands: int
     results: tuple[ArrayType, ...]
 
+    def moved_to(self, device: int) -> Part:
+        def moved(peers: Sequence[int]) -> tuple[int, ...]:
+            return tuple(peer + device - self.device for peer in peers)
+
+        op = replace(self.collective, group=moved(self.collective.group))
+        if isinstance(op, Exchange):
+            op = replace(op, targets=moved(op.targets), sources=moved(op.sources))
+        return self._replace(device=device, collective=op)
+
 
 # Moves a call's data between processes: it gives the results of a `Remote` on these operands.
 type Carrier = Callable[[Remote, Sequence[NDArray]], Sequence[NDArray]]
@@ -67,10 +76,15 @@ class Remote(Communication):
     """Transfers between processes. Collectives that span them are all lowered to this.
 
     One that only starts them gives a ticket, for which one that finishes them gives their results.
+    Of one that `is_shared`, other devices do the same, with peers at the same distances.
     """
 
     parts: tuple[Part, ...]
     phase: Literal["whole", "start", "finish"] = "whole"
+    is_shared: bool = False
+
+    def as_done_by(self, device: int) -> Remote:
+        return replace(self, parts=tuple(part.moved_to(device) for part in self.parts))
 
     @property
     def result_types(self) -> list[ArrayType]:

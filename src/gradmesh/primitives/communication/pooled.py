@@ -1,7 +1,7 @@
 """What a program needs when many devices of one process share it.
 
-Whatever differs among those devices is in a table with an entry for each device of the mesh. Their
-collectives go through a pool: memory that a group writes before a barrier, and reads after it.
+Whatever differs among those devices is in a table with an entry for each device of the process.
+Their collectives go through a pool: memory that a group writes before a barrier and reads after it.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,10 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Pooled(Collective):
-    """A reduction or gather, as its first device does it, with every other device's group."""
+    """A reduction or gather, as its first device does it, with every other device's group.
+
+    Unless it crosses between processes, `groups` numbers the devices within this one.
+    """
 
     collective: Collective
     groups: Groups = field(repr=False)

@@ -9,11 +9,23 @@ The peers are an axis of an array, so a program's length does not grow with thei
 import functools
 import itertools
 import math
-from collections.abc import Generator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 
-from gradmesh.ir import ArrayType, Equation, Shape, Value, Values, bind, building
+from gradmesh.ir import (
+    ArrayType,
+    Equation,
+    Primitive,
+    Program,
+    Shape,
+    Value,
+    Values,
+    bind,
+    building,
+)
 from gradmesh.ir.source_lines import source_line
+from gradmesh.layout import Mesh
 from gradmesh.layout.groups import Groups
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.movement import reshape
@@ -22,6 +34,7 @@ from gradmesh.primitives.communication.collectives import (
     AllGather,
     AllReduce,
     Collective,
+    Exchange,
     ReduceScatter,
 )
 from gradmesh.primitives.communication.pooled import Meet, Pass, Place, Pooled
@@ -35,15 +48,23 @@ LINE_BYTES = 128
 
 # Each step is a pass with its operands, and gets its results.
 type Steps[T] = Generator[tuple[Pass, Values], Values, T]
+type Call = tuple[Primitive, Values]
+# The devices that run each program.
+type Classes = Sequence[Sequence[int]]
 
 
-def _place(groups: Groups, type: ArrayType, pool: Shape, axis: int, starts: Sequence[int]) -> Place:
+def _strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def pool_place(
+    groups: Groups, type: ArrayType, pool: Shape, axis: int, starts: Sequence[int]
+) -> Place:
     """A box of a row-major pool, at one start along an axis for each rank."""
-    strides = tuple(math.prod(pool[own + 1 :]) for own in range(len(pool)))
-    step = strides[axis] * type.dtype.itemsize
+    step = math.prod(pool[axis + 1 :]) * type.dtype.itemsize
     # Devices in groups of other sizes run other programs.
     offsets = [step * starts[rank % len(starts)] for rank in groups.ranks]
-    return Place(type, strides, tuple(offsets))
+    return Place(type, _strides(pool), tuple(offsets))
 
 
 def _step(groups: Groups, pool: Shape, x: Value, written: Place, read: Place) -> Steps[Value]:
@@ -63,8 +84,8 @@ def _sum_of_parts(
 ) -> Steps[Value]:
     """Stack the operands, each in a row of the shape `room`, and combine a part of all rows."""
     row, pool = reshape(x, (1, *x.shape)), (size, *room)
-    written = _place(groups, row.type, pool, 0, range(size))
-    read = _place(groups, x.type.with_shape((size, *part)), pool, axis + 1, starts)
+    written = pool_place(groups, row.type, pool, 0, range(size))
+    read = pool_place(groups, x.type.with_shape((size, *part)), pool, axis + 1, starts)
     terms = convert((yield from _step(groups, pool, row, written, read)), working(x.dtype))
     return convert(Reduce(op, (0,), replicated=True)(terms), x.dtype)
 
@@ -81,13 +102,13 @@ def _all_reduce(groups: Groups, op: AllReduce, x: Value) -> Steps[Value]:
     room, starts = (size * length,), range(0, size * length, length)
     part = yield from _sum_of_parts(groups, op.op, flat, size, room, (length,), 0, starts)
     written, read = (
-        _place(groups, part.type, room, 0, starts),
-        _place(groups, flat.type, room, 0, [0]),
+        pool_place(groups, part.type, room, 0, starts),
+        pool_place(groups, flat.type, room, 0, [0]),
     )
     return reshape((yield from _step(groups, room, part, written, read)), x.shape)
 
 
-def _steps(op: Collective, operands: Values) -> Steps[Values]:
+def _steps(op: Primitive, operands: Values) -> Steps[Values]:
     if isinstance(op, Pass):
         return (yield op, operands)
     assert isinstance(op, Pooled)
@@ -100,21 +121,19 @@ def _steps(op: Collective, operands: Values) -> Steps[Values]:
     if isinstance(inner, ReduceScatter):
         size, part = len(starts), result.shape
         return [(yield from _sum_of_parts(groups, inner.op, x, size, x.shape, part, axis, starts))]
-    written = _place(groups, x.type, result.shape, axis, starts)
-    read = _place(groups, result, result.shape, axis, [0])
+    written = pool_place(groups, x.type, result.shape, axis, starts)
+    read = pool_place(groups, result, result.shape, axis, [0])
     return [(yield from _step(groups, result.shape, x, written, read))]
 
 
 class _Round:
     """One program's independent collectives, whose steps share barriers."""
 
-    def __init__(self, program: Rewriter, equations: Sequence[Equation]) -> None:
+    def __init__(
+        self, program: Rewriter, equations: Sequence[Equation], calls: Sequence[Call | None]
+    ) -> None:
         self._program, self._equations = program, equations
-        self._steps = {
-            number: _steps(equation.op, program.values.read(equation.operands))
-            for number, equation in enumerate(equations)
-            if isinstance(equation.op, Collective)
-        }
+        self._steps = {number: _steps(*call) for number, call in enumerate(calls) if call}
         self.passes: dict[int, tuple[Pass, Values]] = {}
         self._advance(dict.fromkeys(self._steps))
 
@@ -144,8 +163,51 @@ class _Round:
         self._advance({n: [next(results) for _ in op.reads] for n, (op, _) in passes})
 
 
-def _communicate(programs: Sequence[Rewriter], stage: Sequence[Sequence[Equation]]) -> None:
-    rounds = list(map(_Round, programs, stage))
+def _as_passes(calls: Sequence[Call], classes: Classes, mesh: Mesh) -> list[Call | None]:
+    """An exchange, which each class's members do with peers at the same distances.
+
+    Every sender has a place in one pool for each distinct array that it sends.
+    """
+    ops, ids = [op for op, _ in calls if isinstance(op, Exchange)], mesh.local_device_ids
+    if not any(op.targets for op in ops):
+        return [None] * len(calls)
+
+    def place(type: ArrayType, offsets: dict[int, int]) -> Place:
+        return Place(type, _strides(type.shape), tuple(offsets.get(id, 0) for id in ids))
+
+    end, writes = 0, list[dict[Value, Place]]()
+    routes: dict[tuple[int, int], deque[int]] = defaultdict(deque)
+    for op, (_, operands), members in zip(ops, calls, classes, strict=True):
+        posts = {}
+        for x in dict.fromkeys(operands):
+            room = x.type.nbytes + -x.type.nbytes % LINE_BYTES
+            posts[x] = {member: end + n * room for n, member in enumerate(members)}
+            end += room * len(members)
+        for (target, x), member in itertools.product(
+            zip(op.targets, operands, strict=True), members
+        ):
+            routes[member, target + member - members[0]].append(posts[x][member])
+        writes.append({x: place(x.type, offsets) for x, offsets in posts.items()})
+    everyone, passes = Groups.whole(mesh).local_teams(), list[Call | None]()
+    for op, written, members in zip(ops, writes, classes, strict=True):
+        reads = tuple(
+            place(type, {m: routes[source + m - members[0], m].popleft() for m in members})
+            for source, type in zip(op.sources, op.received, strict=True)
+        )
+        passes.append((Pass((), (), everyone, end, (*written.values(),), reads), [*written]))
+    return passes
+
+
+def _communicate(
+    classes: Classes, mesh: Mesh, programs: Sequence[Rewriter], stage: Sequence[Sequence[Equation]]
+) -> None:
+    columns: list[Sequence[Call | None]] = []
+    for equations in zip(*stage, strict=True):
+        pairs = zip(equations, programs, strict=True)
+        calls = [(e.op, program.values.read(e.operands)) for e, program in pairs]
+        is_exchange = isinstance(equations[0].op, Exchange)
+        columns.append(_as_passes(calls, classes, mesh) if is_exchange else calls)
+    rounds = list(map(_Round, programs, stage, zip(*columns, strict=True)))
     timeouts = [e.op.timeout for e in stage[0] if isinstance(e.op, Collective) and e.op.timeout]
     while numbers := sorted({number for own in rounds for number in own.passes}):
         pools, end = dict[int, Sequence[int]](), 0
@@ -159,4 +221,11 @@ def _communicate(programs: Sequence[Rewriter], stage: Sequence[Sequence[Equation
             own.meet(Meet(end, (), (), timeout=min(timeouts, default=None)), pools)
 
 
-through_pools = functools.partial(in_rounds, communicate=_communicate)
+def through_pools(
+    programs: Sequence[Program],
+    classes: Classes,
+    mesh: Mesh,
+    prepare: Callable[[Sequence[Program]], Sequence[Program]],
+) -> list[Program]:
+    """`prepare` takes out what crosses between processes."""
+    return in_rounds(programs, functools.partial(_communicate, classes, mesh), prepare)

@@ -33,11 +33,13 @@ MOST_HALO_KINDS = 8
 type Corner = Callable[[int], Sequence[int]]
 
 
-def partition_by_class(plan: Plan, mesh: Mesh) -> list[tuple[Program, list[int]]]:
-    """Programs for a mesh within one process, each with the devices that run it."""
-    classes, remaining = [], list(range(mesh.size))
+def partition_by_class(
+    plan: Plan, mesh: Mesh, kind: type[DeviceClass]
+) -> list[tuple[Program, list[int]]]:
+    """Programs for this process's devices, each with those that run it."""
+    classes, remaining = [], list(mesh.local_device_ids)
     while remaining:
-        device = DeviceClass(mesh, remaining)
+        device = kind(mesh, remaining)
         classes.append((partition_for(plan, device), device.members))
         remaining = sorted(set(remaining).difference(device.members))
     return classes
@@ -77,7 +79,7 @@ class _Halos:
         self.pays = is_thin and len(set(self.kinds)) <= MOST_HALO_KINDS
 
 
-_halos = functools.lru_cache(maxsize=256)(_Halos)
+halos_of = functools.lru_cache(maxsize=256)(_Halos)
 
 
 class DeviceClass(Device):
@@ -95,9 +97,10 @@ class DeviceClass(Device):
         return chosen
 
     def _table(self, find: Callable[[int], int]) -> tuple[int, ...]:
-        table = [find(self.members[0])] * self.mesh.size
+        ids = self.mesh.local_device_ids
+        table = [find(self.members[0])] * len(ids)
         for device in self.members:
-            table[device] = find(device)
+            table[device - ids[0]] = find(device)
         return tuple(table)
 
     def number(self, find: Callable[[int], int]) -> Value:
@@ -106,7 +109,7 @@ class DeviceClass(Device):
 
     def collect(self, op: Collective, x: Value, groups: Groups | None = None) -> Value:
         groups = groups or Groups.whole(self.mesh).along(op.dims)
-        return Pooled(op.dims, op.group, op, groups, timeout=op.timeout)(x)
+        return Pooled(op.dims, op.group, op, groups.local_teams(), timeout=op.timeout)(x)
 
     def _pass(
         self,
@@ -128,7 +131,7 @@ class DeviceClass(Device):
         writes = [(x, corner) for x, corner in writes if x.type.size]
         written = tuple(place(x.shape, corner) for x, corner in writes)
         read = tuple(place(*box) for box in reads)
-        op = Pass((), (), groups, pool.nbytes, written, read, timeout=timeout)
+        op = Pass((), (), groups.local_teams(), pool.nbytes, written, read, timeout=timeout)
         return bind(op, *(x for x, _ in writes))
 
     def fetch(
@@ -140,7 +143,7 @@ class DeviceClass(Device):
         want: Sequence[Interval],
     ) -> Value:
         groups, ranks = Groups.whole(self.mesh).along(split.dims), self.mesh.ranks(split.dims)
-        pool, halos = resized(shard.type, axis, have[-1][1]), _halos(tuple(have), tuple(want))
+        pool, halos = resized(shard.type, axis, have[-1][1]), halos_of(tuple(have), tuple(want))
 
         def corner(intervals: Sequence[Interval]) -> Corner:
             return lambda device: _along(axis, shard.ndim, intervals[ranks[device]][0])

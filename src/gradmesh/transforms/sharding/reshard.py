@@ -147,12 +147,7 @@ class Device:
         def box(interval: Interval) -> Box:
             return tuple(interval if a == axis else (0, n) for a, n in enumerate(shard.shape))
 
-        rank = split.group.index(self.first)
-        partners = [
-            other
-            for other, (theirs, goal) in enumerate(zip(have, want, strict=True))
-            if _meet(theirs, want[rank]) or _meet(have[rank], goal)
-        ]
+        partners = partners_of(split.group.index(self.first), have, want)
         return self._trade(split, shard, partners, lambda r: box(have[r]), lambda r: box(want[r]))
 
     def _trade(
@@ -190,7 +185,7 @@ class AxisSplit:
         mesh = device.mesh
         self.dims, self.sizes, self.group = dims, mesh.sizes(dims), mesh.group(device_id, dims)
         self._device, self._first_rank = device, self.group.index(device_id)
-        self._ranks = mesh.ranks(dims) if mesh.is_local else {device_id: self._first_rank}
+        self._ranks = mesh.ranks(dims)
         self._lengths: dict[int, int] = {}
 
     def own[T: Hashable](self, options: Sequence[T]) -> T:
@@ -232,6 +227,15 @@ class AxisSplit:
         if all(a == b or (start <= a and b <= stop) for (start, stop), (a, b) in pairs):
             return self.take(shard, axis, [(a - start, b - start) for (start, _), (a, b) in pairs])
         return self._device.fetch(self, shard, axis, have, want)
+
+
+def partners_of(rank: int, have: Sequence[Interval], want: Sequence[Interval]) -> list[int]:
+    """The pieces to or from which one moves anything in a fetch, itself included."""
+    return [
+        other
+        for other, (theirs, goal) in enumerate(zip(have, want, strict=True))
+        if _meet(theirs, want[rank]) or _meet(have[rank], goal)
+    ]
 
 
 def _meet(first: Interval, second: Interval) -> bool:

@@ -10,6 +10,15 @@ from gradmesh.backends.native.ir.pointers import Origin, Point
 from gradmesh.backends.native.llvm.writer import POINTER, Register
 from gradmesh.ir import INDEX
 
+# Where CPython keeps a tuple's items, and NumPy an array's data pointer.
+_ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
+
+
+def array_at(context: Register, position: Register | int) -> Register:
+    """The data of one of the call's arrays."""
+    item = word(context, Context.ARRAYS).load(POINTER).at(_ITEMS).at(position, INDEX)
+    return item.load(POINTER).at(_DATA).load(POINTER)
+
 
 def address_of(context: Register, point: Point, pointer: Callable[[Buffer], Register]) -> Register:
     table = context.code.table(np.array(point.table, INDEX))
@@ -17,6 +26,8 @@ def address_of(context: Register, point: Point, pointer: Callable[[Buffer], Regi
     if point.origin is Origin.TABLE:
         return entry
     offset = entry.load()
+    if point.origin is Origin.ARRAYS:
+        return array_at(context, offset)
     if point.origin is Origin.ITSELF:
         unread = word(context, Context.UNREAD).load(POINTER).at(~offset)
         return (offset < 0).select(unread, pointer(point.pointer).at(offset))

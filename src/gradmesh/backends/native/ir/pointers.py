@@ -12,6 +12,8 @@ class Origin(Enum):
 
     # None: the pointer is that of the entry itself.
     TABLE = auto()
+    # None: the entry is a position among the call's arrays.
+    ARRAYS = auto()
     # The pools of the barrier just passed, and of the coming one. Barriers use two in turn.
     LAST_POOLS = auto()
     NEXT_POOLS = auto()

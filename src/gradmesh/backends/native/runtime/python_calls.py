@@ -71,7 +71,7 @@ class Host:
         self._source, self._threads = source, image.threads
         self._calls = [
             [
-                _Call(source.equations[own.program][position].op, self._line(number, line), forms)
+                _Call(self._operation(number, position), self._line(number, line), forms)
                 for position, line, forms in own.calls
             ]
             for number, own in enumerate(image.threads)
@@ -84,6 +84,12 @@ class Host:
         self.contexts: NDArray
         # The last barrier that any thread was seen to have reached, and when that was first seen.
         self._reached = 0, 0.0
+
+    def _operation(self, thread: int, position: int) -> Primitive:
+        op = self._source.equations[self._threads[thread].program][position].op
+        if isinstance(op, Remote) and op.is_shared:
+            return op.as_done_by(self._source.lowered.mesh.local_device_ids[thread])
+        return op
 
     def _line(self, thread: int, position: int) -> str:
         return self._source.equations[self._threads[thread].program][position].source
