@@ -1,9 +1,9 @@
 """How the time to compile grows with the cores of a machine, which are mocked.
 
-    python benchmarks/many_cores.py
+    python benchmarks/many_cores.py [--hosts 2]
 
 There is one device for each core. The time is that of this process's processor, from the trace to
-loaded machine code, with the cache on disk off.
+loaded machine code, with the cache on disk off. Other hosts are mocked too.
 """
 
 import argparse
@@ -16,7 +16,9 @@ from turns import show
 from workloads import conjugate_gradients, mlp, transformer
 
 import gradmesh as gm
+from gradmesh.backends import transfer
 from gradmesh.backends.native import executable
+from gradmesh.layout import job
 
 
 def all_to_all(xp, size):
@@ -49,7 +51,7 @@ def stop(*_):
 
 def seconds(workload, size, cores, has_layouts):
     os.sched_getaffinity = lambda _: set(range(cores))
-    mesh = gm.Mesh({"d": cores})
+    mesh = gm.Mesh({"d": cores * gm.process_count()})
 
     def place(x, axis):
         layout = gm.Layout([] if axis is None else [None] * axis + ["d"], mesh)
@@ -69,8 +71,11 @@ def main():
     parser.add_argument("--cores", nargs="+", type=int, default=[2, 16, 128])
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--hosts", type=int, default=1, help="with one process each")
     options = parser.parse_args()
     os.environ["GRADMESH_CACHE_DIR"] = ""
+    job.current = job.Job(options.hosts // 2, options.hosts)
+    transfer._require_same_everywhere = lambda *_: None
     executable.NativeExecutable.__call__ = stop
     table = {f"{cores} cores": {} for cores in options.cores}
     for name in options.only:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from backends import test_random_programs as campaign
-from helpers import assert_same, layouts, split
+from helpers import assert_same, layouts, passes_in_job, split
 
 import gradmesh as gm
 from gradmesh.backends.native import codegen, shared_programs
@@ -46,15 +46,23 @@ def test_programs(name, dims):
 
 
 def test_every_move_between_layouts(sharing):
+    check_moves(2)
+
+
+def check_moves(step):
     mesh, x = gm.Mesh({"a": 2, "b": 3}), X[:7, :2]
     everywhere = list(layouts(2, mesh))
     move = gm.compile(lambda x: [gm.relayout(x + 1, layout) for layout in everywhere])
-    for layout in everywhere[::2]:
+    for layout in everywhere[::step]:
         assert_same(move(gm.relayout(x, layout)), [x + 1] * len(everywhere))
 
 
 @pytest.mark.parametrize("rows", [6 * 40, 6 * 40 + 1])
 def test_collectives_written_by_hand(rows, sharing):
+    check_collectives(rows)
+
+
+def check_collectives(rows):
     def collectives(comm, x):
         total = comm.along("b", "a").all_reduce(x[:40].astype(gm.float32), algorithm="bandwidth")
         odd = comm.split([[4, 0], [1, 2, 3, 5]]).all_reduce(x[:3], "max")
@@ -71,7 +79,21 @@ def test_collectives_written_by_hand(rows, sharing):
     function = gm.per_device(collectives, [layout], (layout,) * 5)
     gradient = gm.grad(lambda x: sum(gm.sum(y * y) for y in function(x)[:3]))
     for own in (function, gradient):
-        assert_same(gm.compile(own)(x), own(gm.asarray(x)), 1e-5)
+        assert_same(gm.compile(own)(x), own(gm.relayout(x, layout)), 1e-5)
+
+
+def check_in_job():
+    shared_programs.MOST_SEPARATE = 1
+    x = gm.relayout(X, gm.Layout(["a", "b"], gm.Mesh({"a": 2 * gm.process_count(), "b": 2})))
+    for name in ("gradient", "loop", "callback"):
+        assert_same(gm.compile(PROGRAMS[name])(x), PROGRAMS[name](gm.asarray(X)))
+    check_moves(4)
+    check_collectives(6 * 40 + 1)
+
+
+def test_in_a_job():
+    """Three processes cut across the rows of a 2 x 3 mesh."""
+    passes_in_job(check_in_job, processes=3)
 
 
 @pytest.mark.parametrize("seed", campaign.SEEDS[::20])
