@@ -10,7 +10,7 @@ from gradmesh.backends.native.emit.elements import Elements, Pointers
 from gradmesh.backends.native.emit.kernels import KernelWriter, emit_kernel
 from gradmesh.backends.native.emit.matmul import emit_product
 from gradmesh.backends.native.emit.parallel import emit_parallel
-from gradmesh.backends.native.emit.pointers import address_of
+from gradmesh.backends.native.emit.pointers import address_of, array_at
 from gradmesh.backends.native.emit.polling import POLL_WORK, Poller
 from gradmesh.backends.native.emit.recipes import call_tasks
 from gradmesh.backends.native.emit.support import (
@@ -53,8 +53,6 @@ from gradmesh.ir import BOOL, INDEX
 from gradmesh.primitives.communication.messages import Remote
 from gradmesh.primitives.control.callback import Callback
 
-# Where CPython keeps a tuple's items, and NumPy an array's data pointer.
-_ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
 # A loop that cannot do more than this counts its work once it has ended, and not on every trip.
 BRIEF_WORK = 16 * POLL_WORK
 # A statement with this much work counts it itself. Thousands of smaller ones take milliseconds.
@@ -107,8 +105,7 @@ class Driver:
 
     def argument(self, context: Register, buffer: Buffer) -> Register:
         position, offset = self._external[buffer]
-        items = word(context, Context.ARRAYS).load(POINTER).at(_ITEMS + 8 * position)
-        return items.load(POINTER).at(_DATA).load(POINTER).at(offset)
+        return array_at(context, position).at(offset)
 
     def write_job(self, context: Register, job: Job, argument: Pointers) -> None:
         arena, thread = Arena(job.block), word(context, Context.THREAD).load()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from gradmesh.backends.native.llvm.writer import INT32, Function, Register
 from gradmesh.backends.native.math import operations
+from gradmesh.backends.native.target import current_target
 from gradmesh.ir import BOOL, FLOAT32, FLOAT64, INDEX, DType
 
 
@@ -19,9 +20,19 @@ class Tail(NamedTuple):
         numbers = count.code.vector(range(lanes), INT32)
         return Tail(count, numbers < count.cast("trunc", INT32).splat(lanes))
 
+    def places(self, first: Register, dtype: DType, step: int) -> list[Register]:
+        """An address for each lane. Those that are missing repeat the last that is not."""
+        last, lanes = self.count - 1, range(1, self.mask.lanes)
+        return [first, *(first.at(last.intrinsic("smin", lane) * step, dtype) for lane in lanes)]
+
 
 # Which lanes take part: all, those marked in a list, the first few, or as a register says.
 type Lanes = list[bool] | Tail | Register | None
+
+
+def _has_masked_moves() -> bool:
+    """NEON and SSE2 have none, and LLVM makes up for that by a branch for each lane."""
+    return current_target().is_x86 and current_target().vector_bytes > 16
 
 
 def both(masks: Sequence[Any], code: Function) -> Register:
@@ -39,7 +50,8 @@ def both(masks: Sequence[Any], code: Function) -> Register:
 def load(pointer: Register, dtype: DType, lanes: int, step: int, mask: Lanes) -> Register:
     """Elements `step` apart. Lanes that are left out hold some finite value."""
     code = pointer.code
-    if pointer.lanes == 1 and (step == 1 or lanes == 1):
+    by_lanes = isinstance(mask, Tail) and not _has_masked_moves()
+    if pointer.lanes == 1 and ((step == 1 and not by_lanes) or lanes == 1):
         return pointer.load(dtype, lanes, None if mask is None else both([mask], code))
     if isinstance(mask, Register):
         offsets = code.vector([lane * step for lane in range(lanes)], INDEX)
@@ -48,9 +60,7 @@ def load(pointer: Register, dtype: DType, lanes: int, step: int, mask: Lanes) ->
         return pointer.at(1 - lanes, dtype).load(dtype, lanes).shuffle(range(lanes)[::-1])
     # Separate loads are faster than the processor's gather instruction.
     if isinstance(mask, Tail):
-        last = mask.count - 1
-        places = [pointer.at(last.intrinsic("smin", lane) * step, dtype) for lane in range(lanes)]
-        return code.join([place.load(dtype) for place in places], lanes)
+        return code.join([x.load(dtype) for x in mask.places(pointer, dtype, step)], lanes)
     zero = code.constant(0, dtype)
     elements = [
         pointer.at(lane * step, dtype).load(dtype) if mask is None or mask[lane] else zero
@@ -62,7 +72,11 @@ def load(pointer: Register, dtype: DType, lanes: int, step: int, mask: Lanes) ->
 def store(pointer: Register, value: Register, step: int, mask: list[bool] | Tail | None) -> None:
     """Write the first lanes to elements `step` apart."""
     code, dtype = pointer.code, value.dtype
-    if isinstance(mask, Tail) and step == 1 and dtype in (FLOAT32, FLOAT64):
+    if isinstance(mask, Tail) and not _has_masked_moves():
+        # The last place is written for each missing lane, and then with its own value.
+        for number, place in reversed(list(enumerate(mask.places(pointer, dtype, step)))):
+            place.store(value.lane(number))
+    elif isinstance(mask, Tail) and step == 1 and dtype in (FLOAT32, FLOAT64):
         code.run("llvm.masked.store", value, f"ptr align 1 {pointer.text}", mask.mask)
     elif isinstance(mask, Tail):
         spilled = code.stack(f"[{value.lanes * dtype.itemsize} x i8], align 16")
