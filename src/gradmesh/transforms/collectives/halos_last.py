@@ -10,6 +10,7 @@ its result into a larger array.
 import functools
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from gradmesh.ir import (
@@ -104,9 +105,10 @@ class _Rewriter:
             return
         written = op(self._values[x], late.early, *starts)
         for edge in late.edges:
-            moved = sorted((corner | {late.axis: corner.get(late.axis, 0) + edge[0]}).items())
+            start = corner.get(late.axis, 0) + edge[0] * op.steps.get(late.axis, 1)
+            moved = sorted((corner | {late.axis: start}).items())
             axes, positions = zip(*((a, literal(n, INDEX)) for a, n in moved), strict=True)
-            written = DynamicUpdate(axes)(written, late.part(edge), *positions)
+            written = replace(op, axes=axes)(written, late.part(edge), *positions)
         self._values[result] = written
 
     def _cropping(self, x: Value, axis: int) -> Callable[[Interval], Value]:
