@@ -160,6 +160,41 @@ def test_a_second_ctrl_c_stops_the_step():
             x.tolist()
 
 
+def test_ctrl_c_leaves_numpy_arrays_as_they_were_in_a_long_call():
+    @gm.compile
+    def diffuse(x, trips):
+        while trips > 0:
+            x[...] = np.sin(x)
+            trips = trips - 1.0
+
+    x = np.ones(100_000)
+    diffuse(x, 1.0)
+    interrupted(lambda: diffuse(x, 1e15), 0.1)
+    np.testing.assert_allclose(x, np.sin(1))
+
+
+def test_a_brief_call_finishes_its_numpy_arrays_after_two_ctrl_cs(monkeypatch):
+    from gradmesh.backends.native.runtime.workspace import Workspace
+
+    run, x, seen = Workspace.run, np.zeros(100_000), []
+
+    def run_and_interrupt(workspace, arrays):
+        run(workspace, arrays)
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+        seen.append("the end")
+
+    def step(x, count):
+        x += 1
+        count += 1
+
+    count = np.zeros(3)
+    monkeypatch.setattr(Workspace, "run", run_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        gm.compile(step)(x, count)
+    assert (seen, x.min(), count.min()) == (["the end"], 1, 1)
+
+
 @pytest.mark.parametrize("backend", ["native", "xla"])
 def test_a_bad_index_names_its_line(backend):
     def look_up(x, i, j):

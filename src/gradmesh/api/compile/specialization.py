@@ -230,15 +230,19 @@ class Specialization:
     def _may_overwrite(self, x: Any, leaves: Sequence[Any]) -> bool:
         if isinstance(x, Array):
             return is_private(x, holders=1)
-        # Nothing could mark a NumPy array as half written, so a call that may fail gets a copy.
-        is_safe = isinstance(self._executable, NativeExecutable) and self._executable.never_fails
+        # Nothing could mark a NumPy array as half written, so a call that may fail, or need to be
+        # stopped, gets a copy.
+        executable = self._executable
+        is_safe = isinstance(executable, NativeExecutable) and executable.is_sure_to_end_soon
         return is_safe and x.flags.carray and sum(leaf is x for leaf in leaves) == 1
 
     def _overwrite(
         self, inputs: list[Constant], targets: Sequence[Any], leaves: Sequence[Any]
     ) -> Any:
         """Run a call that writes into the caller's own memory."""
-        executable, scope = self._executable, Overwriting(self.lowered.what)
+        executable = self._executable
+        is_brief = isinstance(executable, NativeExecutable) and executable.is_sure_to_end_soon
+        scope = Overwriting(self.lowered.what, can_stop=not is_brief)
         with scope:
             try:
                 outputs = executable(inputs)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gradmesh.backends.lowered import Lowered
 from gradmesh.backends.native import disk_cache, routines  # noqa: F401
 from gradmesh.backends.native.emit.driver import Driver
+from gradmesh.backends.native.emit.polling import most_work
 from gradmesh.backends.native.ir.expressions import Buffer
 from gradmesh.backends.native.ir.printing import format_block
 from gradmesh.backends.native.ir.statements import Block
@@ -42,6 +43,7 @@ class Thread(NamedTuple):
             shape, dtype and strides.
         tapes: For each tape, the operation that opens it and whether it may go to disk.
         timed: For each statement that is timed, its kind and its source line.
+        most_work: A bound on its instructions.
     """
 
     program: int
@@ -49,6 +51,7 @@ class Thread(NamedTuple):
     calls: list[tuple[int, int, list[tuple[list[int], str, list[int]]]]]
     tapes: list[tuple[int, bool]]
     timed: list[tuple[str, str]]
+    most_work: int
 
 
 class Image(NamedTuple):
@@ -129,7 +132,7 @@ class ThreadPrograms:
                 verify_block(block)
             driver = Driver(module, f"thread{number}", block, external, helpers, timed)
             optimised += driver.optimised
-            threads.append(_describe(number, driver, self.equations[number]))
+            threads.append(_describe(number, block, driver, self.equations[number]))
         show("llvm", module.__str__)
         ends = [slot_offsets(e.op)[-1] for e in self.programs[0].walk() if isinstance(e.op, Share)]
         mailbox_bytes = -(-max(ends, default=FLAG_BYTES) // 128) * 128
@@ -182,7 +185,7 @@ class ThreadPrograms:
         return inputs, outputs, phase
 
 
-def _describe(program: int, driver: Driver, equations: Sequence[Equation]) -> Thread:
+def _describe(program: int, block: Block, driver: Driver, equations: Sequence[Equation]) -> Thread:
     positions = {id(equation.op): position for position, equation in enumerate(equations)}
     lines = {equation.source: position for position, equation in enumerate(equations)}
     calls = [
@@ -197,4 +200,4 @@ def _describe(program: int, driver: Driver, equations: Sequence[Equation]) -> Th
         for call in driver.host_calls
     ]
     tapes = [(positions[id(tape.op)], tape.spills) for tape in driver.tapes]
-    return Thread(program, driver.arena.nbytes, calls, tapes, driver.timed)
+    return Thread(program, driver.arena.nbytes, calls, tapes, driver.timed, most_work(block))

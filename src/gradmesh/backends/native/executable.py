@@ -20,6 +20,11 @@ from gradmesh.ir.stages import is_checking
 from gradmesh.runtime import memory
 from gradmesh.runtime.blas import single_threaded_blas
 
+# This many instructions take a fraction of a second.
+_BRIEF_WORK = 1 << 28
+# Beside this many instructions for each element, copying an array there and back costs little.
+_WORK_TO_HIDE_A_COPY = 128
+
 
 class NativeExecutable:
     """With `timed`, the code records when each of its statements ran."""
@@ -33,7 +38,11 @@ class NativeExecutable:
         ops = [source.equations[t.program][p].op for t in image.threads for p, *_ in t.calls]
         self._limits_blas = len(names) > 1 and any(not (op.cheap or op.has_effects) for op in ops)
         self._limits_blas |= libraries.needs_one_thread(image.code, len(names))
-        self.never_fails = not any(own.calls or own.tapes for own in image.threads)
+        written = sum(source.outputs[position].type.size for position in lowered.in_place)
+        limit = max(_BRIEF_WORK, _WORK_TO_HIDE_A_COPY * written)
+        self.is_sure_to_end_soon = not any(
+            own.calls or own.tapes or own.most_work > limit for own in image.threads
+        )
         # Each output is overwritten in an input, or else made by one of these.
         self._outputs = [
             (

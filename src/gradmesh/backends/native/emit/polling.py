@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradmesh.backends.native.emit.support import Request
+from gradmesh.backends.native.ir.statements import Block, While
 from gradmesh.backends.native.llvm.writer import POINTER, Function, Module, Register, Variable
 from gradmesh.ir import BOOL, INDEX
 
@@ -11,6 +12,16 @@ from gradmesh.ir import BOOL, INDEX
 POLL_WORK = 1 << 20
 # A kernel or product with less work ends within half a second, even if each load misses the cache.
 LONG_WORK = 1 << 25
+
+
+def most_work(block: Block) -> int:
+    """A bound on the instructions of one run. A loop of unknown length makes it vast."""
+    return sum(
+        statement.work
+        + max(map(most_work, statement.blocks), default=0)
+        * (statement.most_trips if isinstance(statement, While) else 1)
+        for statement in block.statements
+    )
 
 
 class Poller:

@@ -25,11 +25,13 @@ def current_phase() -> NDArray:
 class Overwriting:
     """A scope for one call. Once that has begun, the first Ctrl-C waits until the scope ends.
 
+    A second one stops it, if it `can_stop`.
+
     It uses `_signal`, since the enums of `signal` would cost more than many calls do.
     """
 
-    def __init__(self, what: str) -> None:
-        self._what = what
+    def __init__(self, what: str, can_stop: bool) -> None:
+        self._what, self._can_stop = what, can_stop
         self._word = np.zeros(1, np.int64)
         self._handler: Any = None
         self._postponed: BaseException | None = None
@@ -50,12 +52,12 @@ class Overwriting:
             self._handler(number, frame)
         except BaseException as error:
             phase = library().enter_phase(self._word.ctypes.data, Phase.HALTED)
-            if phase == Phase.HALTED or self._postponed:
+            if phase == Phase.HALTED or (self._postponed and self._can_stop):
                 raise
             self._postponed = error
+            way_out = "; press Ctrl-C again to stop it and lose them" * self._can_stop
             print(
-                f"{self._what} has begun to overwrite its arrays, so it finishes first; press "
-                "Ctrl-C again to stop it and lose them",
+                f"{self._what} has begun to overwrite its arrays, so it finishes first{way_out}",
                 file=sys.stderr,
                 flush=True,
             )
