@@ -1,6 +1,7 @@
 """What `from_torch` promises, on modules written in plain PyTorch."""
 
 import copy
+import operator
 
 import numpy as np
 import pytest
@@ -168,6 +169,24 @@ def test_derivatives_are_those_of_autograd():
         return Reversed.apply(3 * y, 2.0) * scale + m.linear.bias.data * y
 
     assert_agrees(Calling(forward, linear=nn.Linear(3, 2)), normal(4, 3))
+
+
+def test_checkpoints_save_memory_and_keep_their_effects():
+    def forward(m, x):
+        for _ in range(6):
+            x = m.wrap(m.block, x)
+        return x + kept.pop()
+
+    block = nn.Sequential(nn.Linear(4, 64), nn.BatchNorm1d(64), nn.Dropout(), nn.Linear(64, 4))
+    kept, found, peaks, x = [], [], [], normal(500, 4)
+    block[3].register_forward_hook(lambda _, __, y: kept.append(y.sin()))
+    for wrap in (operator.call, torch.utils.checkpoint.checkpoint):
+        model = gm.from_torch(Calling(forward, block=block, wrap=wrap))
+        gradient = gm.grad(lambda own, model=model: gm.mean(model(own, x) ** 2))
+        found.append((gradient(model.parameters), model.buffers, model.key))
+        peaks.append(gm.compile(gradient).explain(model.parameters).peak_bytes)
+    assert_same(*found, 1e-5)
+    assert peaks[1] < peaks[0] / 2
 
 
 def test_a_backward_pass_is_never_skipped():

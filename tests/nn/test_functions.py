@@ -75,6 +75,17 @@ def test_a_split_image_moves_only_halos():
     assert [(c.kind, c.nbytes) for c in report.collectives] == [("exchange", 2 * 4 * 10 * 8)] * 2
 
 
+def test_attention_drops_weights():
+    (q, k), key = draw((2, 4, 30, 3), (2, 2, 20, 3)), gm.random.key(0)
+    v, mask = np.broadcast_to(np.eye(20), (2, 2, 20, 20)), np.arange(30)[:, None] > 0
+    whole = nn.attention(q, k, v, mask=mask, causal=True)
+    dropped = gm.compile(nn.attention)(q, k, v, mask=mask, causal=True, dropout_p=0.25, key=key)
+    assert_same(dropped, gm.where(dropped == 0, 0, whole / 0.75))
+    assert 0.7 < gm.sum(dropped != 0) / gm.sum(whole != 0) < 0.8
+    with pytest.raises(TypeError, match="random key"):
+        nn.attention(q, k, v, dropout_p=0.25)
+
+
 def test_attention_needs_memory_in_proportion_to_the_length():
     gradient = gm.compile(with_gradient(lambda *x: nn.attention(*x, causal=True), 3))
     x = np.broadcast_to(np.float32(0), (1, 8, 4096, 64))

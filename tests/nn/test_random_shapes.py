@@ -6,6 +6,7 @@
 import itertools
 import os
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from helpers import assert_same
@@ -13,7 +14,13 @@ from primitives.test_records import applying, expected, random_layouts
 
 import gradmesh as gm
 from gradmesh.backends.native import codegen, target
+from gradmesh.backends.native.emit import tiles
+from gradmesh.backends.native.llvm import jit
+from gradmesh.backends.native.llvm.writer import Module
+from gradmesh.backends.native.lower import pairs
+from gradmesh.backends.native.math.floats import fma
 from gradmesh.backends.native.routines import panels
+from gradmesh.backends.native.schedule.matmul_blocks import PAIR
 from gradmesh.ir.types import HALVES
 from gradmesh.primitives.arrays.top_k import TopK
 from gradmesh.primitives.linalg.dot import Dot
@@ -109,3 +116,37 @@ def test_native_code(cases, seed, monkeypatch, run_by_numpy):
         tolerance = 2e-4 if dtype == np.float32 else None
         assert_same(gm.compile(applying(op))(*given), expected(op, arrays), tolerance)
     assert not run_by_numpy
+
+
+def add_pairs_by_halves(x, y, total):
+    for half in (lambda word: word << 16, lambda word: word & 0xFFFF0000):
+        total = fma(*(half(own).cast("bitcast", total.dtype) for own in (x, y)), total)
+    return total
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_products_of_bfloat16_pairs(seed, monkeypatch, tmp_path):
+    """A processor without the instruction runs all the rest."""
+    monkeypatch.setenv("GRADMESH_CACHE_DIR", str(tmp_path))
+    if not target.current_target().pair_product:
+        monkeypatch.setattr(target.Target, "pair_product", "emulated")
+        monkeypatch.setattr(tiles, "_add_pairs", add_pairs_by_halves)
+    rng, used, words = np.random.default_rng(seed), [], pairs._words
+    monkeypatch.setattr(pairs, "_words", lambda *own: used.append(own) or words(*own))
+    depth = 2 * int(rng.integers(2, pick(rng, 40, 1300))) + seed % 2
+    lengths = [int(rng.integers(64, 100)), depth, int(rng.integers(64, 400)), pick(rng, 1, 3)]
+    for left, right in itertools.product([(3, 0, 1), (3, 1, 0)], [(3, 1, 2), (3, 2, 1)]):
+        op, shapes = Dot(left, right, (3, 0, 2)), ([lengths[a] for a in x] for x in (left, right))
+        arrays = [rng.integers(-9, 9, shape).astype(gm.bfloat16) for shape in shapes]
+        assert_same(gm.compile(applying(op))(*arrays), expected(op, arrays), 0)
+    assert len(used) == 8
+
+
+@pytest.mark.skipif(not target.current_target().is_x86, reason="LLVM has only this family loaded")
+def test_zen_4_multiplies_pairs_in_one_instruction(monkeypatch):
+    zen = target.current_target()._replace(cpu="znver4", features="+avx512bf16", vector_bytes=64)
+    monkeypatch.setattr(tiles, "current_target", lambda: zen)
+    name = tiles.multiply_tile(module := Module(), PAIR, 6, 64, False)
+    text = str(module).replace("define internal", "define")
+    assembly = jit.machine_for(zen).emit_assembly(llvm.parse_assembly(text))
+    assert name in assembly and assembly.count("vdpbf16ps") == 6 * 4

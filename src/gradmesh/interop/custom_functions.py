@@ -1,17 +1,17 @@
 """Calls that take functions: a `torch.autograd.Function` becomes a `custom_vjp`, `torch.cond` a
-`gm.cond`."""
+`gm.cond`, and PyTorch's `checkpoint` a `gm.checkpoint`."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd.function import FunctionCtx, _is_setup_context_defined
-from torch.utils.checkpoint import CheckpointFunction
 
 import gradmesh as gm
 from gradmesh.interop.conversion import to_array
 from gradmesh.interop.interpreter import Interpreter
-from gradmesh.interop.stand_ins import StandIn, each
+from gradmesh.interop.stand_ins import Contents, StandIn, changed_contents, each
+from gradmesh.ir import current_builder
 
 
 class _Context(FunctionCtx):  # type: ignore[misc]
@@ -44,11 +44,27 @@ def cond(condition: Any, if_true: Any, if_false: Any, operands: Any = ()) -> Any
     return gm.tree.map(_tensor, gm.cond(holds, branch(if_true), branch(if_false)))
 
 
+def checkpoint(function: Any, args: Any, kwargs: Any, **_: Any) -> Any:
+    """Its results are all the tensors that outlive it, such as buffers and what hooks have kept."""
+    if current_builder() is None or not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    result, survivors = None, list[Contents]()
+
+    def run() -> list[gm.Array]:
+        nonlocal result
+        with changed_contents() as changed:
+            result = function(*args, **kwargs)
+        survivors.extend(changed.values())
+        return [x.held for x in survivors]
+
+    for array, contents in zip(gm.checkpoint(run)(), survivors, strict=True):
+        contents.hold(array)
+        contents.repeated = None
+    return result
+
+
 def applied(interpreter: Callable[[], Interpreter], function: Any, *args: Any) -> Any:
     """What `function.apply(*args)` gives."""
-    if function is CheckpointFunction:
-        run, _, *operands = args
-        return run(*operands)
     positions = [p for p, x in enumerate(args) if isinstance(x, StandIn)]
     # What the last forward pass left, apart from its tensors.
     last: dict[str, Any] = {}

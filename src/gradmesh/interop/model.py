@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import torch.utils.checkpoint
 
 import gradmesh as gm
 from gradmesh.api.autodiff import side_state
@@ -31,13 +32,15 @@ class _Keys:
     """The random keys of one call. The first that is asked for advances the model's own."""
 
     def __init__(self, model: Model, given: gm.Array | None) -> None:
-        self._model, self._first, self._count = model, given, itertools.count()
-        self.following: gm.Array | None = None
+        self._model, self._count = model, itertools.count()
+        # As tensors, they outlive a checkpoint in which they are made.
+        self._first = None if given is None else StandIn.of(_as_array(given))
+        self.following: StandIn | None = None
 
     def __call__(self) -> gm.Array:
         if self._first is None:
-            self._first, self.following = gm.random.split(self._model.key)
-        return gm.random.fold_in(self._first, next(self._count))
+            self._first, self.following = map(StandIn.of, gm.random.split(self._model.key))
+        return gm.random.fold_in(self._first.contents.read(), next(self._count))
 
 
 class _Arguments:
@@ -199,6 +202,8 @@ class Model:
             apply = classmethod(functools.partial(custom_functions.applied, interpreter))
             stack.enter_context(patch.object(torch.autograd.Function, "apply", apply))
             stack.enter_context(patch.object(torch, "cond", custom_functions.cond))
+            recomputing = torch.utils.checkpoint, "_checkpoint_impl", custom_functions.checkpoint
+            stack.enter_context(patch.object(*recomputing))
             stack.enter_context(patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
@@ -251,7 +256,7 @@ class Model:
             if contents.writes or getattr(state[name], "contents", None) is not contents:
                 self._store(name, parameters, gm.stop_gradient(_as_array(state[name])))
         if keys.following is not None:
-            side_state.update(self.key, keys.following)
+            side_state.update(self.key, keys.following.contents.read())
         return result
 
     def _store(self, name: str, parameters: Mapping[str, Any], new: gm.Array) -> None:

@@ -10,8 +10,10 @@ A length that only compiled code knows is a `SymInt` to the module, and `ANY_LEN
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -20,6 +22,7 @@ from gradmesh.api.operands import as_array
 from gradmesh.backends.plan_cache import Cache
 from gradmesh.interop.conversion import TORCH_DTYPES
 from gradmesh.interop.traced_numbers import SYMBOLS, known_number, symbol_of
+from gradmesh.ir import Builder, current_builder
 
 # Long enough for any window or slice, and prime, so that it is seldom a product of other lengths.
 ANY_LENGTH = 1009
@@ -80,8 +83,9 @@ class Contents:
     repeated: gm.Array | None = None
 
     def __init__(self, array: gm.Array, spec: Spec, step: Step | None = None) -> None:
-        self._array, self.step = as_array(array), step
-        shape = outline(self._array.shape)
+        self.hold(array)
+        self.step = step
+        shape = outline(self.held.shape)
         self.spec = spec if spec.shape == shape else Spec.dense(shape, spec.dtype)
         # None, and not itself, so that arrays are freed without the cycle collector.
         self.owner: Contents | None = None if step is None else step.parent.root
@@ -92,19 +96,38 @@ class Contents:
     def root(self) -> Contents:
         return self.owner or self
 
+    def hold(self, array: gm.Array) -> None:
+        self.held = as_array(array)
+        if (changed := _changed.get(current_builder())) is not None:
+            changed[id(self)] = self
+
     def read(self) -> gm.Array:
         if self.step is not None and self.writes != self.root.writes:
-            self._array = as_array(self.step.read(self.step.parent.read()))
+            self.hold(self.step.read(self.step.parent.read()))
             self.writes = self.root.writes
-        return self._array
+        return self.held
 
     def write(self, new: gm.Array) -> None:
         if self.step is None:
             self.writes += 1
         else:
             self.step.parent.write(self.step.write(self.step.parent.read(), new))
-        self._array, self.writes = as_array(new), self.root.writes
+        self.hold(new)
+        self.writes = self.root.writes
         self.is_uniform_draw, self.if_finite = False, None
+
+
+_changed: dict[Builder | None, WeakValueDictionary[int, Contents]] = {}
+
+
+@contextmanager
+def changed_contents() -> Iterator[WeakValueDictionary[int, Contents]]:
+    """Those that get values of the present trace meanwhile, and are still in use."""
+    changed = _changed[builder := current_builder()] = WeakValueDictionary[int, Contents]()
+    try:
+        yield changed
+    finally:
+        del _changed[builder]
 
 
 class StandIn(torch.Tensor):  # type: ignore[misc]

@@ -1,19 +1,25 @@
 """Dense layers and attention."""
 
 import math
+from collections.abc import Sequence
 
 from gradmesh.api.array import Array, ArrayLike
+from gradmesh.api.autodiff.gradients import stop_gradient
 from gradmesh.api.lengths.bounded import broadcast_shapes
 from gradmesh.api.operands import cast, value_of
+from gradmesh.api.standard.elementary import exp
+from gradmesh.api.standard.elementwise import where
 from gradmesh.api.standard.products import as_factor
+from gradmesh.api.standard.statistics import max as largest, sum as total
 from gradmesh.ir import BOOL, DType, Shape, Value, bind
 from gradmesh.ir.types import kind
+from gradmesh.nn.activations import dropout
 from gradmesh.nn.operands import float_dtype, rounded, widened
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.movement import Broadcast, broadcast_to, reshape
 from gradmesh.primitives.base import defined_by
 from gradmesh.primitives.linalg.dot import Dot
-from gradmesh.primitives.neural.attention import Attention
+from gradmesh.primitives.neural.attention import Attention, over_keys
 from gradmesh.primitives.precision import working
 
 
@@ -64,6 +70,16 @@ def _grouped_mask(mask: ArrayLike, scores: Shape, rows: Shape, dtype: DType) -> 
     return value if value.dtype == BOOL else convert(value, working(dtype))
 
 
+def _with_dropout(op: Attention, operands: Sequence[Value], key: ArrayLike, p: float) -> Value:
+    q, k, v, *mask = (x if x.dtype == BOOL else convert(x, working(x.dtype)) for x in operands)
+    scores = Array(op.scores(q, k, mask))
+    peak = stop_gradient(largest(scores, -1, keepdims=True)) if k.shape[-2] != 0 else 0
+    weights = exp(scores - where(peak == -math.inf, 0, peak))
+    sums = total(weights, -1, keepdims=True)
+    values = Array(over_keys(value_of(dropout(key, weights, p)), v))  # type: ignore[arg-type]
+    return value_of(values / where(sums == 0, 1, sums))
+
+
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -72,6 +88,8 @@ def attention(
     mask: ArrayLike = None,
     causal: bool = False,
     scale: ArrayLike = None,
+    dropout_p: float = 0.0,
+    key: ArrayLike = None,
 ) -> Array:
     """`softmax(q @ k.mT * scale) @ v`, in memory that is linear in the length, backward too.
 
@@ -85,7 +103,11 @@ def attention(
             `(batch, heads, queries, keys)`.
         causal: Whether query `i` sees only the keys up to `i`.
         scale: By default `1 / sqrt(width)`.
+        dropout_p: The probability of dropping each weight. Above 0, all the weights are stored.
+        key: The random key for that.
     """
+    if dropout_p and key is None:
+        raise TypeError("attention with dropout_p needs a random key, as in key=gm.random.key(0)")
     dtype = float_dtype("attention", q, k, v)
     queries, keys, values = (cast(x, dtype) for x in (q, k, v))
     batch = _batch_shape(queries.shape, keys.shape, values.shape)
@@ -108,6 +130,7 @@ def attention(
         )
     if mask is not None:
         operands.append(_grouped_mask(mask, (*batch, heads, length, keys.shape[-2]), rows, dtype))
-    result, _ = bind(Attention(float(scale), 0 if causal else None), *operands)
+    op = Attention(float(scale), 0 if causal else None)
+    result = _with_dropout(op, operands, key, dropout_p) if dropout_p else bind(op, *operands)[0]
     shape = (*batch, heads, length, values.shape[-1])[-ndim:]
     return rounded(Array(reshape(result, shape)), dtype)

@@ -37,6 +37,16 @@ class Target(NamedTuple):
         return self.triple.startswith("x86")
 
     @property
+    def pair_product(self) -> str | None:
+        """LLVM's name for an instruction that adds two products of bfloat16 to each float32."""
+        if not self.is_x86:
+            has_it = self.has("bf16") and self.vector_bytes == 16
+            return "llvm.aarch64.neon.bfdot.v4f32.v8bf16" if has_it else None
+        # Intel's cores have it too, but take as long for it as for two multiplications.
+        has_it = self.has("avx512bf16") and self.cpu.startswith("znver")
+        return f"llvm.x86.avx512bf16.dpbf16ps.{8 * self.vector_bytes}" if has_it else None
+
+    @property
     def vector_registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 

@@ -1,6 +1,5 @@
 """Layers that stay whole, since `gm.nn` has faster forms of them than their parts."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -86,18 +85,10 @@ def _attention(keys: Callable[[], Array], q: Array, k: Array, v: Array, *options
             mask, is_causal = None, True
     if min(q.ndim, k.ndim) > 2 and q.shape[-3] == 1:
         q = gm.broadcast_to(q, (*q.shape[:-3], k.shape[-3], *q.shape[-2:]))
-    if not dropout:
-        return nn.attention(q, k, v, mask=mask, causal=is_causal, scale=scale)
-    if q.ndim > 2 and q.shape[-3] > k.shape[-3]:
-        k, v = (gm.repeat(own, q.shape[-3] // k.shape[-3], -3) for own in (k, v))
-    scores = (q @ k.mT) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
-    if mask is not None:
-        scores = gm.where(mask, scores, -gm.inf) if mask.dtype == gm.bool else scores + mask
-    if is_causal:
-        scores = gm.where(gm.tri(*shape, dtype=bool), scores, -gm.inf)
-    is_empty = gm.all(scores == -gm.inf, -1, keepdims=True)
-    weights = gm.where(is_empty, 0, gm.softmax(gm.where(is_empty, 0, scores)))
-    return nn.dropout(keys(), weights, dropout) @ v
+    key = keys() if dropout else None
+    return nn.attention(
+        q, k, v, mask=mask, causal=is_causal, scale=scale, dropout_p=dropout, key=key
+    )
 
 
 @rule("cross_entropy_loss")

@@ -42,7 +42,7 @@ def _product(pattern: str, x: Tangent, y: Tangent) -> Tangent:
 
 
 _scores = functools.partial(_product, "gqd kd gqk")
-_over_keys = functools.partial(_product, "gqk kd gqd")
+over_keys = functools.partial(_product, "gqk kd gqd")
 _over_queries = functools.partial(_product, "gqk gqd kd")
 
 
@@ -96,16 +96,20 @@ class Attending(Primitive):
             rows = slice(first, first + step)
             yield rows, [x[..., rows, :] if x.shape[-2] > 1 else x for x in mask]
 
-    def _weights(self, q: Value, k: Value, logsumexp: Value, mask: Values) -> Value:
-        scores, shift = _times(_scores(q, k), self.scale), _column(logsumexp)
-        assert scores and shift
+    def scores(self, q: Value, k: Value, mask: Values) -> Value:
+        scores = _times(_scores(q, k), self.scale)
+        assert scores
         for own in mask:
             is_flags = own.dtype == BOOL
             scores = scalar.where(own, scores, -np.inf) if is_flags else scalar.add(scores, own)
         if self.diagonal is not None:
             ahead = scalar.subtract(iota(scores.shape[-2:], 1), iota(scores.shape[-2:], 0))
             scores = scalar.where(scalar.less_equal(ahead, self.diagonal), scores, -np.inf)
-        return scalar.exp(scalar.subtract(scores, shift))
+        return scores
+
+    def _weights(self, q: Value, k: Value, logsumexp: Value, mask: Values) -> Value:
+        shift = reshape(logsumexp, (*logsumexp.shape, 1))
+        return scalar.exp(scalar.subtract(self.scores(q, k, mask), shift))
 
     def _score_tangent(self, q: Value, k: Value, dq: Tangent, dk: Tangent) -> Tangent:
         return _times(_total(_scores(dq, k), _scores(q, dk)), self.scale)
@@ -161,7 +165,7 @@ class Attention(Attending, OwnRules):
         changes = _times(_total(self._score_tangent(q, k, dq, dk), *dmask), weights)
         growth = changes and reduce("add", changes, [changes.ndim - 1])
         shrinking = _times(_column(growth), scalar.negative(result))
-        return results, [_total(_over_keys(changes, v), _over_keys(weights, dv), shrinking), growth]
+        return results, [_total(over_keys(changes, v), over_keys(weights, dv), shrinking), growth]
 
     def pull(
         self, operands: Values, given: Sequence[int]
@@ -241,7 +245,7 @@ class AttentionGradient(Attending):
         dexcess = _total(_scores(dseed, v), _scores(seed, dv), _times(_column(dmean), -1))
         dslopes = _total(_times(dweights, excess), _times(dexcess, weights))
         return [
-            _times(_total(_over_keys(dslopes, k), _over_keys(slopes, dk)), self.scale),
+            _times(_total(over_keys(dslopes, k), over_keys(slopes, dk)), self.scale),
             _times(_total(_over_queries(dslopes, q), _over_queries(slopes, dq)), self.scale),
             _total(_over_queries(dweights, seed), _over_queries(weights, dseed)),
         ]

@@ -25,6 +25,7 @@ from gradmesh.backends.native.llvm.writer import POINTER, Module, Register
 from gradmesh.backends.native.schedule.matmul_blocks import LINE_BYTES, Blocking
 from gradmesh.backends.native.target import current_target
 from gradmesh.primitives.long_sums import SUM_BLOCK
+from gradmesh.primitives.precision import working
 
 # Copying this many short rows takes about as long as a line takes to come from memory.
 TERMS_AHEAD = 8
@@ -47,7 +48,7 @@ class _ProductWriter(RoutineWriter):
         super().__init__(module, product.work)
         *self._matrices, self._scratch = (self.code.parameter(POINTER) for _ in range(4))
         self.product = product
-        self.dtype = product.result.dtype
+        self.dtype = working(product.left.dtype)
         self.plan: Blocking = product.blocking
         symbols: dict[Any, Register] = {
             symbol: self.code.parameter(POINTER) for symbol in product.symbols

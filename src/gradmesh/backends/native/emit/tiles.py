@@ -15,7 +15,7 @@ from gradmesh.backends.native.llvm.writer import (
 )
 from gradmesh.backends.native.math.floats import fma
 from gradmesh.backends.native.math.operations import convert
-from gradmesh.backends.native.schedule.matmul_blocks import LINE_BYTES
+from gradmesh.backends.native.schedule.matmul_blocks import LINE_BYTES, PAIR, sum_dtype
 from gradmesh.backends.native.target import current_target
 from gradmesh.ir import BOOL, FLOAT32, INDEX, DType
 from gradmesh.ir.types import BFLOAT16
@@ -74,6 +74,14 @@ def prefetch(address: Register, level: int = 1) -> None:
     address.code.run("llvm.prefetch", address, *numbers)
 
 
+def _add_pairs(x: Register, y: Register, total: Register) -> Register:
+    code, halves = total.code, f"<{2 * total.lanes} x bfloat>"
+    both = [code.emit(f"bitcast {own} to {halves}", PAIR, own.lanes).text for own in (x, y)]
+    operands = ", ".join([str(total), *(f"{halves} {text}" for text in both)])
+    name = current_target().pair_product
+    return code.emit(f"call {total.type} @{name}({operands})", total.dtype, total.lanes)
+
+
 @shared
 def multiply_tile(
     module: Module,
@@ -95,12 +103,13 @@ def multiply_tile(
     depth, adds = code.parameter(INDEX), code.parameter(BOOL)
     width = current_target().lanes(dtype)
     masks = {start: code.first_lanes(columns - start, width) for start in range(0, columns, width)}
-    sums = {(row, start): Variable(code, dtype, width) for row in range(rows) for start in masks}
+    wide, multiply_add = sum_dtype(dtype), _add_pairs if dtype == PAIR else fma
+    sums = {(row, start): Variable(code, wide, width) for row in range(rows) for start in masks}
 
     def add_earlier() -> None:
         with code.when(adds):
             for (row, start), total in sums.items():
-                before = c.at(c_row * row, dtype).at(start, dtype).load(dtype, width, masks[start])
+                before = c.at(c_row * row, dtype).at(start, dtype).load(wide, width, masks[start])
                 total.set(before + total.get() if restarts else before)
 
     def add_term(k: Register) -> None:
@@ -109,7 +118,7 @@ def multiply_tile(
         for row, offset in enumerate(offsets):
             factor = left.at(offset, dtype).load(dtype).splat(width)
             for start, vector in vectors.items():
-                sums[row, start].set(fma(factor, vector, sums[row, start].get()))
+                sums[row, start].set(multiply_add(factor, vector, sums[row, start].get()))
 
     for total in sums.values():
         total.set(0)

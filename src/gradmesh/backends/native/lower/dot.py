@@ -11,6 +11,7 @@ from gradmesh.backends.native.lower import ragged_products as ragged, rules
 from gradmesh.backends.native.lower.contractions import add_product, add_symmetric
 from gradmesh.backends.native.lower.frame import Frame
 from gradmesh.backends.native.lower.operands import widened
+from gradmesh.backends.native.lower.pairs import in_pairs
 from gradmesh.backends.native.target import current_target
 from gradmesh.backends.shard_memory import row_major
 from gradmesh.ir import FLOAT32, FLOAT64, ArrayType, Var
@@ -122,7 +123,8 @@ def _as_products(
     c = output.matrices(batch, rows, columns)
     assert c is not None
     limits = tuple(ragged.limit_of(group, used, lengths) for group in (rows, inner, columns))
-    if is_long(k, c.dtype) and k > PIECE:
+    a, b = (a, b) if limits[1] else in_pairs(frame, a, b)
+    if is_long(k, c.dtype) and a.shape[-1] > PIECE:
         _in_pieces(frame, a, b, c)
     elif any(limits) or not add_symmetric(frame, a, b, c):
         add_product(frame, a, b, c, limits)

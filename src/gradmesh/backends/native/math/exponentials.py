@@ -216,12 +216,22 @@ def _scaled_erfc(t: Decimal) -> Decimal:
 _ERF_NEAR = Polynomial(lambda z: _erf_over_x(z) - 1, (0, 1), (7, 12))
 # exp(x**2) erfc(x) from 1 to 6, where t = (x - 2) / (x + 2)
 _SCALED_ERFC = Polynomial(_scaled_erfc, (-1 / 3, 0.5), (7, 15))
+# The eighth root of erfc(t + 2.5) has a short polynomial, which is exact enough for float32.
+_ERFC_ROOT = Polynomial(
+    lambda t: Decimal(math.erfc(float(t) + 2.5) ** (1 / 8)), (-1.5, 1.5), (11, 11)
+)
 
 
 def erf(x: Register) -> Register:
     size = at_most(abs(x), 4 if x.dtype == FLOAT32 else 6)
     z = size * size
-    n, q = _split_exponential(-z)
-    scale = power_of_two(n, x.dtype)
-    far = fma(-fma(q, scale, scale), _SCALED_ERFC((size - 2) / (size + 2)), 1)
+    if x.dtype == FLOAT32:
+        root = _ERFC_ROOT(size - 2.5)
+        square = root * root
+        fourth = square * square
+        far = fma(-fourth, fourth, 1)
+    else:
+        n, q = _split_exponential(-z)
+        scale = power_of_two(n, x.dtype)
+        far = fma(-fma(q, scale, scale), _SCALED_ERFC((size - 2) / (size + 2)), 1)
     return copysign((size < 1).select(fma(size, _ERF_NEAR(z), size), far), x)

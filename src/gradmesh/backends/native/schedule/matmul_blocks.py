@@ -1,7 +1,10 @@
 """Fitting a matrix product to the registers and caches (Goto and van de Geijn, 2008)."""
 
+import numpy as np
+
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.backends.native.target import current_target
+from gradmesh.ir import FLOAT32, DType
 from gradmesh.primitives.linalg.dot import WIDE_PRODUCT
 from gradmesh.primitives.long_sums import SUM_BLOCK, is_long
 from gradmesh.primitives.precision import working
@@ -15,6 +18,12 @@ LINE_BYTES = 64
 RUN_BYTES = 512
 # With up to this many tiles for each panel, a product mostly waits for memory.
 FEW_TILES = 8
+# An operand of this dtype holds two bfloat16 terms in each element.
+PAIR = np.dtype(np.uint32)
+
+
+def sum_dtype(operand: DType) -> DType:
+    return FLOAT32 if operand == PAIR else working(operand)
 
 
 def _even(total: int, most: int) -> int:
@@ -47,7 +56,7 @@ class Blocking:
         self.rows = _even(m, min(8 if vectors > 1 else 12, (registers - 2) // vectors - 1))
         deepest = min(MOST_DEPTH, panel_bytes // (self.columns * size))
         deepest = only_panel_bytes // (self.columns * size) if n <= self.columns else deepest
-        self.is_long = is_long(k, dtype)
+        self.is_long = is_long(k, sum_dtype(dtype))
         if m <= 2 * self.rows and right.strides[-2] == 1:
             # Memory is the limit, and is fastest if each column is read whole.
             deepest = only_panel_bytes // (self.columns * size)
