@@ -1,14 +1,18 @@
 """Published models through `from_torch`, beside PyTorch. The contenders take turns.
 
-    python benchmarks/models.py [--bfloat16] [--torch-compile] [--profile] [words of rows]
+    python benchmarks/models.py [--bfloat16] [--torch-compile] [--onnx PYTHON] [words of rows]
 
 It downloads the models from Hugging Face, and checks our outputs against PyTorch's as it goes.
+`--onnx` names a Python that has onnxruntime, and needs onnxscript in this one.
 """
 
 import argparse
 import functools
 import itertools
+import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -31,6 +35,8 @@ MODELS = {
     "SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM, TEXT),
 }
 PROMPT, NEW_TOKENS, TOP_K = 16, 32, 50
+# Without bfloat16 instructions, PyTorch takes longer than this for a call, and makes only one.
+SLOW_SECONDS = 5
 
 
 def load(name, dtype):
@@ -42,10 +48,32 @@ def load(name, dtype):
     return module, {k: x.to(dtype) if x.is_floating_point() else x for k, x in tensors.items()}
 
 
+class Outputs(torch.nn.Module):
+    """Every contender computes both of these."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, **batch):
+        return (output := self.module(**batch)).logits, output.loss
+
+
+def onnx_time(name, module, batch, python):
+    """Exporting is slow, so its files are kept."""
+    stem = Path(tempfile.gettempdir(), f"gradmesh-{name}")
+    if not Path(f"{stem}.npz").exists():
+        names, whole = list(batch), Outputs(module).eval()
+        torch.onnx.export(whole, (), f"{stem}.onnx", kwargs=batch, input_names=names, verbose=False)
+        np.savez(stem, **batch)
+    script = Path(__file__).with_name("onnx_runtime.py")
+    return float(subprocess.check_output([python, script, stem]))
+
+
 def forward(module, batch, wrap):
-    model, call = gm.from_torch(module.eval()), wrap(module)
-    ours = gm.compile(lambda parameters, batch: model(parameters, **batch).logits)
-    theirs = torch.inference_mode()(lambda: call(**batch).logits)
+    model, call = gm.from_torch(Outputs(module).eval()), Outputs(wrap(module))
+    ours = gm.compile(lambda parameters, batch: model(parameters, **batch))
+    theirs = torch.inference_mode()(lambda: call(**batch))
     return ours, (model.parameters, gm.tree.map(to_array, batch)), theirs
 
 
@@ -58,13 +86,13 @@ def training(module, batch, wrap):
     def ours(parameters, state, batch):
         loss, gradients = gm.value_and_grad(lambda own: model(own, **batch).loss)(parameters)
         optimizer.update(parameters, gradients, state)
-        return loss
+        return [loss]
 
     def theirs():
         their_optimizer.zero_grad()
         (loss := call(**batch).loss).backward()
         their_optimizer.step()
-        return loss
+        return [loss]
 
     return ours, (parameters, optimizer.init(parameters), gm.tree.map(to_array, batch)), theirs
 
@@ -103,19 +131,25 @@ def measure(name, task, options):
     found = ours(*arguments)
     figures = {"First call": time.perf_counter() - start}
     if task is not generation:
-        expected = np.asarray(to_array(theirs()), np.float32)
-        error = np.abs(np.asarray(found, np.float32) - expected).max() / np.abs(expected).max()
+        start = time.perf_counter()
+        expected = np.asarray(to_array(theirs()[0]), np.float32)
+        figures["PyTorch"] = time.perf_counter() - start
+        error = np.abs(np.asarray(found[0], np.float32) - expected).max() / np.abs(expected).max()
         print(f"{name} {task.__name__}: the largest error is {error:.1e} of the largest value")
     calls = {"gradmesh": lambda: ours(*arguments), "PyTorch": theirs}
     if options.torch_compile and task is not generation:
         calls["torch.compile"] = task(module, batch, torch.compile)[2]
     for column, call in list(calls.items()) * options.rounds:
+        if column == "PyTorch" and figures.get(column, 0) > SLOW_SECONDS and options.bfloat16:
+            continue
         # The other's threads spin for a while after each call.
         time.sleep(0.05)
         figures[column] = min(figures.get(column, np.inf), median_time(call, count=1))
     if options.profile:
         print(ours.profile(*arguments))
     best = min(figures[column] for column in calls if column != "gradmesh")
+    if options.onnx and task is forward:
+        figures["ONNX Runtime"] = onnx_time(name, module, batch, options.onnx)
     return figures | {"Speed-up": best / figures["gradmesh"] / 1e3}
 
 
@@ -123,6 +157,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="a row's name must hold one of them")
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--onnx")
     for flag in ("--bfloat16", "--torch-compile", "--profile"):
         parser.add_argument(flag, action="store_true")
     options, columns = parser.parse_args(), {}

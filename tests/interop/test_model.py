@@ -189,6 +189,28 @@ def test_checkpoints_save_memory_and_keep_their_effects():
     assert peaks[1] < peaks[0] / 2
 
 
+def test_hooks_and_writes_that_autograd_does_not_see():
+    def forward(m, x):
+        y = m.linear(x) * 1
+        with torch.no_grad():
+            y[0] = y[1] * 2
+        if y.requires_grad and not x.requires_grad:
+            y.register_hook(lambda cotangent: -cotangent)
+        m.queue[m.place] = x[0]
+        m.place.add_(1)
+        m.queue.data = m.queue * 0.5
+        return y * y + y @ m.queue
+
+    module = Calling(forward, linear=nn.Linear(3, 3))
+    module.register_buffer("queue", torch.ones(3, 3))
+    module.register_buffer("place", torch.tensor(1))
+    module.linear.bias.register_hook(lambda cotangent: cotangent * 3)
+    assert_agrees(module, normal(4, 3))
+    module.linear.register_full_backward_hook(print)
+    with pytest.raises(NotImplementedError, match="backward hooks of Linear"):
+        gm.from_torch(module)(dict(module.named_parameters()), normal(4, 3))
+
+
 def test_a_backward_pass_is_never_skipped():
     apply = Reversed.apply
     with pytest.raises(NotImplementedError, match="backward pass"):

@@ -1,6 +1,7 @@
 """Calls that take functions: a `torch.autograd.Function` becomes a `custom_vjp`, `torch.cond` a
 `gm.cond`, and PyTorch's `checkpoint` a `gm.checkpoint`."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,31 @@ def cond(condition: Any, if_true: Any, if_false: Any, operands: Any = ()) -> Any
 
     holds = condition.contents.read().reshape(()) if isinstance(condition, StandIn) else condition
     return gm.tree.map(_tensor, gm.cond(holds, branch(if_true), branch(if_false)))
+
+
+class _Hooked(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, x: Any, hooks: Any) -> Any:
+        context.hooks = hooks
+        return x
+
+    @staticmethod
+    def backward(context: Any, cotangent: Any) -> Any:
+        for hook in context.hooks.values():
+            cotangent = cotangent if (changed := hook(cotangent)) is None else changed
+        return cotangent, None
+
+
+def add_hooks(x: StandIn, hooks: Any) -> None:
+    """What reads the tensor from now on sends its cotangent through these hooks."""
+    x.contents.hold(_Hooked.apply(x, hooks).contents.read())
+
+
+def register_hook(x: StandIn, hook: Callable[[Any], Any]) -> Any:
+    handle = torch.utils.hooks.RemovableHandle(hooks := OrderedDict[int, Any]())
+    hooks[handle.id] = hook
+    add_hooks(x, hooks)
+    return handle
 
 
 def checkpoint(function: Any, args: Any, kwargs: Any, **_: Any) -> Any:

@@ -32,8 +32,10 @@ from gradmesh.interop.stand_ins import (
     is_traced,
     outline,
     predicted,
+    record,
+    unrecorded,
 )
-from gradmesh.interop.traced_numbers import unwrapped
+from gradmesh.interop.traced_numbers import SYMBOLS, unwrapped
 from gradmesh.primitives.precision import working
 
 aten = torch.ops.aten
@@ -86,7 +88,7 @@ def _traced_shapes(operands: Sequence[Any]) -> list[Any]:
     return [shape for shape in (*given, *(x.shape for x in arrays)) if is_traced(shape)]
 
 
-def _settled(x: Any, spec: Spec, has_derivative: bool, operands: Sequence[Any]) -> gm.Array:
+def _settled(x: Any, spec: Spec, operands: Sequence[Any]) -> gm.Array:
     """A rule's result, with the dtype and shape that PyTorch gives it."""
     dtype = own_dtype(spec.dtype)
     array: gm.Array = _cast(x, dtype) if isinstance(x, gm.Array) else gm.asarray(x, dtype)
@@ -95,7 +97,7 @@ def _settled(x: Any, spec: Spec, has_derivative: bool, operands: Sequence[Any]) 
         alike = [shape for shape in traced if outline(shape) == spec.shape]
         if alike or not (traced and array.ndim):
             array = gm.broadcast_to(array, (*alike, spec.shape)[0])
-    return array if has_derivative else gm.stop_gradient(array)
+    return array if torch.is_grad_enabled() else gm.stop_gradient(array)
 
 
 class Interpreter(TorchDispatchMode):  # type: ignore[misc]
@@ -132,6 +134,7 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
         if (rule := rule_for(op)) is not None:
             args, kwargs = each(_standing_in, args), {k: _standing_in(x) for k, x in kwargs.items()}
             if (result := self._by_rule(op, rule, args, kwargs)) is not NotImplemented:
+                record(result, () if rule.detaches else args)
                 return result
         elif (functional := mutation.functional_form(op)) is not None:
             with self:
@@ -213,9 +216,9 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
     def _specs(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             return predicted(op, args, kwargs)
-        except RuntimeError, ValueError:
+        except RuntimeError, ValueError, IndexError:
             is_view = op in (aten.view.default, aten._unsafe_view.default)
-            if _traced_shapes(each(_read, args)):
+            if _traced_shapes(each(_read, args)) or any(isinstance(x, SYMBOLS) for x in args):
                 # Whether lengths fit is then for the compiled code to say. Those of 1 broadcast.
                 return Spec.dense((), args[0].dtype) if is_view else predicted(op, args, kwargs, 1)
             if not is_view:
@@ -236,13 +239,14 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
             return rule.function(x, *options)  # type: ignore[no-any-return]
 
         def read(x: gm.Array) -> gm.Array:
-            return _settled(view(x), spec, has_derivative, [x])
+            own: gm.Array = _cast(view(x), own_dtype(spec.dtype))
+            return own if has_derivative else gm.stop_gradient(own)
 
         def write(old: gm.Array, new: gm.Array) -> gm.Array:
             if rule.inverse is not None:
                 return rule.inverse(new)  # type: ignore[no-any-return]
             merged = mutation.merged(view, old, new, rule.is_writable)
-            return mutation.unrecorded(old, merged) if rule.detaches else merged
+            return merged if has_derivative else unrecorded(old, merged)
 
         step = Step(parent.contents, read, write)
         contents = Contents(read(parent.contents.read()), spec, step)
@@ -280,4 +284,4 @@ def _wrapped(result: Any, specs: Any, operands: Sequence[Any]) -> Any:
     # It owns new storage, even where PyTorch would have returned an operand.
     if specs.offset or 0 in specs.strides:
         specs = Spec.dense(specs.shape, specs.dtype)
-    return StandIn(Contents(_settled(result, specs, torch.is_grad_enabled(), operands), specs))
+    return StandIn(Contents(_settled(result, specs, operands), specs))

@@ -192,6 +192,11 @@ class Model:
     def _prepared(self, interpreter: Callable[[], Interpreter]) -> Iterator[None]:
         with ExitStack() as stack:
             for own in self._modules:
+                if own._backward_hooks or own._backward_pre_hooks:
+                    raise NotImplementedError(
+                        f"gm.from_torch lacks the backward hooks of {type(own).__name__}; call "
+                        "register_hook on a tensor in its forward pass"
+                    )
                 # No stand-in may stay, not even one that `forward` keeps in a plain attribute.
                 for fields in (vars(own), own._parameters, own._buffers):
                     stack.callback(_restore, fields, dict(fields))
@@ -202,6 +207,8 @@ class Model:
             apply = classmethod(functools.partial(custom_functions.applied, interpreter))
             stack.enter_context(patch.object(torch.autograd.Function, "apply", apply))
             stack.enter_context(patch.object(torch, "cond", custom_functions.cond))
+            hooking = StandIn, "register_hook", custom_functions.register_hook
+            stack.enter_context(patch.object(*hooking))
             recomputing = torch.utils.checkpoint, "_checkpoint_impl", custom_functions.checkpoint
             stack.enter_context(patch.object(*recomputing))
             stack.enter_context(patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
@@ -236,6 +243,8 @@ class Model:
                 is_trained = self._original(name).requires_grad
                 array = _as_array(x) if is_trained else gm.stop_gradient(_as_array(x))
                 state[name] = StandIn.of(array, is_trained)
+                if hooks := self._original(name)._backward_hooks:
+                    custom_functions.add_hooks(state[name], hooks)
             before = {name: x.contents for name, x in state.items()}
             for name, first in self._first_names.items():
                 holder, key = self._holders[name]

@@ -11,8 +11,7 @@ import torch
 
 import gradmesh as gm
 from gradmesh.interop.conversion import own_dtype
-from gradmesh.interop.stand_ins import StandIn, is_traced
-from gradmesh.ir.types import is_inexact
+from gradmesh.interop.stand_ins import StandIn, is_traced, record, unrecorded
 
 aten = torch.ops.aten
 _IRREGULAR = {
@@ -61,7 +60,7 @@ def through(functional: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         fits = target.contents.spec.shape == new.contents.spec.shape
         is_resized = not fits and 0 in target.contents.spec.shape
         if torch.Tag.inplace_view in op.tags or is_resized:
-            target.data, target.contents = new, new.contents
+            target.become(new)
             continue
         if not fits or not torch.can_cast(new.dtype, target.dtype):
             raise RuntimeError(
@@ -73,15 +72,8 @@ def through(functional: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             array = gm.broadcast_to(array, target.contents.read().shape)
         is_recorded = torch.is_grad_enabled()
         target.contents.write(array if is_recorded else unrecorded(target.contents.read(), array))
+        record(target, [new])
     return targets[0] if len(targets) == 1 else tuple(targets)
-
-
-def unrecorded(old: gm.Array, new: gm.Array) -> gm.Array:
-    """The new values with the old derivative, as after a write that autograd does not see."""
-    if not is_inexact(old.dtype):
-        return new
-    nothing = gm.where(gm.isfinite(old), old - gm.stop_gradient(old), 0)
-    return gm.add(gm.stop_gradient(new), nothing)  # type: ignore[no-any-return]
 
 
 def merged(

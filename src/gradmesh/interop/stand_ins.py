@@ -10,7 +10,7 @@ A length that only compiled code knows is a `SymInt` to the module, and `ANY_LEN
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -23,6 +23,7 @@ from gradmesh.backends.plan_cache import Cache
 from gradmesh.interop.conversion import TORCH_DTYPES
 from gradmesh.interop.traced_numbers import SYMBOLS, known_number, symbol_of
 from gradmesh.ir import Builder, current_builder
+from gradmesh.ir.types import is_inexact
 
 # Long enough for any window or slice, and prime, so that it is seldom a product of other lengths.
 ANY_LENGTH = 1009
@@ -76,6 +77,8 @@ class Contents:
 
     # False for a view that is detached from its storage's derivative.
     has_derivative = True
+    # Whether PyTorch's autograd would have recorded where it comes from.
+    is_recorded = False
     is_uniform_draw = False
     # For a test of whether values are finite, what all its elements are if they are.
     if_finite: bool | None = None
@@ -159,6 +162,29 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
             "kept after it; return the tensor, or write it to a buffer"
         )
 
+    @property
+    def requires_grad(self) -> bool:
+        return bool(self.contents.is_recorded or super().requires_grad)
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.requires_grad_(wanted)
+
+    @property
+    def data(self) -> Any:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Any) -> None:
+        old, keeps_derivative = self.contents.read(), self.requires_grad
+        self.become(new.detach())
+        if keeps_derivative:
+            self.contents = Contents(unrecorded(old, self.contents.read()), self.contents.spec)
+
+    def become(self, other: StandIn) -> None:
+        torch.Tensor.data.__set__(self, other)
+        self.contents = other.contents
+
     # `torch.tensor([x, y])` asks for these while no operation can be dispatched.
     def __float__(self) -> float:
         return float(known_number(self.contents.read()))
@@ -180,6 +206,23 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"StandIn({self.contents.read()!r})"
+
+
+def record(results: Any, operands: Sequence[Any]) -> None:
+    """Give results the `requires_grad` that PyTorch would."""
+    given = itertools.chain(operands, *(x for x in operands if isinstance(x, list)))
+    if torch.is_grad_enabled() and any(isinstance(x, StandIn) and x.requires_grad for x in given):
+        for x in results if isinstance(results, list | tuple) else [results]:
+            if isinstance(x, StandIn) and (x.dtype.is_floating_point or x.dtype.is_complex):
+                x.contents.is_recorded = True
+
+
+def unrecorded(old: gm.Array, new: gm.Array) -> gm.Array:
+    """The new values with the old derivative, as after a write that autograd does not see."""
+    if not is_inexact(old.dtype):
+        return new
+    nothing = gm.where(gm.isfinite(old), old - gm.stop_gradient(old), 0)
+    return gm.add(gm.stop_gradient(new), nothing)  # type: ignore[no-any-return]
 
 
 def each(function: Callable[[Any], Any], x: Any) -> Any:

@@ -1,5 +1,7 @@
 """Writes inside compiled code. Large arrays are overwritten in place, and small ones anew."""
 
+import os
+
 import numpy as np
 import pytest
 from helpers import assert_same, modes, split
@@ -143,3 +145,34 @@ def test_writes_that_cannot_be_honoured_raise():
     assert_same([x, state], [np.array([0.0, 1, 0]), np.array([1.0, 1, 0])])
     state[...] = 0
     assert gm.compile(looped)(x) == 1 and state.tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("UPDATES", "0:6").split(":"))))
+def test_random_updates_of_several_arrays(seed):
+    """New values read old and new ones, in step or not, and land in any order."""
+    rng = np.random.default_rng(seed)
+    views = [lambda x: x] * 4 + [np.flip, np.transpose, lambda x: x[0], np.mean]
+    steps = rng.integers(0, [99, 99, len(views)], (rng.integers(2, 9), 3)).tolist()
+    writes = [(int(n), int(rng.integers(99))) for n in rng.permutation(5)[: rng.integers(1, 6)]]
+
+    def update(state):
+        values = [x.copy() for x in state]
+        for a, b, view in steps:
+            values.append(values[a % len(values)] * 0.5 + views[view](values[b % len(values)]))
+        for target, source in writes:
+            state[target][...] = values[-1 - source % len(values)]
+
+    expected = list(rng.normal(size=(5, 200, 200)))
+    state = [placed(x, seed % 2 * 3) for x in expected]
+    gm.compile(update)(state)
+    update(expected)
+    assert_same(state, expected)
+
+
+def test_an_optimiser_passes_over_its_arrays_once(monkeypatch, capsys):
+    optimizer, weights = gm.optimizers.adamw(), gm.arange(50_000.0)
+    monkeypatch.setenv("GRADMESH_SHOW", "statements")
+    arguments = weights, weights * 2, optimizer.init(weights)
+    capsys.readouterr()
+    gm.compile(lambda *own: optimizer.update(*own))(*arguments)
+    assert capsys.readouterr().err.count("Kernel(i") == 1

@@ -16,6 +16,8 @@ NAMED = {
     "avx2": ("x86-64-v3", ["+avx2", "+fma", "+f16c"], 32),
     "avx512": ("x86-64-v4", ["+avx512f", "+avx512bw", "+avx512dq", "+avx512vl", "+f16c"], 64),
 }
+# LLVM's names for the ARM servers' cores that have `bfdot`. It lists few features of an ARM host.
+BFDOT_CORES = ("neoverse-v1", "neoverse-v2", "neoverse-v3", "neoverse-n2", "neoverse-n3", "grace")
 
 
 class Target(NamedTuple):
@@ -40,7 +42,7 @@ class Target(NamedTuple):
     def pair_product(self) -> str | None:
         """LLVM's name for an instruction that adds two products of bfloat16 to each float32."""
         if not self.is_x86:
-            has_it = self.has("bf16") and self.vector_bytes == 16
+            has_it = self.cpu in BFDOT_CORES and self.vector_bytes == 16
             return "llvm.aarch64.neon.bfdot.v4f32.v8bf16" if has_it else None
         # Intel's cores have it too, but take as long for it as for two multiplications.
         has_it = self.has("avx512bf16") and self.cpu.startswith("znver")

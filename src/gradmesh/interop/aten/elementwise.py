@@ -1,5 +1,6 @@
 """Functions of each element."""
 
+import operator
 from typing import Any
 
 import gradmesh as gm
@@ -30,9 +31,13 @@ def _divide(x: Array, y: Any, rounding: str | None = None) -> Any:
 
 @rule("clamp", "promoting")
 def _clamp(x: Array, low: Any, high: Any) -> Array:
-    # At a bound, the derivative goes to x. A bound that is NaN wins.
-    x = x if low is None else gm.where((x < low) | (low != low), low, x)
-    return x if high is None else gm.where((x > high) | (high != high), high, x)
+    # At a bound, x shares the derivative with a tensor, and loses it to a number. NaN wins.
+    for bound, extreme, passes in (low, gm.maximum, operator.le), (high, gm.minimum, operator.ge):
+        if isinstance(bound, Array):
+            x = extreme(x, bound)
+        elif bound is not None:
+            x = gm.where(passes(x, bound) | (bound != bound), bound, x)
+    return x
 
 
 @rule("elu", "promoting")

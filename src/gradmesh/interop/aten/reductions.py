@@ -97,6 +97,17 @@ def _median(x: Array, axis: int, keeps: bool) -> Any:
     return _with_position(find)(x, axis, keeps)
 
 
+@rule("median.default")
+def _overall_median(x: Array) -> Any:
+    """Equal elements share the derivative."""
+    middle = gm.stop_gradient(found := _median(x.reshape(-1), 0, False)[0])
+    if x.dtype.kind in "biu":
+        return found
+    ties = (x == middle) & gm.isfinite(middle)
+    change = gm.sum(gm.where(ties, x - middle, 0)) / gm.maximum(gm.sum(ties), 1)
+    return gm.where(gm.isfinite(middle), middle + change, found)
+
+
 def _running_extreme(function: Any, x: Array, axis: int) -> Any:
     if not x.ndim:
         return x, 0
@@ -147,7 +158,6 @@ define(
         "all": _truth(gm.all),
         "max.dim": _with_position(gm.argmax),
         "min.dim": _with_position(gm.argmin),
-        "median.default": lambda x: _median(x.reshape(-1), 0, False)[0],
         "cummax": lambda x, axis: _running_extreme(gm.maximum, x, axis),
         "cummin": lambda x, axis: _running_extreme(gm.minimum, x, axis),
         "logcumsumexp": _along(gm.logaddexp.accumulate),

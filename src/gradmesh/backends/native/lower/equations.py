@@ -5,7 +5,8 @@ y = x * 2; z = Transpose(y); s = Reduce(add, z)   ->   Kernel(i, j): s[j] add= x
 `y` and `z` stay formulas, which are computed inside the kernel that reads them.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from gradmesh.backends.native.ir import tensors
 from gradmesh.backends.native.ir.expressions import Buffer
@@ -21,10 +22,19 @@ from gradmesh.backends.native.ir.tensors import Formula, Tensor, View
 from gradmesh.backends.native.lower import barriers, fusion, rules
 from gradmesh.backends.native.lower.demand import restrict_to_demand
 from gradmesh.backends.native.lower.frame import Frame, copying, held_type
-from gradmesh.backends.native.lower.inlining import count_reads, should_store
+from gradmesh.backends.native.lower.inlining import (
+    DEEPEST,
+    MOST_WAITING_COST,
+    count_reads,
+    last_steps,
+    should_store,
+)
 from gradmesh.backends.native.lower.storage_order import Reordering
-from gradmesh.ir import Equation, Program
+from gradmesh.ir import Equation, Program, Value
 from gradmesh.transforms.in_place import final_values
+
+# A result, and where it must end up.
+type _Delivery = tuple[Tensor, View]
 
 
 def lower_device(
@@ -39,8 +49,9 @@ def lower_device(
     frame, given = Frame(), set(inputs)
     frame.may_reorder = is_alone
     frame.writable.update((view.buffer, view) for view in outputs if view in given)
-    shared = set(frame.writable)
-    pairs = zip(program.outputs, outputs, strict=True)
+    shared = frame.overwritten = set(frame.writable)
+    pairs = list(zip(program.outputs, outputs, strict=True))
+    frame.last_steps = last_steps(program, {x for x, view in pairs if view.buffer in shared})
     frame.destinations.update((value, view) for value, view in pairs if view.buffer not in shared)
     with tensors.storing(storage.orders):
         inputs = [frame.copy(x) if p in storage.copied else x for p, x in enumerate(inputs)]
@@ -72,13 +83,32 @@ def deliver(
     # Whatever reads a target is computed before any is written, unless it is that target's own
     # value and reads it element for element.
     written = roots(view for _, view in pending) & shared
-    pending = [
-        (frame.detached(x, written - roots([view]) if _in_step(x, view) else written), view)
-        for x, view in pending
-    ]
-    for x, view in pending:
-        frame.store(x, view)
+    for group in _linked(pending, written):
+        ready = [
+            (frame.detached(x, written - roots([view]) if _in_step(x, view) else written), view)
+            for x, view in group
+        ]
+        for x, view in ready:
+            frame.store(x, view)
     return finish_block(frame)
+
+
+def _linked(pending: Sequence[_Delivery], written: set[Buffer]) -> Iterator[list[_Delivery]]:
+    """Those that share a written buffer go together, so that their kernels can become one."""
+    touched = [(kept_by(x.sources) | roots([view])) & written for x, view in pending]
+    users = defaultdict[Buffer, list[int]](list)
+    for number, buffers in enumerate(touched):
+        for buffer in buffers:
+            users[buffer].append(number)
+    done = set[int]()
+    for first in (n for n in range(len(pending)) if n not in done):
+        group, found = {first}, [first]
+        while found:
+            new = {n for buffer in touched[found.pop()] for n in users.pop(buffer, ())} - group
+            group |= new
+            found += new
+        done |= group
+        yield [pending[number] for number in sorted(group)]
 
 
 def _in_step(x: Tensor, target: View) -> bool:
@@ -123,7 +153,7 @@ def lower_equations(frame: Frame, program: Program, inputs: Sequence[Tensor]) ->
                 has_destination = isinstance(x, Formula) and result in frame.destinations
                 if has_destination:
                     x = frame.store(x, frame.place_for(result))
-                elif should_store(x, reads[result]):
+                elif should_store(x, reads[result]) and not _waits(frame, result, x):
                     is_updated = result in frame.final_values and not x.is_ragged
                     x = (
                         frame.store(x, frame.place_to_update(result, x.type))
@@ -132,6 +162,13 @@ def lower_equations(frame: Frame, program: Program, inputs: Sequence[Tensor]) ->
                     )
                 frame.values[result] = x
     return list(map(frame.tensor, program.outputs))
+
+
+def _waits(frame: Frame, result: Value, x: Tensor) -> bool:
+    """Whether a new version of an input is best computed by the kernel that overwrites it."""
+    is_small = isinstance(x, Formula) and x.cost <= MOST_WAITING_COST and x.depth <= DEEPEST
+    reads_state = any(source in frame.overwritten for source in x.sources)
+    return is_small and reads_state and result in frame.last_steps
 
 
 def _lower(frame: Frame, equation: Equation, operands: list[Tensor]) -> Sequence[Tensor]:

@@ -101,6 +101,8 @@ class Frame:
         writable: Arrays that may be updated in place once no live value reads them, by buffer.
         destinations: Where outputs must end up, so that they can be computed there.
         final_values: For a value that only updates in place lead from to an output, that output.
+        overwritten: The inputs that outputs replace.
+        last_steps: Values that only elementwise steps lead from, and only to such outputs.
         may_reorder: Whether sums may take any order, since no replica must get the same bits.
         facts: What holds of the symbols at this point.
         symbols: The affine form that stands for each integer that has one.
@@ -116,6 +118,8 @@ class Frame:
         self.destinations: dict[Value, View] = {}
         self.may_reorder: bool = bool(parent and parent.may_reorder)
         self.final_values: dict[Value, Value] = {}
+        self.overwritten: set[Buffer] = set()
+        self.last_steps: set[Value] = set()
         self.facts: Inequalities = parent.facts if parent else ()
         # Those that hold throughout the block.
         self.first_facts = self.facts

@@ -15,6 +15,8 @@ MUCH_SMALLER = 8
 NEARBY_READS = 4
 # An array of this size leaves a core's share of the last cache, and storing it costs this much.
 UNCACHED_BYTES, FAR_STORE_COST = 1 << 23, 32
+# An optimiser's update of one weight costs less than this.
+MOST_WAITING_COST = 64
 # A kernel with more guards than this is too large to be repeated for the borders of its loops.
 MOST_CHOICES = 48
 
@@ -31,6 +33,17 @@ def count_reads(program: Program) -> Counter[Value]:
         for operand in set(equation.operands) if op.is_elementwise else equation.operands:
             reads[operand] += op.element_reads(operand.type, size, wanted)
     return reads
+
+
+def last_steps(program: Program, outputs: set[Value]) -> set[Value]:
+    """These outputs, and the arrays that only they need, element for element."""
+    found, others = set(outputs), set(program.outputs) - outputs
+    for equation in reversed(program.equations):
+        result = equation.results[0] if equation.op.is_elementwise else None
+        for operand in equation.operands:
+            follows = result in found and result not in others and operand.shape == result.shape
+            (found if follows and operand.shape else others).add(operand)
+    return found - others
 
 
 def has_pieces(tensor: Tensor) -> bool:
