@@ -20,7 +20,6 @@ from gradmesh.backends.native.llvm.writer import Module
 from gradmesh.backends.native.lower import pairs
 from gradmesh.backends.native.math.floats import fma
 from gradmesh.backends.native.routines import panels
-from gradmesh.backends.native.schedule.matmul_blocks import PAIR
 from gradmesh.ir.types import HALVES
 from gradmesh.primitives.arrays.top_k import TopK
 from gradmesh.primitives.linalg.dot import Dot
@@ -146,7 +145,7 @@ def test_products_of_bfloat16_pairs(seed, monkeypatch, tmp_path):
 def test_zen_4_multiplies_pairs_in_one_instruction(monkeypatch):
     zen = target.current_target()._replace(cpu="znver4", features="+avx512bf16", vector_bytes=64)
     monkeypatch.setattr(tiles, "current_target", lambda: zen)
-    name = tiles.multiply_tile(module := Module(), PAIR, 6, 64, False)
+    name = tiles.multiply_tile(module := Module(), target.PAIR, 6, 64, False)
     text = str(module).replace("define internal", "define")
     assembly = jit.machine_for(zen).emit_assembly(llvm.parse_assembly(text))
     assert name in assembly and assembly.count("vdpbf16ps") == 6 * 4

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from gradmesh.ir import DType
 from gradmesh.layout.job import common_target
@@ -18,6 +19,8 @@ NAMED = {
 }
 # LLVM's names for the ARM servers' cores that have `bfdot`. It lists few features of an ARM host.
 BFDOT_CORES = ("neoverse-v1", "neoverse-v2", "neoverse-v3", "neoverse-n2", "neoverse-n3", "grace")
+# A product's operand of this dtype holds two bfloat16 terms in each element.
+PAIR = np.dtype(np.uint32)
 
 
 class Target(NamedTuple):

@@ -15,8 +15,8 @@ from gradmesh.backends.native.llvm.writer import (
 )
 from gradmesh.backends.native.math.floats import fma
 from gradmesh.backends.native.math.operations import convert
-from gradmesh.backends.native.schedule.matmul_blocks import LINE_BYTES, PAIR, sum_dtype
-from gradmesh.backends.native.target import current_target
+from gradmesh.backends.native.schedule.matmul_blocks import LINE_BYTES, sum_dtype
+from gradmesh.backends.native.target import PAIR, current_target
 from gradmesh.ir import BOOL, FLOAT32, INDEX, DType
 from gradmesh.ir.types import BFLOAT16
 from gradmesh.primitives.precision import working

@@ -8,8 +8,7 @@ A word holds two neighbouring terms, and is packed as any element of 32 bits is.
 from gradmesh.backends.native.ir import tensors
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.backends.native.lower.frame import Frame
-from gradmesh.backends.native.schedule.matmul_blocks import PAIR
-from gradmesh.backends.native.target import current_target
+from gradmesh.backends.native.target import PAIR, current_target
 from gradmesh.ir import FLOAT32, ArrayType
 from gradmesh.ir.types import BFLOAT16
 from gradmesh.primitives.arrays.window import Span

@@ -1,9 +1,7 @@
 """Fitting a matrix product to the registers and caches (Goto and van de Geijn, 2008)."""
 
-import numpy as np
-
 from gradmesh.backends.native.ir.tensors import View
-from gradmesh.backends.native.target import current_target
+from gradmesh.backends.native.target import PAIR, current_target
 from gradmesh.ir import FLOAT32, DType
 from gradmesh.primitives.linalg.dot import WIDE_PRODUCT
 from gradmesh.primitives.long_sums import SUM_BLOCK, is_long
@@ -18,8 +16,6 @@ LINE_BYTES = 64
 RUN_BYTES = 512
 # With up to this many tiles for each panel, a product mostly waits for memory.
 FEW_TILES = 8
-# An operand of this dtype holds two bfloat16 terms in each element.
-PAIR = np.dtype(np.uint32)
 
 
 def sum_dtype(operand: DType) -> DType:
