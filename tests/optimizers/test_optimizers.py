@@ -72,3 +72,19 @@ def test_mistakes_name_the_parameter():
         optimizer.update(x, {"w": gm.ones(1)}, optimizer.init(x))
     with pytest.raises(ValueError, match="gradients must match"):
         optimizer.update(x, {"v": gm.ones(3)}, optimizer.init(x))
+
+
+def test_a_schedule_is_plain_python_and_reads_current_values():
+    settings = {"peak": 1.0}
+
+    def rate(step):
+        step += 1
+        return settings["peak"] if step < 2 else settings["peak"] / step
+
+    for compiled in (gm.compile, lambda function: function):
+        settings["peak"], optimizer, x = 1.0, optimizers.sgd(rate), gm.zeros(())
+        step, state = compiled(optimizer.update), {"step": gm.zeros((), gm.int64)}
+        for peak in (1.0, 1.0, 30.0):
+            settings["peak"] = peak
+            step(x, -1.0, state)
+        assert x == 1 + 1 / 2 + 30 / 3 and state["step"] == 3

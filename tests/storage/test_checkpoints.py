@@ -238,3 +238,11 @@ def test_a_restarted_job_ends_with_the_bits_of_an_unbroken_one(tmp_path):
     assert np.asarray(restarted["w"]).tobytes() == np.asarray(expected["w"]).tobytes()
     assert restarted["seen"] == resumed["seen"] == expected["seen"]
     assert_same(resumed["w"], expected["w"])
+
+
+def test_a_scalar_and_an_array_with_no_axes_come_back_as_what_they_were(tmp_path):
+    gm.save(tmp_path, {"array": gm.zeros(()), "scalar": gm.zeros(3).sum()})
+    saved = gm.load(tmp_path)
+    for x in saved.values():
+        x += 1
+    assert saved == {"array": 1, "scalar": 0}

@@ -63,11 +63,14 @@ class Program:
 
 
 def with_sources(equations: Iterable[Equation]) -> Iterator[Equation]:
-    """The equations, such that whatever is emitted for one keeps its source line."""
+    """The equations, such that whatever is emitted for one keeps its source line.
+
+    One with no line, in a body that many lines share, takes that of the operation around it.
+    """
     outer = replayed_source.get()
     try:
         for equation in equations:
-            replayed_source.set(equation.source)
+            replayed_source.set(equation.source or outer)
             yield equation
     finally:
         replayed_source.set(outer)

@@ -9,6 +9,7 @@ import numpy as np
 from gradmesh.api import tree
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.operands import as_array, cast, common_dtype, value_of
+from gradmesh.api.scope import invoke
 from gradmesh.api.sharding.relayout import relayout
 from gradmesh.api.standard.creation import zeros_like
 from gradmesh.api.standard.elementary import sqrt
@@ -81,7 +82,8 @@ class Optimizer:
             if slope is not None and np.shape(slope) != x.shape:
                 raise ValueError(f"{name!r} has shape {x.shape}, its gradient {np.shape(slope)}")
         step, rate = as_array(state["step"]), self.learning_rate
-        rate = Array(cast(rate(step) if callable(rate) else rate, FLOAT64))
+        rate = invoke(rate, Array(value_of(step))) if callable(rate) else rate
+        rate = Array(cast(rate, FLOAT64))
         change = self.rule(rate, Array(cast(step + 1, FLOAT64)))
         if moments:
             # The state may be split more finely than the parameters, and so then is the work.

@@ -59,7 +59,8 @@ class _Saved:
                     jobs += _readers(shard, relative(part, shard.box), block[key])
         if self.kind.startswith("numpy") and self.layout is None:
             return blocks[0]
-        return Array(storage.wrap(blocks), weak=self.kind == "number")
+        x = Array(storage.wrap(blocks), weak=self.kind == "number")
+        return x._boxed() if self.kind in ("array", "numpy") else x
 
 
 def _readers(shard: _Shard, part: Box, target: NDArray) -> list[Callable[[], None]]:
@@ -95,7 +96,8 @@ def _from_index(folder: Path) -> Any:
             shards.append(_Shard(folder / shard["file"], stored, box, shard["crc32"]))
         if not _tile([shard.box for shard in shards], type):
             raise ValueError(f"the shards of {entry['name']} do not make up the array")
-        return _Saved(type, shards, entry["kind"], entry["layout"])
+        kind = "scalar" if entry.get("scalar") else entry["kind"]
+        return _Saved(type, shards, kind, entry["layout"])
 
     try:
         return outline.decode(content["tree"], array)

@@ -167,3 +167,14 @@ def across_processes():
 
 def test_across_processes():
     passes_in_job(across_processes)
+
+
+def test_a_check_that_many_lines_share_names_the_line_that_failed():
+    def product(a, b):
+        first = int(a) * int(a)
+        return first, int(b) * int(b)
+
+    for numbers, line in (((2**40, 1), 1), ((1, 2**40), 2)):
+        with pytest.raises(OverflowError) as caught:
+            gm.compile(product)(*map(np.array, numbers))
+        assert caught.traceback[-1].lineno + 1 == product.__code__.co_firstlineno + line

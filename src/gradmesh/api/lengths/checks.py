@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from gradmesh.ir import BOOL, INDEX, ArrayType, NDArray, Value, Values, bind, literal
 from gradmesh.ir.builder import trace
+from gradmesh.ir.source_lines import source_line
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.control.callback import Callback
@@ -37,7 +38,9 @@ def _sides(error: type[Exception], message: str, numbers: Numbers, x: Value) -> 
 def _fixed_check(error: type[Exception], message: str, type: ArrayType) -> Switch:
     """Always the same operation, so that work which is repeated after equal checks is shared."""
     sides = (lambda x, n=n: _sides(error, message, list, x)[n]() for n in range(2))
-    return Switch(tuple(trace(side, [type])[0] for side in sides))
+    # Every line shares it, so its error must not name the first that asked.
+    with source_line(""):
+        return Switch(tuple(trace(side, [type])[0] for side in sides))
 
 
 def insist(holds: Value, error: type[Exception], message: str, numbers: Numbers) -> None:
