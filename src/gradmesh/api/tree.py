@@ -13,6 +13,7 @@ __all__ = ["flatten", "leaves", "map", "paths", "register", "unflatten"]
 Structure = optree.PyTreeSpec
 _NAMESPACE = "gradmesh"
 _leaf_types: set[type] = set()
+_dataclasses: dict[type, tuple[str, ...]] = {}
 _registering = threading.Lock()
 
 
@@ -29,23 +30,51 @@ def register(
     return cls
 
 
-def _register_dataclass(cls: Any) -> None:
-    names = tuple(field.name for field in dataclasses.fields(cls))
+@dataclasses.dataclass(frozen=True)
+class _Fields:
+    """The fields that a dataclass has set, and other attributes, which are no part of its tree."""
 
-    def rebuild(_: object, children: Iterable[Any]) -> Any:
+    names: tuple[str, ...]
+    settings: dict[str, Any] = dataclasses.field(compare=False, repr=False)
+
+
+def _other_attributes(x: Any) -> set[str]:
+    """Those of a dataclass that are no fields, such as what `__post_init__` sets."""
+    return getattr(x, "__dict__", {}).keys() - _dataclasses[type(x)]
+
+
+def _is_setting(x: Any, name: str) -> bool:
+    """Whether a copy must keep it. A float or array may come from the fields, and so go stale."""
+    hides_default = hasattr(type(x), name) and not hasattr(getattr(type(x), name), "__get__")
+    return hides_default or isinstance(vars(x)[name], int | str | None)
+
+
+def _register_dataclass(cls: Any) -> None:
+    names = _dataclasses[cls] = tuple(field.name for field in dataclasses.fields(cls))
+    usual = _Fields(names, {})
+
+    def take_apart(x: Any) -> tuple[list[Any], _Fields, tuple[str, ...]]:
+        own = usual
+        if getattr(x, "__dict__", {}).keys() ^ names:
+            settings = {n: vars(x)[n] for n in _other_attributes(x) if _is_setting(x, n)}
+            own = _Fields(tuple(name for name in names if hasattr(x, name)), settings)
+        return [getattr(x, name) for name in own.names], own, own.names
+
+    def rebuild(own: Any, children: Iterable[Any]) -> Any:
         # Leaves may be anything, so the class's own checks must not run.
         instance = object.__new__(cls)
-        for name, child in zip(names, children, strict=True):
+        for name, child in (*zip(own.names, children, strict=True), *own.settings.items()):
             object.__setattr__(instance, name, child)
         return instance
 
     optree.register_pytree_node(
-        cls,
-        lambda instance: ([getattr(instance, name) for name in names], None, names),
-        rebuild,
-        path_entry_type=optree.GetAttrEntry,
-        namespace=_NAMESPACE,
+        cls, take_apart, rebuild, path_entry_type=optree.GetAttrEntry, namespace=_NAMESPACE
     )
+
+
+def is_more_than_fields(x: Any) -> bool:
+    """Whether it is a dataclass that its tree does not describe in full."""
+    return type(x) in _dataclasses and bool(_other_attributes(x))
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -62,15 +91,23 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     return flatten(tree)
 
 
-def flatten_ordered(tree: Any) -> tuple[list[Any], Structure, Hashable]:
-    """Also the order of each dict's keys, which a structure keeps but does not compare."""
+def flatten_ordered(
+    tree: Any, is_whole: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Structure, Hashable]:
+    """Also the order of each dict's keys, which a structure keeps but does not compare.
+
+    A dataclass that `is_whole` is a leaf.
+    """
     nodes: list[Any] = []
     # optree shows every node to its test for leaves, and None means no.
     visit: Any = nodes.append
     found, structure = optree.tree_flatten(tree, visit, namespace=_NAMESPACE)
     if not _leaf_types.issuperset(builtins.map(type, found)):
         flatten(tree)
-        return flatten_ordered(tree)
+        return flatten_ordered(tree, is_whole)
+    has_dataclass = _dataclasses and not _dataclasses.keys().isdisjoint(builtins.map(type, nodes))
+    if has_dataclass and is_whole and any(builtins.map(is_whole, nodes)):
+        found, structure = optree.tree_flatten(tree, is_whole, namespace=_NAMESPACE)
     return found, structure, tuple([tuple(x) for x in nodes if isinstance(x, dict) and x])
 
 

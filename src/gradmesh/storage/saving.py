@@ -78,9 +78,8 @@ class _Save:
             kind = "numpy scalar" if isinstance(x, np.generic) else "numpy"
         layout = None if value.layout == UNPLACED else str(value.layout)
         entry = {"name": path, "kind": kind, "dtype": value.dtype.name, "shape": value.shape}
-        if kind == "array" and x._is_immutable:
-            entry["scalar"] = True
-        self._arrays.append(entry | {"layout": layout, "shards": []})
+        scalar = {"scalar": True} if kind == "array" and x._is_immutable else {}
+        self._arrays.append({**entry, **scalar, "layout": layout, "shards": []})
         self._values.append(value)
         return len(self._values) - 1
 

@@ -3,6 +3,8 @@
 import enum
 import inspect
 from collections.abc import Callable, Sequence
+from pathlib import PurePath
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,10 @@ from gradmesh.layout import Layout, Mesh
 lazy from gradmesh.api.python.impure import is_generator
 lazy from gradmesh.api.python.outside import is_plain_object
 
-_STATIC_LEAVES = (bool, str, bytes, enum.Enum, np.dtype, Layout, Mesh, range, frozenset)
+_STATIC_LEAVES = (
+    bool, str, bytes, enum.Enum, np.dtype, Layout, Mesh,
+    range, frozenset, slice, EllipsisType, PurePath,
+)  # fmt: skip
 
 
 class Static:

@@ -15,8 +15,9 @@ from gradmesh.api.control.outlines import PerhapsBound
 from gradmesh.api.control.places import UNBOUND, Attribute, Item, Place, Variable
 from gradmesh.api.dtypes import SUPPORTED
 from gradmesh.api.operands import as_array, cast
-from gradmesh.api.python import growth, host_calls, lists, operators
+from gradmesh.api.python import growth, host_calls, integers, lists, operators
 from gradmesh.api.python.branches import cells_of, choose, truth
+from gradmesh.api.python.class_members import class_variable, descriptor_method, member_of, of_super
 from gradmesh.api.python.deferred import Held, Text, concretized, holds_traced
 from gradmesh.api.python.functions import is_library, is_users
 from gradmesh.api.python.handlers import is_caught, required
@@ -86,23 +87,9 @@ def born_cells(closure: FunctionType) -> None:
             session.born(variable.holder)
 
 
-def _member(cls: type, name: str) -> tuple[type, Any]:
-    return next(
-        ((own, vars(own)[name]) for own in cls.__mro__ if name in vars(own)), (cls, UNBOUND)
-    )
-
-
-def _of_class(session: Session, cls: type, name: str) -> Any:
-    """A class's variable, or UNBOUND if it is a method or the like."""
-    owner, member = _member(cls, name)
-    if member is UNBOUND or hasattr(type(member), "__get__") or not is_users(owner):
-        return UNBOUND
-    if session.outside is not None:
-        session.outside.holder(owner, owner.__name__)
-    return usable(session.load(Attribute(owner, name)))
-
-
 def _of_array(session: Session, x: Array, name: str) -> Any:
+    if x.weak and name in integers.METHODS and (name == "is_integer" or integers.is_integer(x)):
+        return functools.partial(integers.METHODS[name], x)
     if hasattr(Array, name) or not hasattr(np.ndarray, name) or name.startswith("__"):
         return getattr(x, name)
     return received(session, getattr(np.asarray(x), name))
@@ -123,7 +110,10 @@ def attribute(x: Any, name: str) -> Any:
     if isinstance(x, type):
         if is_users(x):
             session.require_member(x, name)
-        return getattr(x, name) if (found := _of_class(session, x, name)) is UNBOUND else found
+        found = class_variable(session, x.__mro__, name)
+        return getattr(x, name) if found is UNBOUND else found
+    if type(x) is super:
+        return of_super(session, x, name)
     if isinstance(x, tuple) and name in (fields := getattr(x, "_fields", ())):
         return item(x, fields.index(name))
     return _of_object(session, str(x) if type(x) is Text else x, name)
@@ -132,7 +122,7 @@ def attribute(x: Any, name: str) -> Any:
 def _of_object(session: Session, x: Any, name: str) -> Any:
     session.check(x)
     x = session.rooted(x) if is_plain_object(x) else x
-    (owner, member), place = _member(type(x), name), Attribute(x, name)
+    (owner, member), place = member_of(type(x).__mro__, name), Attribute(x, name)
     if is_users(owner):
         session.require_member(type(x), name)
     if (
@@ -141,6 +131,9 @@ def _of_object(session: Session, x: Any, name: str) -> Any:
         and is_users(member.fget)
     ):
         return session.callee(member.fget)(x)
+    getter = descriptor_method(session, member, "__get__")
+    if getter and (hasattr(member, "__set__") or session.load(place) is UNBOUND):
+        return getter(x, type(x))
     if name == "__dict__" and session.is_outside(x):
         return session.born(session.fields(x))
     is_computed = hasattr(type(member), "__get__") and type(member) is not MemberDescriptorType
@@ -154,7 +147,7 @@ def _of_object(session: Session, x: Any, name: str) -> Any:
     own = session.load(place)
     if own is not UNBOUND and not isinstance(own, PerhapsBound):
         return usable(own)
-    shared = _of_class(session, type(x), name)
+    shared = class_variable(session, type(x).__mro__, name)
     if isinstance(own, PerhapsBound):
         is_bound = True if shared is UNBOUND else truth(own.is_bound)
         return choose(
@@ -176,9 +169,11 @@ def _computed(session: Session, x: Any, name: str) -> Any:
 
 def store_attribute(session: Session, x: Any, name: str, value: Any) -> None:
     """Assign, or with UNBOUND delete, past any `__setattr__` of the class."""
-    member = _member(type(x), name)[1]
+    member = member_of(type(x).__mro__, name)[1]
     if isinstance(member, property) and member.fset and value is not UNBOUND:
         session.callee(member.fset)(x, value)
+    elif value is not UNBOUND and (setter := descriptor_method(session, member, "__set__")):
+        setter(x, value)
     elif isinstance(x, ModuleType):
         session.store(_outer(session, vars(x), name), value)
     else:

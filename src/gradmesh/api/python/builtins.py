@@ -5,7 +5,8 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from types import UnionType
+from typing import Any, get_args
 
 import numpy as np
 lazy import scipy.special
@@ -38,6 +39,8 @@ from gradmesh.primitives.arrays.movement import reshape
 type Function = Callable[..., Any]
 # `tolist()` of a traced array makes an operation for each element.
 _MOST_LISTED = 1024
+# Higher powers of ten are no floats.
+_MOST_EXACT_DIGITS = 22
 _SCIPYS = {"lgamma": "gammaln"}
 
 
@@ -90,7 +93,25 @@ def _round(x: Array, ndigits: Any = None) -> Array:
         return integers.truncated(x)
     if ndigits is None:
         return integers.truncated(elementwise.round(x))
-    return Array(dispatch.lookup(np.round)(x, operator.index(ndigits))._read(), x.weak)
+    digits = operator.index(ndigits)
+    if x.weak and x.dtype == FLOAT64 and 0 < digits <= _MOST_EXACT_DIGITS:
+        return Array(_round_exactly(x, 10.0**digits)._read(), weak=True)
+    return Array(dispatch.lookup(np.round)(x, digits)._read(), x.weak)
+
+
+def _halves(x: Any) -> tuple[Any, Any]:
+    """Two floats of 26 bits that add up to `x`, so that their products are exact (Dekker, 1971)."""
+    spread = x * (2.0**27 + 1)
+    high = spread - (spread - x)
+    return high, x - high
+
+
+def _round_exactly(x: Array, scale: float) -> Array:
+    """Python rounds 2.675 down, since it lies below the tie that its product with 100 lands on."""
+    scaled, (a, b), (c, d) = x * scale, _halves(x), _halves(scale)
+    lost = a * c - scaled + a * d + b * c + b * d
+    nudge = elementwise.where(scaled % 1 == 0.5, elementwise.sign(lost) / 2, 0)
+    return elementwise.where(abs(scaled) < 2.0**52, elementwise.round(scaled + nudge) / scale, x)
 
 
 def _complex(real: Any, imag: Any = 0) -> Array:
@@ -142,12 +163,22 @@ def _isinstance(x: Any, kinds: Any) -> Any:
         return choose(truth(x.is_bound), *cases)
     if isinstance(x, OneOf):
         return truth(among(x, lambda own: isinstance(own, kinds)))
-    return isinstance(x, kinds) or isinstance(_example(x), kinds)
+    if isinstance(_example(x), kinds):
+        return True
+    # A traced number has the methods of an array, and would pass for a collection.
+    is_number = isinstance(x, Array) and x._is_immutable
+    return isinstance(x, _without_protocols(kinds) if is_number else kinds)
+
+
+def _without_protocols(kinds: Any) -> Any:
+    if isinstance(kinds, tuple | UnionType):
+        parts = kinds if isinstance(kinds, tuple) else get_args(kinds)
+        return tuple(map(_without_protocols, parts))
+    return () if kinds.__module__ in ("collections.abc", "typing") else kinds
 
 
 def _type(x: Any, *rest: Any) -> Any:
-    x = present(x)
-    return type(x, *rest) if rest or not getattr(x, "weak", True) else type(_example(x))
+    return type(x, *rest) if rest else type(_example(present(x)))
 
 
 def _getattr(x: Any, name: str, default: Any = UNBOUND) -> Any:
@@ -160,8 +191,9 @@ def _getattr(x: Any, name: str, default: Any = UNBOUND) -> Any:
 
 
 def _hasattr(x: Any, name: str) -> bool:
-    missing = object()
-    return hasattr(x, name) if isinstance(x, Array) else _getattr(x, name, missing) is not missing
+    if isinstance(x, Array):
+        return hasattr(_example(x), name) or (not x._is_immutable and hasattr(x, name))
+    return _getattr(x, name, missing := object()) is not missing
 
 
 def _setattr(x: Any, name: str, value: Any = UNBOUND) -> None:

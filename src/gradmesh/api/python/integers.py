@@ -23,6 +23,9 @@ from gradmesh.primitives.base import is_literal
 _SMALL_STEP = 1 << 12
 _MAY_OVERFLOW = frozenset(["add", "sub", "mul", "pow", "lshift"])
 _BITWISE = frozenset(["and", "or", "xor"])
+# Bounds as tight as this come from counters, which then do reach their negative end.
+_FEW_EXPONENTS = 1024
+_AS_FLOAT = "give the power a float as its base, such as 2.0"
 OVERFLOW = "a traced Python integer does not fit in 64 bits; use a float, or name it in static="
 
 
@@ -93,6 +96,13 @@ def _is_negated(exponent: Any, bounds: Bounds | None) -> bool:
     return bounds is not None and bounds[1] < 0
 
 
+def _in_python(function: Any, x: Any, y: Any, use: str, way_out: str) -> Any:
+    """By Python's own integers, for which a loop is unrolled or an argument made static."""
+    return function(
+        *(z._concrete(use, way_out).whole().item() if isinstance(z, Array) else z for z in (x, y))
+    )
+
+
 def binary(name: str, x: Any, y: Any) -> Any:
     """An operator on two numbers, of which one or both are traced."""
     function = getattr(operator, f"__{name}__")
@@ -105,6 +115,16 @@ def binary(name: str, x: Any, y: Any) -> Any:
     ends = _bounds(x), _bounds(y)
     if name == "pow" and _is_negated(y, ends[1]):
         return Array(cast(x, FLOAT64), weak=True) ** y
+    if any(type(z) is int and not ALL_INTEGERS[0] <= z <= ALL_INTEGERS[1] for z in (x, y)):
+        way_out = "use np.uint64, whose arithmetic wraps, or a float"
+        return _in_python(function, x, y, "an integer beyond 64 bits", way_out)
+    if name == "pow" and isinstance(y, Array) and not (ends[1] and ends[1][0] >= 0):
+        if type(x) is int and abs(x) == 1:
+            return binary("sub", 1, binary("mul", binary("and", y, 1), 1 - x))
+        if ends[1] and max(map(abs, ends[1])) <= _FEW_EXPONENTS:
+            return _in_python(function, x, y, "a power that may be a fraction", _AS_FLOAT)
+        message = f"a traced integer to a negative power would be a float; {_AS_FLOAT}"
+        y = Array(checked(cast(y, INDEX), (y >= 0)._read(), ValueError, message, list), weak=True)
     x, y = (Array(cast(z, INDEX), weak=True) if isinstance(z, Array) else int(z) for z in (x, y))
     result, bounds = function(x, y)._read(), _result_bounds(name, *ends)
     is_safe = bounds is not None and ALL_INTEGERS[0] < bounds[0] and bounds[1] < ALL_INTEGERS[1]
@@ -136,3 +156,16 @@ def truncated(x: Array) -> Array:
         if value.dtype != INDEX:
             session.bounds.setdefault(result, (int(limits.min), int(limits.max)))
     return Array(result, weak=True)
+
+
+def _bit_length(x: Array) -> Array:
+    powers = np.uint64(1) << np.arange(64, dtype=np.uint64)
+    return truncated((abs(x.astype(INDEX)).astype(np.uint64) >= powers).sum())
+
+
+# Those of Python's numbers that arrays lack.
+METHODS = {
+    "bit_length": _bit_length,
+    "bit_count": lambda x: truncated(np.bitwise_count(x.astype(INDEX))),
+    "is_integer": lambda x: Array((x % 1 == 0)._read(), weak=True),
+}

@@ -71,6 +71,8 @@ def binary(name: str, x: Any, y: Any) -> Any:
     x, y = shown(x), shown(y)
     if isinstance(x, Held) or isinstance(y, Held):
         return host_calls.call(session, "an operator", _operator(name), _operator(name), (x, y), {})
+    if shown.arrays and name in ("mul", "pow") and np.matrix in (type(x), type(y)):
+        raise TraceError("an np.matrix multiplies by rules of its own; use np.asarray and @")
     if shown.arrays and name == "matmul":
         x, y = (SparseArray(own) if is_sparse(own) and holds_data(own) else own for own in (x, y))
     return received(session, _operator(name)(x, y))
@@ -169,6 +171,17 @@ def as_key(x: Any) -> Any:
     return concretized(x, "a key or an index of a list") if holds_traced(x) else x
 
 
+def _in_order(name: str, x: tuple[Any, ...], y: tuple[Any, ...]) -> Any:
+    """The first items that differ decide how two tuples compare."""
+    if not x or not y:
+        return _operator(name)(len(x), len(y))
+    return choose(
+        truth(compared("eq", x[0], y[0])),
+        lambda: _in_order(name, x[1:], y[1:]),
+        lambda: truth(compared(name, x[0], y[0])),
+    )
+
+
 def compared(name: str, x: Any, y: Any) -> Any:
     session = current_session()
     if name in ("is not", "not in"):
@@ -197,6 +210,9 @@ def compared(name: str, x: Any, y: Any) -> Any:
         for pair in zip(opened(x), opened(y), strict=False):
             equal = and_(equal, functools.partial(lambda a, b: truth(compared("eq", a, b)), *pair))
         return equal if name == "eq" else not_(equal)
+    is_ordering = name in ("lt", "le", "gt", "ge") and type(x) is tuple and type(y) is tuple
+    if is_ordering and holds_traced((x, y)):
+        return _in_order(name, opened(x), opened(y))
     if isinstance(x, np.generic) and isinstance(y, Array):
         x = as_array(x)
     return _compared_deeply(session, _operator(name), x, y)

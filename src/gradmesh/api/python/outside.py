@@ -10,7 +10,9 @@ Objects are found again by the way that led to them, so they may be replaced by 
 """
 
 import keyword
+import operator
 from array import ArrayType as PackedArray
+from collections import ChainMap, UserDict, UserList
 from collections.abc import Callable, Sequence
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -27,7 +29,6 @@ from gradmesh.api.control.places import (
     Place,
     are_same,
     attribute_names,
-    contents,
     is_record,
     keys_of,
 )
@@ -43,14 +44,16 @@ from gradmesh.ir import Constant
 type Found = tuple[list[Any], list[Constant], list[Any]]
 type Check = Callable[[Sequence[Any]], Found | None]
 _ATOMS = frozenset([int, float, complex, bool, str, bytes, type(None)])
+# Libraries' classes whose attributes are all of their state.
+_RECORDS = (SimpleNamespace, SparseArray, ChainMap, UserDict, UserList)
 
 
 def is_plain_object(x: Any) -> bool:
     """Whether it is followed by its attributes, and not by its identity."""
     cls = type(x)
-    return cls in (SimpleNamespace, SparseArray) or (
-        (is_users(cls) or cls.__name__ == "Namespace") and is_record(x)
-    )
+    if cls in _RECORDS or cls.__module__.startswith("numpy.polynomial."):
+        return True
+    return (is_users(cls) or cls.__name__ == "Namespace") and is_record(x)
 
 
 def is_tree_object(x: Any) -> bool:
@@ -110,9 +113,10 @@ def _bits(x: Any) -> list[Any]:
     return [(own.shape, own.dtype, own.tobytes()) for own in map(np.asarray, parts)]
 
 
-def _are_atoms(x: Any, copy: Any, types: list[type]) -> bool:
+def _are_atoms(x: Any, old: list[Any]) -> bool:
+    """For a container whose keys have been checked."""
     items = x.values() if isinstance(x, dict) else x
-    return bool(contents(x) == copy) and list(map(type, items)) == types
+    return all(map(operator.is_, items, old)) or all(map(are_same, items, old))
 
 
 class Outside:
@@ -325,14 +329,14 @@ class Outside:
 
     def require_atoms(self, x: Any) -> bool:
         """Check a long container of plain values at once, if it is one."""
-        items = x.values() if isinstance(x, dict) else x
-        types = list(map(type, items))
-        if len(types) < _FEW or not _ATOMS.issuperset(types):
+        items = list(x.values() if isinstance(x, dict) else x)
+        if len(items) < _FEW or not _ATOMS.issuperset(map(type, items)):
             return False
+        self.require_keys(x)
         name = self._known[id(x)][0]
         if (key := f"{name} has atoms") not in self._required:
             self._required.add(key)
-            self.require(name, "are_atoms({0}, {1}, {2})", contents(x), types)
+            self.require(name, "are_atoms({0}, {1})", items)
         return True
 
     def require_distinct(self, changed: Sequence[Any]) -> None:
