@@ -9,6 +9,7 @@ end. A step's arithmetic is timed on one host alone, and its transfer with no ar
 
 import argparse
 import contextlib
+import functools
 import os
 import signal
 import statistics
@@ -21,7 +22,7 @@ import numpy as np
 from turns import median_time, report, show, take_turns
 
 WIDTH, LAYERS = 640, 8
-GRID = (96, 256, 256)
+GRID = (48, 256, 256)
 SIZES = {"1 MiB": 1 << 20, "4 MiB": 1 << 22, "16 MiB": 1 << 24}
 KINDS = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "permute"]
 
@@ -94,9 +95,16 @@ def gradmesh_steps(options):
             u = gm.tanh(0.1 * (p[:-2, 1:-1, 1:-1] + p[2:, 1:-1, 1:-1] + across) + 0.4 * u)
         return u
 
-    def timed(function, *arguments):
-        compiled = gm.compile(function)
-        return median_time(lambda: compiled(*arguments), count=7)
+    def relax(u):
+        for _ in range(4):
+            across = u[1:-1, 1:-1, :-2] + u[1:-1, 1:-1, 2:] + u[1:-1, :-2, 1:-1] + u[1:-1, 2:, 1:-1]
+            u[1:-1, 1:-1, 1:-1] = gm.tanh(0.2 * (u[:-2, 1:-1, 1:-1] + u[2:, 1:-1, 1:-1] + across))
+
+    def timed(function, *cases):
+        """The cases take turns."""
+        calls = [functools.partial(gm.compile(function), *case) for case in cases]
+        turns = [[median_time(call, count=1) for call in calls] for _ in range(options.samples)]
+        return map(statistics.median, zip(*turns, strict=True))
 
     def alone(x):
         return gm.asarray(np.array_split(x, mesh.size)[0])
@@ -113,16 +121,16 @@ def gradmesh_steps(options):
             x.nbytes * (1 + (x.kind == "all_reduce")) * (mesh.size - 1) // mesh.size
             for x in compiled.explain(*arguments).collectives
         )
-        figures[row] = timed(step, weights, alone(x)), nbytes, timed(step, *arguments)
+        figures[row] = nbytes, *timed(step, (weights, alone(x)), arguments)
     u = rng.normal(size=GRID)
-    halos = 4 * u[0].nbytes
-    figures["stencil"] = timed(smooth, alone(u)), halos, timed(smooth, gm.relayout(u, rows))
+    for row, stencil in {"padded stencil": smooth, "stencil in place": relax}.items():
+        figures[row] = 4 * u[0].nbytes, *timed(stencil, [alone(u)], [gm.relayout(u, rows)])
 
     def transfer(comm, nbytes):
         x, ring = np.zeros(nbytes, np.uint8), [(r, (r + 1) % comm.size) for r in range(comm.size)]
         return median_time(lambda: comm.permute(x, ring), count=3)
 
-    for row, (arithmetic, nbytes, whole) in figures.items():
+    for row, (nbytes, arithmetic, whole) in figures.items():
         (wire,) = gm.run(lambda comm, nbytes=nbytes: transfer(comm, nbytes), mesh)
         for column, seconds in {"Arithmetic": arithmetic, "Transfer": wire, "Step": whole}.items():
             report(column, {row: seconds} if gm.process_index() == 0 else {})
@@ -205,11 +213,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["steps", "collectives"])
     parser.add_argument("--hosts", type=int, default=2)
-    parser.add_argument("--batch", type=int, default=448, help="examples on each host")
+    parser.add_argument("--batch", type=int, default=512, help="examples on each host")
     parser.add_argument("--torch", help="a Python with PyTorch")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--samples", type=int, default=5, help="of each collective")
+    parser.add_argument("--samples", type=int, default=5, help="of each figure")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--store", help=argparse.SUPPRESS)
     parser.add_argument("--as", dest="contender", help=argparse.SUPPRESS)

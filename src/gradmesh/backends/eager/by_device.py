@@ -25,6 +25,8 @@ from gradmesh.transforms.collectives.to_messages import share_memory
 # Below this, waking the device threads costs more than they save.
 THREADED_BYTES = 1 << 21
 
+_quietly = np.errstate(all="ignore")(interpret)
+
 
 class ReferenceExecutable:
     def __init__(self, lowered: Lowered) -> None:
@@ -45,14 +47,13 @@ class ReferenceExecutable:
         with lowered.messenger(inputs) if lowered.talks else nullcontext() as messenger:
             table = Table(devices, lowered.mesh.timeout) if count > 1 else None
 
-            @np.errstate(all="ignore")
             def run(thread: int) -> list[Any]:
                 if table:
                     current_meeting.set(partial(table.meet, thread))
                 if messenger:
                     current_carrier.set(messenger.carry)
                 own = rows[thread : thread + 1] if table else rows
-                return interpret(self._programs[thread], [x for row in own for x in row])
+                return _quietly(self._programs[thread], [x for row in own for x in row])
 
             def abort(error: BaseException, thread: int) -> None:
                 if table:
