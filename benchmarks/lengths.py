@@ -1,9 +1,12 @@
 """Lengths that are found at run time: their cost against the capacity's, and `dynamic=`.
 
-python benchmarks/lengths.py [prefixes] [dynamic]
+python benchmarks/lengths.py [prefixes] [perceptron] [transformer_block]
 """
 
+import functools
 import sys
+import timeit
+import warnings
 
 import numpy as np
 from turns import median_time, show
@@ -12,8 +15,6 @@ import gradmesh as gm
 from gradmesh import nn
 
 WIDTH, HEADS = 256, 4
-# Just above a power of two, nearly half of the room is padding.
-LENGTHS = [33, 130, 520, 800, 1024]
 
 
 def over_prefixes(a, counts):
@@ -47,7 +48,7 @@ def transformer_block(w, x):
     return perceptron(w, x + mixed)
 
 
-def dynamic():
+def dynamic(*functions):
     rng = np.random.default_rng(0)
 
     def draw(*shape):
@@ -58,18 +59,35 @@ def dynamic():
         "up": draw(WIDTH, 4 * WIDTH),
         "down": draw(4 * WIDTH, WIDTH),
     }
+    lengths = np.unique(np.linspace(1, 1024, 200).round().astype(int)).tolist()
     columns = {}
-    for function in (perceptron, transformer_block):
+    for function in functions:
         both = gm.compile(function, dynamic={"x": 0}), gm.compile(function)
-        ratios = columns[function.__name__] = {}
-        for n in LENGTHS:
-            x = draw(n, WIDTH)
-            np.testing.assert_allclose(*(run(w, x) for run in both), atol=1e-3)
-            times = [[median_time(lambda f=f, x=x: f(w, x), 0.03) for f in both] for _ in range(3)]
-            ratios[f"{n} tokens"] = np.divide(*np.min(times, axis=0))
-    show("Time with dynamic=, over static", columns)
+        ratios, compilations = {}, 0
+        for n in lengths:
+            x, misses = draw(n, WIDTH), gm.stats()["miss"]
+            found = both[0](w, x)
+            compilations += gm.stats()["miss"] - misses
+            np.testing.assert_allclose(found, both[1](w, x), atol=1e-3)
+            calls = [functools.partial(f, w, x) for f in both]
+            times = [[timeit.timeit(call, number=1) for call in calls] for _ in range(5 + 900 // n)]
+            ratios[n] = np.divide(*np.min(times, axis=0))
+        columns[function.__name__] = {
+            "compilations": compilations,
+            "median": np.median(list(ratios.values())),
+            "lengths over 1.2": sum(ratio > 1.2 for ratio in ratios.values()),
+            **{
+                f"worst from {least} tokens": max(x for n, x in ratios.items() if n >= least)
+                for least in (1, 32, 128)
+            },
+        }
+    show(f"Time with dynamic=, over static, for {len(lengths)} lengths", columns)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["prefixes", "dynamic"]:
-        {"prefixes": prefixes, "dynamic": dynamic}[name]()
+    warnings.filterwarnings("ignore", ".*has been compiled")
+    names = sys.argv[1:] or ["prefixes", "perceptron", "transformer_block"]
+    if "prefixes" in names:
+        prefixes()
+    if chosen := [f for f in (perceptron, transformer_block) if f.__name__ in names]:
+        dynamic(*chosen)

@@ -16,6 +16,17 @@ FUNCTIONS = {
     "bincount": lambda x: np.bincount((3 * abs(x)).astype(int), minlength=4),
     "sets": lambda x: (*np.unique(x.round(1), True, True, True), np.setxor1d(x, VALUES[:5])),
     "order": lambda x: (np.lexsort((x, x > 0.5)), np.interp(0.4, np.sort(x), x)),
+    "edited": lambda x: (np.delete(x, -1), np.insert(x, 1, 5), np.polyder(x), np.hanning(x.size)),
+    "filtered": lambda x: (
+        np.convolve(x, [1, 2, 3]),
+        np.correlate(np.append(x, 2), [1, 3], "same"),
+    ),
+    "slopes": lambda x: (np.gradient(y := np.append(x, 3)), np.gradient(y * y, np.cumsum(y + 2))),
+    "diagonal": lambda x: (np.trace(np.outer(x, x + 1), 1), np.diag(np.outer(x, VALUES[:3]))),
+    "fitted": lambda x: (
+        np.polyfit(np.append(x, 3), np.append(x * x, 1), 1),
+        np.linalg.lstsq(np.column_stack([x, x * x]), x + 1),
+    ),
     "joined": lambda x: (np.append(x, 1), np.extract(x > 0.5, x), np.outer(x, x[::-1])),
 }
 

@@ -308,3 +308,38 @@ def test_a_tuple_is_appended_at_each_call_unless_it_is_constant():
     record(np.ones(2)), record(np.full(2, 3.0))
     assert shapes == [("x", (2,))]
     assert [(name, float(total)) for name, total in totals] == [("x", 2), ("x", 6)]
+
+
+def test_a_changed_argument_is_returned_itself():
+    def step(state):
+        state["x"] = state["x"] + 1
+        return state
+
+    state, compiled = {"x": np.zeros(2)}, gm.compile(step)
+    assert compiled(compiled(state)) is state and state["x"].tolist() == [2, 2]
+
+
+def test_each_call_returns_new_objects_and_text():
+    compiled = gm.compile(lambda x: (np.random.default_rng(0), f"{x.sum():.1f}"))
+    draws = [compiled(np.ones(2))[0].random() for _ in range(2)]
+    assert draws[0] == draws[1] and compiled(np.ones(2) * 3)[1] == "6.0"
+
+
+def test_a_number_that_became_static_keeps_its_derivative():
+    assert gm.grad(gm.compile(lambda s: s * s + np.zeros(int(s)).sum()))(2.0) == 4
+
+
+def test_what_would_be_read_only_once_is_refused():
+    matrix, data = scipy.sparse.eye_array(2).tocsr(), gm.data.Dataset.range(4).shuffle(seed=0)
+
+    def writes_and_multiplies(x):
+        matrix.data[:] = x
+        return matrix @ x
+
+    for function in (
+        writes_and_multiplies,
+        lambda x: [x * row for row in data],
+        gm.vmap(lambda x: x + np.random.rand()),
+    ):
+        with pytest.raises(gm.TraceError):
+            gm.compile(function)(np.ones(2))

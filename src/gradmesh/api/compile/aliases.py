@@ -130,6 +130,11 @@ class Padded(NamedTuple):
     shape: Shape
     order: Order | None
 
+    def array(self, value: Value) -> Array:
+        result = Array(value)
+        result._order = self.order
+        return result
+
 
 def _fresh(x: Array, outputs: list[Value]) -> Fresh | Padded:
     outputs += results.flattened(value := value_of(x))
@@ -138,10 +143,10 @@ def _fresh(x: Array, outputs: list[Value]) -> Fresh | Padded:
     return Fresh(x.weak, not x.ndim and not x._is_immutable, order_of(x))
 
 
-def _made(slot: Fresh | Padded, outputs: Iterator[Value]) -> Array:
+def made(slot: Fresh | Padded, outputs: Iterator[Value]) -> Array:
     if isinstance(slot, Fresh):
         return slot.array(next(outputs))
-    return Fresh(False, order=slot.order).array(results.rebuilt(slot.shape, outputs))
+    return slot.array(results.rebuilt(slot.shape, outputs))
 
 
 def _adopted(host: Any) -> Array:
@@ -191,7 +196,7 @@ class Results:
 
     def rebuilt(self, outputs: Iterator[Value], given: Sequence[Any]) -> list[Any]:
         """The results. `given` has the arguments and captured arrays, with their new values."""
-        sources = [*given, *(_made(slot, outputs) for slot in self._inner)]
+        sources = [*given, *(made(slot, outputs) for slot in self._inner)]
 
         def shared(slot: Shared) -> Array:
             source = sources[slot.place]
@@ -205,7 +210,7 @@ class Results:
             return view
 
         return [
-            _made(x, outputs)
+            made(x, outputs)
             if isinstance(x, Fresh | Padded)
             else shared(x)
             if type(x) is Shared

@@ -84,6 +84,8 @@ class Compiled:
         self._function = function
         self._outputs = outputs
         self._dynamic = DynamicAxes(function, axes) if axes else None
+        # Until a program needs views of its dynamic arguments, copies do, which take less time.
+        self._needs_views = False
         self._static = frozenset(static)
         self._static_positions = static_positions(function, self._static) if static else frozenset()
         self._is_usual = not static and not axes
@@ -113,7 +115,7 @@ class Compiled:
             if builder is not None and not is_eager():
                 return tracing.inlined(lambda: self._inlined(args, kwargs))
             found, leaves, inputs, objects = self._prepared(args, kwargs)
-            if builder is not None and not found.differentiable:
+            if builder is not None and not found.can_differentiate(leaves):
                 return self._inlined(args, kwargs)
             if found.journal is not None:
                 found, result, objects = self._with_enough_room(args, kwargs)
@@ -134,15 +136,21 @@ class Compiled:
             and not kwargs
             and _USUAL_LEAVES.issuperset(map(type, args))
         ):
-            return self._specialize(args, _flat_structure(len(args)), ())
+            return self._specialize(args, _flat_structure(len(args)), None)
         leaves, structure, orders = self._flatten(args, kwargs)
         orders = orders if room == 1 else (orders, room)
         if self._dynamic is None:
             return self._specialize(
                 leaves, structure, orders, self._run_outermost if room > 1 else None
             )
-        leaves, structure = self._dynamic.padded(leaves, structure)
-        return self._specialize(leaves, structure, orders, from_padded(self._run_outermost))
+        run = from_padded(self._run_outermost)
+        # A derivative must see the caller's own arrays.
+        as_views = self._needs_views or current_builder() is not None
+        prepared = self._specialize(*self._dynamic.padded(leaves, structure, as_views), orders, run)
+        if as_views or prepared[0].only_reads:
+            return prepared
+        self._needs_views = True
+        return self._specialize(*self._dynamic.padded(leaves, structure, True), orders, run)
 
     def _with_enough_room(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def attempt(room: int, entries: list[growing.Results]) -> Any:
@@ -196,7 +204,9 @@ class Compiled:
         """The program for a call, the leaves to call it with, their values, and the caller's
         objects that it changes. With `pinned`, arrays from outside count by their identity."""
         inputs: list[Constant] = []
-        signature: list[object] = [structure, orders, (current_default(), watching.get())]
+        # No orders stand for a call with only leaves, whose structure need not be hashed.
+        outline = None if orders is None and function is None else structure
+        signature: list[object] = [outline, orders, (current_default(), watching.get())]
         strides: list[Hashable] = []
         for leaf in leaves:
             if type(leaf) is Array:
@@ -214,6 +224,9 @@ class Compiled:
                     strides.append(aliases.strides_of(leaf, len(inputs)))
             elif number := _NUMBER_TYPES.get(type(leaf)):
                 value, weak = Constant(number, UNPLACED, np.array(leaf, number.dtype)), True
+            elif type(leaf) is Static:
+                signature.append((Static, leaf))
+                continue
             elif is_static(leaf):
                 signature.append((type(leaf), None if is_followed(leaf) else leaf))
                 continue
@@ -237,7 +250,8 @@ class Compiled:
             found = Specialization(self._name, run, leaves, structure, inputs, bool(pinned))
             self._keep(key, found, latest)
             if function is None and not pinned:
-                self._note_trace(key, latest.guard.change(leaves) if latest else None)
+                changed = latest.guard.change(leaves) if latest else None
+                self._note_trace((structure, *key[1:]), changed)
             outer = found.check(leaves) or found.guard.unchecked(leaves)
         assert outer is not None
         captured, values, objects = outer
@@ -247,9 +261,9 @@ class Compiled:
                 ids = set(map(id, captured))
                 pinned = ("pinned", *(p for p, x in enumerate(leaves) if id(x) in ids))
                 return self._specialize(leaves, structure, orders, function, pinned)
-            given, outline = aliases.with_cells(leaves, structure, shared, captured)
+            given, with_cells = aliases.with_cells(leaves, structure, shared, captured)
             run = aliases.from_cells(function or self._run_outermost)
-            return self._specialize(given, outline, orders, run, pinned)
+            return self._specialize(given, with_cells, orders, run, pinned)
         return found, given, inputs + values if values else inputs, objects
 
     def _keep(self, key: Hashable, new: Specialization, latest: Specialization | None) -> None:

@@ -2,7 +2,7 @@
 
     f(tokens[37])   ->   f(tokens padded to [64], length 37, which tracing knows to be 33 to 64)
 
-The padded array is a view of the caller's, so writes and results reach the right memory.
+If the function writes to it or returns it, the padded array is a view of the caller's.
 """
 
 import functools
@@ -17,19 +17,21 @@ import numpy as np
 from gradmesh.api import tree
 from gradmesh.api.array import Array
 from gradmesh.api.compile.signature import Static, is_static
+from gradmesh.api.dtypes import SUPPORTED
 from gradmesh.api.lengths.bounded import Axis, as_shape, bounded, data_of, packed, resized
 from gradmesh.api.lengths.integers import assume, has_symbols
 from gradmesh.api.lengths.results import cut_short
 from gradmesh.api.lengths.runs import Run, read_runs
 from gradmesh.api.lengths.symbolic import Symbolic, high
 from gradmesh.api.operands import as_axes, value_of
-from gradmesh.api.scope import concrete
+from gradmesh.api.scope import concrete, untraced
 from gradmesh.api.standard.result_order import with_strides_of
 from gradmesh.api.views.steps import Pick, Step, Strides, outermost_first
 from gradmesh.api.views.view import is_in_memory
-from gradmesh.ir import INDEX, ArrayType, Constant, Shape, Value
+from gradmesh.ir import INDEX, ArrayType, Constant, NDArray, Shape, Value
+from gradmesh.layout import UNPLACED
 from gradmesh.primitives.arrays.movement import reshape
-lazy from gradmesh.api.python.session import running_session
+from gradmesh.runtime import memory
 
 # For each padded leaf, its position and, for each of its dynamic axes, the number of its length.
 type Plan = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
@@ -85,9 +87,27 @@ def _with_shape(x: Value, shape: Shape) -> Value:
     if not isinstance(x, Constant) or not is_in_memory(x.layout.mesh):
         return resized(x, shape)
     # An operation would be planned anew for each length.
-    padded = np.zeros(shape, x.dtype)
-    padded[tuple(map(slice, x.shape))] = x.whole()
-    return Constant.of(padded, x.layout)
+    return Constant.of(_padded(x.whole(), shape), x.layout)
+
+
+def _padded(x: NDArray, shape: Shape) -> NDArray:
+    if x.shape == shape:
+        return x
+    padded = memory.empty(shape, x.dtype)
+    if x.shape[1:] == shape[1:]:
+        padded[: len(x)], padded[len(x) :] = x, 0
+    else:
+        padded[...], padded[tuple(map(slice, x.shape))] = 0, x
+    return padded
+
+
+def _plain_data(x: Any) -> NDArray | None:
+    """The elements of a row-major array that is no view, and has no layout."""
+    if type(x) is np.ndarray:
+        return x if x.flags.c_contiguous and x.dtype in SUPPORTED else None
+    if type(x) is not Array or type(value := x._value) is not Constant or x._order is not None:
+        return None
+    return value.whole() if value.layout.key == UNPLACED.key else None
 
 
 class _Host(Array):
@@ -120,6 +140,7 @@ class DynamicAxes:
             )
         self._outline = functools.lru_cache(_MOST_REMEMBERED)(self._outline_of)
         self._padding = functools.lru_cache(_MOST_REMEMBERED)(self._padding_of)
+        self._plan = functools.lru_cache(_MOST_REMEMBERED)(self._plan_of)
 
     def _outline_of(self, structure: tree.Structure) -> tuple[list[Any], tree.Structure]:
         """The position and parameter of each dynamic leaf, and the padded call's structure."""
@@ -139,37 +160,43 @@ class DynamicAxes:
         room = tuple(_capacity(n) if a in axes else n for a, n in enumerate(shape))
         return axes, _Resize(shape, room)
 
-    def padded(
-        self, leaves: Sequence[Any], structure: tree.Structure
-    ) -> tuple[list[Any], tree.Structure]:
-        """A call of `from_padded(function)` that stands for a call of `function`.
+    def _plan_of(self, arrays: tuple[tuple[int, str, Shape], ...]) -> tuple[Array, Static]:
+        """The lengths and the plan. Equal lengths share a number, so that nothing compares them."""
+        plan, lengths = [], dict[int, int]()
+        for position, name, shape in arrays:
+            axes = self._padding(name, shape)[0]
+            numbers = [lengths.setdefault(shape[axis], len(lengths)) for axis in axes]
+            plan.append((position, tuple(zip(axes, numbers, strict=True))))
+        with untraced():
+            return Array(Constant.of(np.array(list(lengths), INDEX))), _static(tuple(plan))
 
-        Equal lengths share a number, so that the program need not compare them.
-        """
-        leaves, plan, lengths = list(leaves), [], dict[int, int]()
+    def padded(
+        self, leaves: Sequence[Any], structure: tree.Structure, as_views: bool
+    ) -> tuple[list[Any], tree.Structure]:
+        """A call of `from_padded(function)` that stands for a call of `function`."""
+        leaves, arrays = list(leaves), []
         places, outline = self._outline(structure)
         for position, name in places:
             x = leaves[position]
-            if type(x) is not Array:
+            data = None if as_views else _plain_data(x)
+            if data is None and type(x) is not Array:
                 if is_static(x) or not np.ndim(x):
                     continue
                 x = _Host(value_of(x))
                 x.original = leaves[position]
                 x = with_strides_of(x.original, x)
-            if not (shape := x.shape):
-                continue
-            axes, step = self._padding(name, shape)
-            leaves[position] = x._viewed(step, begins=False)
-            numbers = [lengths.setdefault(shape[axis], len(lengths)) for axis in axes]
-            plan.append((position, tuple(zip(axes, numbers, strict=True))))
-        return [*leaves, np.array(list(lengths), INDEX), _static(tuple(plan))], outline
+            if shape := x.shape if data is None else data.shape:
+                step = self._padding(name, shape)[1]
+                leaves[position] = (
+                    x._viewed(step, begins=False) if data is None else _padded(data, step.shape)
+                )
+                arrays.append((position, name, shape))
+        return [*leaves, *self._plan(tuple(arrays))], outline
 
 
 def from_padded(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(arguments: Any, lengths: Array, plan: Plan) -> Any:
         leaves, structure = tree.flatten(arguments)
-        # To become static, they would compile the function for each length.
-        running_session().labels.pop(value_of(lengths), None)
         for position, axes in plan:
             room = leaves[position].shape
             shape: list[Any] = list(room)

@@ -115,6 +115,6 @@ def difference(function: Callable[..., Any], old: Sequence[Any], new: Sequence[A
             return (
                 f"{name} changed from {before.get(name, 'absent')} to {after.get(name, 'absent')}"
             )
-    if old[1] != new[1]:
+    if (old[1] or ()) != (new[1] or ()):
         return "the order of a dict's keys changed"
     return "the default layout or a static object's identity changed"

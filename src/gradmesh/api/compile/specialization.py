@@ -20,7 +20,7 @@ from gradmesh.api.views.view import View, forget_reads, require_writable
 from gradmesh.backends.build import build
 from gradmesh.backends.lowered import Executable, Lowered
 from gradmesh.errors import OutOfRoom, TraceError
-from gradmesh.ir import Builder, Constant, Value, Values, building
+from gradmesh.ir import Builder, Constant, Value, Values, Var, building
 from gradmesh.ir.stages import after
 from gradmesh.ir.values import Spoiled
 from gradmesh.runtime.deadlines import compiling
@@ -92,6 +92,7 @@ class Specialization:
                     session = tracing.new_session(lessons, pins_arrays)
                     self._trace(session, function, leaves, structure, inputs)
                     break
+            self._made_static = lessons.static
             layouts = [x.layout for x in inputs] + self._captured_layouts
             layouts += [x.layout for x in self._fixed]
             program = simplify(after("trace", self._program))
@@ -103,6 +104,9 @@ class Specialization:
             self._reports_room = self.journal is not None and not self.mesh.is_local
             if self._reports_room:
                 self.lowered = Lowered(with_early_exit(program, OutOfRoom), layouts, name, {})
+        # Whether a call only runs the program on its arguments, for one new array.
+        is_lone = type(self._lone) is aliases.Fresh
+        self._is_simple = is_lone and not (self.writes or self._fixed or self.journal)
         # The last one with the same signature, for other values from outside.
         self.previous: Specialization | None = None
 
@@ -160,7 +164,7 @@ class Specialization:
         outputs = self._results.outputs
         self._results.outputs = []
         lone = self._results.leaves[0] if self._structure.is_leaf() else None
-        self._lone = lone if isinstance(lone, aliases.Fresh) else None
+        self._lone: Any = lone if isinstance(lone, aliases.Fresh | aliases.Padded) else None
         # Whether each argument with no axes was a scalar, where that mattered.
         self.scalars = {
             p: _is_scalar(leaves[p]) for p, x in boxes.items() if id(x) in scope.asked_if_scalar
@@ -173,6 +177,7 @@ class Specialization:
         changed = [p for p in changed if p >= len(boxes) or not is_weak(leaves[places[p]])]
         self._written = [places[position] for position in changed]
         self.writes = bool(changed)
+        self.only_reads = not changed and self._results.are_fresh and self.changes is None
         self._replaced = dict(enumerate(changed, len(outputs)))
         self._program, fixed = builder.finish([*outputs, *(final[p] for p in changed)])
         self._fixed = list(map(concrete, fixed))
@@ -192,6 +197,12 @@ class Specialization:
         with untraced():
             return compiled_call(simplify(self._program, keep_calls=True))
 
+    def can_differentiate(self, leaves: Sequence[Any]) -> bool:
+        """A number that has become static would lose its derivative."""
+        numbers = (leaves[position] for position in self._made_static)
+        is_varied = any(isinstance(x, Array) and isinstance(x._value, Var) for x in numbers)
+        return not is_varied and self.differentiable is not None
+
     def other_scalars(self, leaves: Sequence[Any]) -> tuple[bool, ...]:
         """Nothing if the same arguments are scalars as when it was traced; else, which are."""
         if all(_is_scalar(leaves[p]) == was for p, was in self.scalars.items()):
@@ -205,6 +216,8 @@ class Specialization:
         return [*arguments, *self._fixed]
 
     def __call__(self, leaves: Sequence[Any], arguments: list[Constant]) -> Any:
+        if self._is_simple and not current_queue():
+            return self._lone.array(self._executable(arguments)[0])
         targets = self._targets(leaves) if self._written else ()
         if queue := current_queue():
             outputs = self._submit(queue, leaves, self.inputs(arguments))
@@ -274,7 +287,7 @@ class Specialization:
 
     def _finish(self, values: Values, targets: Sequence[Any], leaves: Sequence[Any]) -> Any:
         if self._lone and not targets:
-            return self._lone.array(values[0])
+            return aliases.made(self._lone, iter(values))
         writes = list(zip(targets, values[self._output_count :], strict=True))
         try:
             _write_all(writes)

@@ -45,6 +45,7 @@ from gradmesh.primitives.arrays.movement import Broadcast, Flip, Iota, Reshape, 
 from gradmesh.primitives.arrays.reduction import Reduce, identity, reduce
 from gradmesh.primitives.arrays.sorting import Search, Sort
 from gradmesh.primitives.arrays.window import Concatenate, Stride, Window
+from gradmesh.primitives.linalg.decompositions import LeastSquares
 from gradmesh.primitives.linalg.dot import Dot
 
 
@@ -216,6 +217,18 @@ def _dot(op: Dot, x: Value, y: Value) -> Value:
     operands, axes = aligned([x, y], [op.left, op.right])
     # The gradient of each operand sums over the other's free axes, so those are masked too.
     return bounded(op(*(masked(z, 0) for z in operands)), [axes[label] for label in op.result])
+
+
+@translate.register
+def _least_squares(op: LeastSquares, a: Value, b: Value, tolerance: Value) -> Values:
+    """Rows of zeros change no solution."""
+    if has_symbols((a.shape[:-2], a.shape[-1], b.shape[-1])):
+        return translate.dispatch(Primitive)(op, a, b, tolerance)  # type: ignore[return-value]
+    labels = [*range(a.ndim - 1), None]
+    (a, b), axes = aligned([a, b], [labels, labels])
+    solution, values = bind(op, masked(a, 0), masked(b, 0), tolerance)
+    count = Axis(symbolic.minimum(axes[a.ndim - 2].length, a.shape[-1]))
+    return [solution, guarded(with_axis(values, values, values.ndim - 1, count))]
 
 
 @translate.register

@@ -13,7 +13,9 @@ from gradmesh.api.numpy.arguments import (
     flat,
     fresh,
     inexact,
+    insisted,
     is_empty,
+    is_known,
     lined_up,
     typed,
 )
@@ -61,13 +63,15 @@ def _end_slope(f: Array, axis: int, near: Any, far: Any, order: int) -> Any:
 @fused
 def _slopes(f: Array, axis: int, spacing: ArrayLike, order: int) -> Array:
     length, dtype = f.shape[axis], inexact(f)
-    if length <= order:
+    if isinstance(length, Array):
+        f = insisted(length > order, f, f"gradient needs at least {order + 1} samples")
+    elif length <= order:
         raise ValueError(f"gradient needs at least {order + 1} samples, got shape {f.shape}")
     f = typed(f, dtype)
     before, at, after = cut(f, axis, 0, -2), cut(f, axis, 1, -1), cut(f, axis, 2, None)
     if not np.ndim(spacing):
         inner, ends = (after - before) / (2.0 * spacing), [spacing] * 4
-    elif np.shape(spacing) == (length,):
+    elif np.ndim(spacing) == 1 and (not is_known(length) or np.shape(spacing) == (length,)):
         gaps = diff(typed(spacing, inexact(spacing)))
         left, right = (lined_up(own, axis, f.ndim) for own in (gaps[:-1], gaps[1:]))
         inner = ((at - before) * (right / left) + (after - at) * (left / right)) / (left + right)

@@ -1,11 +1,12 @@
 """Convolution and correlation of two vectors."""
 
 import functools
+import math
 import operator
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.control.loops import scan
-from gradmesh.api.numpy.arguments import arrayed, is_empty, one_of, typed
+from gradmesh.api.numpy.arguments import arrayed, flat, insisted, is_empty, one_of, typed
 from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.shapes import atleast_1d
 from gradmesh.api.operands import common_dtype
@@ -49,13 +50,23 @@ def _correlated(signal: Array, taps: Array, margin: tuple[int, int]) -> Array:
     return found
 
 
+def _rank_by_length(x: Array) -> float:
+    """A vector whose length is found at run time counts as the longer."""
+    return math.inf if isinstance(x.shape[0], Array) else x.shape[0]
+
+
 @fused
 def _convolved(x: Array, y: Array, mode: str, leans_right: bool) -> Array:
     one_of("mode=", mode, "full", "same", "valid")
     if x.ndim != 1 or y.ndim != 1 or is_empty(x) or is_empty(y):
         raise ValueError(f"a convolution needs vectors with elements, got {x.shape} and {y.shape}")
     dtype = common_dtype(x, y)
-    taps, signal = sorted((typed(own, working(dtype)) for own in (y, x)), key=len)
+    taps, signal = sorted((typed(own, working(dtype)) for own in (y, x)), key=_rank_by_length)
+    if isinstance(length := signal.shape[0], Array):
+        message = (
+            "a signal whose length is found at run time must be at least as long as its filter"
+        )
+        signal = insisted(length >= (1 if mode == "full" else len(taps)), signal, message)
     reach = len(taps) - 1
     after = {"full": reach, "same": (reach + leans_right) // 2, "valid": 0}[mode]
     before = reach - after if mode == "same" else after
@@ -72,4 +83,4 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
 def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Array:
     """The sums of `a[n + i] * conj(v[i])`, at the `n` that `convolve` takes."""
     x, y = arrayed(a), manipulation.flip(elementwise.conj(v))
-    return _convolved(x, y, mode, x.size < y.size)
+    return _convolved(x, y, mode, _rank_by_length(flat(x)) < _rank_by_length(flat(y)))

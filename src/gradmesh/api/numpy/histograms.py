@@ -24,7 +24,8 @@ from gradmesh.api.numpy.direct import direct
 from gradmesh.api.numpy.ranges import spaced
 from gradmesh.api.numpy.reductions import minmax
 from gradmesh.api.numpy.sorting import searchsorted
-from gradmesh.api.operands import as_array, as_lengths, common_dtype
+from gradmesh.api.operands import as_array, as_lengths, common_dtype, value_of
+from gradmesh.api.scope import demanded
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import creation, elementary, indexing, statistics
 from gradmesh.api.standard.compile_when_large import fused
@@ -69,7 +70,9 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> 
     if is_known(x):
         count = max(count, int(most if is_known(most) else _largest(x)) + 1)
     elif not count:
-        raise TraceError("bincount of traced integers needs its length as minlength=")
+        if (largest := demanded(value_of(most))) is None:
+            raise TraceError("bincount of traced integers needs its length as minlength=")
+        count = int(largest.whole()) + 1
     message = f"bincount needs integers from 0 below {count}; if traced, minlength= is its length"
     bins = insisted((least >= 0) & (most < count), bins, message)
     return _totals(bins, None if weights is None else typed(weights, FLOAT64), count)

@@ -25,7 +25,7 @@ from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.numpy.orders import keeps_column_major
 from gradmesh.api.numpy.outputs import require_cast, stored
 from gradmesh.api.numpy.shapes import atleast_1d, atleast_2d, atleast_3d
-from gradmesh.api.operands import as_axes, as_axis, common_dtype
+from gradmesh.api.operands import as_axes, as_axis, common_dtype, shape_of
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import creation, indexing, manipulation, searching, statistics
 from gradmesh.api.standard.compile_when_large import fused
@@ -207,14 +207,15 @@ def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Array:
     x = flat_unless(axis, arr)
     axis = as_axis(axis or 0, x.ndim)
     length = x.shape[axis]
-    if is_known(obj):
+    if is_known(obj) and (is_known(length) or isinstance(obj, slice)):
         gone = _gone(obj, length)
         if len(gone) > _FEW_GAPS:
             return indexing.take(x, np.delete(np.arange(length), gone), axis)
         edges = itertools.pairwise([-1, *gone.tolist(), length])
         return concatenate([cut(x, axis, before + 1, after) for before, after in edges], axis)
     if (named := arrayed(obj)).size == 1 and named.dtype != BOOL:
-        is_before = creation.arange(length - 1) < Array(positions(named.reshape(()), length))
+        place = positions(named.reshape(()), shape_of(x)[axis])
+        is_before = creation.arange(length - 1) < Array(place)
         is_before = lined_up(is_before, axis, x.ndim)
         return where(is_before, cut(x, axis, 0, -1), cut(x, axis, 1, None))
     stays = creation.ones(length, BOOL)
@@ -244,14 +245,14 @@ def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None)
         new = new if np.ndim(obj) else manipulation.moveaxis(new, 0, axis)
         count = new.shape[axis]
     new = manipulation.broadcast_to(new, _resized(x, axis, count))
-    if np.size(obj) == 1 and is_known(obj):
+    if np.size(obj) == 1 and is_known(obj) and is_known(length):
         place = operator.index(on_host("insert", obj).item())
         if not -length <= place <= length:
             raise IndexError(f"index {place} is out of bounds for an axis of length {length}")
         return concatenate([cut(x, axis, 0, place), new, cut(x, axis, place, None)], axis)
     places = flat(obj) if count else creation.zeros(0, INDEX)
     # There is one more gap than there are slices, and -1 names the last but one.
-    places = Array(positions(where(places < 0, places - 1, places), length + 1))
+    places = Array(positions(where(places < 0, places - 1, places), shape_of(x)[axis] + 1))
     places = manipulation.broadcast_to(places, count)
     # Each new slice moves on by one for each that comes before it.
     places = places + searching.argsort(searching.argsort(places))

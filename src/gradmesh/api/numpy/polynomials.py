@@ -6,7 +6,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.numpy import reductions
-from gradmesh.api.numpy.arguments import arrayed, fresh, inexact, lined_up, typed
+from gradmesh.api.numpy.arguments import arrayed, differ, fresh, inexact, is_empty, lined_up, typed
 from gradmesh.api.numpy.convolution import convolve
 from gradmesh.api.numpy.direct import direct, direct_when_small
 from gradmesh.api.numpy.joining import trim_zeros
@@ -98,7 +98,7 @@ def polyder(p: ArrayLike, m: int = 1) -> Array:
     """The `m`th derivative of a polynomial."""
     x = fresh(p)
     for _ in range(*as_lengths("polyder", m)):
-        x = x[:-1] * creation.arange(len(x) - 1, 0, -1)
+        x = x[:-1] * creation.arange(x.shape[0] - 1, 0, -1)
     return x
 
 
@@ -109,7 +109,7 @@ def polyint(p: ArrayLike, m: int = 1, k: ArrayLike = None) -> Array:
         raise ValueError(f"polyint needs one constant or {order}, got {len(constants)}")
     for step in range(order):
         constant = constants[step % len(constants), None]
-        x = manipulation.concat([x / creation.arange(len(x), 0, -1), constant])
+        x = manipulation.concat([x / creation.arange(x.shape[0], 0, -1), constant])
     return x
 
 
@@ -169,11 +169,11 @@ def polyfit(
     if (
         points.ndim != 1
         or values.ndim not in (1, 2)
-        or len(values) != len(points)
-        or not len(points)
+        or differ(values if values.ndim == 1 else values[:, :1].sum(1), points)
+        or is_empty(points)
     ):
         raise TypeError(f"polyfit needs a value for each point, got {points.shape}, {values.shape}")
-    cutoff = len(points) * np.finfo(points.dtype).eps if rcond is None else rcond
+    cutoff = points.shape[0] * np.finfo(points.dtype).eps if rcond is None else rcond
     matrix = vander(points, count)
     if w is not None:
         matrix, values = (own * lined_up(arrayed(w), 0, own.ndim) for own in (matrix, values))

@@ -120,6 +120,9 @@ def geomspace(
 
 def _window(count: int, height: Callable[[Array], Array]) -> Array:
     """A function of the position from -1 to 1."""
+    if isinstance(count, Array):
+        # One point lies in the middle, where each window is 1.
+        return height((2 * arange(count) - (count - 1)) / elementwise.maximum(count - 1, 1))
     if count <= 1:
         return creation.ones(max(0, int(count)))
     return made_together(count, lambda: height(arange(1 - count, count, 2) / (count - 1)))

@@ -99,6 +99,13 @@ def _instance(session: Session, cls: Any, /, *args: Any, **options: Any) -> Any:
     return instance
 
 
+def _exception(session: Session, cls: Any, /, *args: Any, **options: Any) -> Any:
+    """Its own `__init__` may format traced values."""
+    error = session.born(cls.__new__(cls, *args, **options))
+    callee(cls.__init__)(error, *args, **options)
+    return error
+
+
 def _manager_maker(session: Session, generator: Any) -> Function | None:
     """For a function under `contextlib.contextmanager`."""
     if (own := _of_users(session, generator)) is None:
@@ -130,7 +137,8 @@ def _of_users(session: Session, function: Any) -> Function | None:
     if not isinstance(function, type):
         return session.method(function, "__call__")
     if issubclass(function, BaseException):
-        return function
+        is_own = isinstance(initialize := function.__init__, FunctionType) and is_users(initialize)
+        return functools.partial(_exception, session, function) if is_own else function
     if not is_users(function) or type(function).__call__ is not type.__call__:
         return None
     if function.__new__ is object.__new__:

@@ -4,10 +4,13 @@ The new values are more results of the program. An object from outside that a re
 refers to is found again by the check before the call.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
+
+import numpy as np
 
 from gradmesh.api import tree
 from gradmesh.api.array import Array
@@ -19,11 +22,19 @@ from gradmesh.api.control.places import (
     Item,
     Place,
     are_same,
+    attribute_names,
     contents,
     refill,
 )
 from gradmesh.api.python.deferred import Held, Text, concretized, holds_traced
-from gradmesh.api.python.outside import is_number, is_plain_object, is_tree_object, is_value
+from gradmesh.api.python.impure import is_generator
+from gradmesh.api.python.outside import (
+    holds_data,
+    is_number,
+    is_plain_object,
+    is_tree_object,
+    is_value,
+)
 from gradmesh.api.python.session import Retry, Session, is_constant
 from gradmesh.api.python.tables import table_of
 from gradmesh.api.python.values import COLLECTIONS, usable, with_items
@@ -39,6 +50,13 @@ class _Found:
 
     def __init__(self, number: int, path: Path | None = None) -> None:
         self.number, self.path = number, path
+
+
+class _Copied:
+    """A library's object that tracing has made, of which each call must give a new one."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
 
 
 class _Object:
@@ -58,6 +76,12 @@ class _Table:
 
 
 tree.register(_Object, lambda x: ([x.fields], x.cls), lambda cls, parts: _Object(cls, *parts))
+
+
+def _is_whole_tree(x: Any) -> bool:
+    """A dataclass may have attributes that are not fields, which a tree leaves out."""
+    has_more = is_dataclass(x) and len(attribute_names(x)) > len(fields(x))
+    return is_tree_object(x) and not has_more
 
 
 def _differs(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
@@ -81,6 +105,8 @@ class Changes:
         self._session = session
         self._paths: dict[int, Path] = {}
         self._watched: list[tuple[Any, dict[Any, Any]]] = []
+        # The identities of the containers among the arguments that it changes.
+        self._changed: set[int] = set()
         self._watch(arguments, ())
         result = run()
         for x, objection in list(session.root.stale.values()) if session.root else ():
@@ -101,9 +127,9 @@ class Changes:
         if isinstance(x, Array):
             self._paths.setdefault(id(x._cell), path)
         elif isinstance(x, COLLECTIONS) or is_tree_object(x):
-            fields = self._session.fields(self._session.born(x))
-            self._watched.append((x, fields))
-            for key, part in fields.items():
+            parts = self._session.fields(self._session.born(x))
+            self._watched.append((x, parts))
+            for key, part in parts.items():
                 self._watch(part, (*path, (Item if isinstance(x, COLLECTIONS) else Attribute, key)))
 
     def _learn_inputs(self) -> None:
@@ -148,6 +174,7 @@ class Changes:
             # The function's own `args` and `kwargs` are not the caller's.
             if len(self._paths[id(x)]) < 2 or not _differs(old, new):
                 continue
+            self._changed.add(id(x))
             if isinstance(x, CONTAINERS) and list(new) != list(old):
                 self._targets.append((self._found(x), refill, None))
                 values.append(contents(x))
@@ -186,7 +213,7 @@ class Changes:
         assert session.outside is not None
         if not is_stored or not isinstance(x, PerhapsBound):
             x = usable(x)
-        is_callers = id(x) in self._paths and is_stored
+        is_callers = id(x) in self._paths and (is_stored or id(x) in self._changed)
         if isinstance(x, Array):
             original = session.outside.originals.get(id(x._cell))
             is_callers |= is_stored and original is not None and original[2] is x
@@ -204,14 +231,20 @@ class Changes:
             return _Table(table.listing(), [own.copy() for own in table.filled()], table.count)
         self.is_needed |= isinstance(x, set | Held)
         if isinstance(x, Text):
-            return str(x)
+            self.is_needed = True
+            return _Object(
+                Text, {"function": x.function, "arguments": self._packed(x.arguments, False)}
+            )
+        if session.is_born(x) and (is_generator(x) or holds_data(x)) and type(x) is not np.ndarray:
+            self.is_needed = True
+            return _Copied(x)
         if isinstance(x, set) or not (isinstance(x, (*COLLECTIONS, Perhaps)) or is_plain_object(x)):
             return x
         if isinstance(x, dict) and holds_traced(list(x)):
             x = with_items(x, {concretized(key, "a key"): part for key, part in x.items()})
         old = session.fields(x)
         new = {key: self._packed(part, is_stored) for key, part in old.items()}
-        if isinstance(x, COLLECTIONS) or (is_tree_object(x) and not _differs(old, new)):
+        if isinstance(x, COLLECTIONS) or (_is_whole_tree(x) and not _differs(old, new)):
             return with_items(x, new) if _differs(old, new) else x
         self.is_needed = True
         return _Object(type(x), new)
@@ -234,12 +267,16 @@ class Changes:
                 return x.item() if is_stored and is_plain and x.weak and not x.ndim else x
             if type(x) is _Found:
                 return located(x)
+            if type(x) is _Copied:
+                return copy.deepcopy(x.original)
             if type(x) is Held:
                 return x.get()
             if type(x) is _Table:
                 return x.listing(x.columns, x.count, as_numbers=current_builder() is None)
             if type(x) is _Object:
                 made = built(x.cls, unpacked(x.fields, is_stored))
+                if x.cls is Text:
+                    return concretized(made)
                 if x.cls is OneOf:
                     return made.options[made.number]
                 return (made.value if made.is_bound else None) if x.cls is PerhapsNone else made

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array
+from gradmesh.api.control import sharing
 from gradmesh.api.python import access, host_calls, lists
 from gradmesh.api.python.deferred import Text, at_run_time, concretized, with_known_integers
 from gradmesh.api.python.session import Retry, Session
@@ -23,7 +24,7 @@ from gradmesh.ir import NDArray
 lazy from gradmesh.api.python import libraries
 
 _CLOCKS = "time perf_counter monotonic process_time thread_time"
-_CLOCK_NAMES = {name + unit for name in _CLOCKS.split() for unit in ("", "_ns")}
+CLOCK_NAMES = {name + unit for name in _CLOCKS.split() for unit in ("", "_ns")}
 _REFUSED_MODULES = frozenset(["time", "secrets", "uuid"])
 _REFUSED_NAMES = frozenset(["now", "today", "utcnow", "urandom", "input"])
 _LOG_LEVELS = frozenset(["debug", "info", "warning", "error", "critical", "log"])
@@ -59,6 +60,10 @@ def _drawing(session: Session, function: Any) -> Callable[..., Any]:
     owner, name = function.__self__, function.__name__
     if isinstance(owner, random.SystemRandom):
         return _refusing(name)
+    if any(scope.what.endswith("under vmap") for scope in sharing.scopes()):
+        raise TraceError(
+            f"under vmap, {name} would give all lanes one draw; give each a gm.random key"
+        )
     trial = getattr(copy.deepcopy(owner), name)
     if name == "shuffle":
         return functools.partial(_shuffle, session, function)
@@ -148,7 +153,7 @@ def replacement(session: Session, function: Any) -> Callable[..., Any] | None:
         name in _LOG_LEVELS and (module == "logging" or isinstance(owner, logging.Logger))
     ):
         return functools.partial(_reported, session, function)
-    if owner is time and name in _CLOCK_NAMES:
+    if owner is time and name in CLOCK_NAMES:
         return _each_time(session, function, function)
     if function is time.sleep or (
         module.startswith("numpy.random") and name in ("seed", "set_state")
@@ -157,7 +162,9 @@ def replacement(session: Session, function: Any) -> Callable[..., Any] | None:
     is_maker = isinstance(function, type) or name == "default_rng"
     if is_maker and (module.startswith("numpy.random") or function is random.Random):
         return _seeded(session, function)
-    is_system = module in ("posix", "builtins") or owner in (datetime.datetime, datetime.date)
+    is_system = module in ("posix", "builtins") or (
+        isinstance(owner, type) and issubclass(owner, datetime.date)
+    )
     if module in _REFUSED_MODULES or (is_system and name in _REFUSED_NAMES) or name == "rvs":
         return _refusing(f"{module}.{name}".lstrip("."))
     if owner is None and module.startswith("numpy.random"):

@@ -19,7 +19,7 @@ from numpy.linalg import LinAlgError
 from gradmesh.api import dispatch, tree
 from gradmesh.api.array import Array
 from gradmesh.api.control.places import CONTAINERS
-from gradmesh.api.python import deferred, host_calls, impure, operators
+from gradmesh.api.python import deferred, host_calls, impure, operators, unrewritten
 from gradmesh.api.python.functions import NUMERIC, is_library, package_of
 from gradmesh.api.python.handlers import is_caught, required
 from gradmesh.api.python.lists import JOINERS
@@ -126,6 +126,11 @@ def _by_gradmesh(
 
 def call(session: Session, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     package, owner = _package(function), getattr(function, "__self__", None)
+    if type(owner) is np.ndarray and isinstance(own := session.rooted(owner), Array):
+        return session.callee(getattr(own, function.__name__))(*args, **options)
+    if isinstance(owner, tuple) and isinstance(function, MethodType):
+        # A named tuple's methods read its items.
+        function = MethodType(function.__func__, opened(owner))
     _note_effect(session, function, package)
     if package in _CHANGERS and args and isinstance(args[0], CONTAINERS):
         session.will_change(args[0])
@@ -168,7 +173,15 @@ def call(session: Session, function: Callable[..., Any], /, *args: Any, **option
     needs_numbers = is_library(package) and not is_ours and package not in _HOLDERS
     if needs_numbers:
         args, options = _as_numbers(session, shown.arrays, (args, options))
-    return received(session, function(*args, **options))
+    given = [x for x in (*args, *options.values()) if not isinstance(x, Array)]
+    if is_ours or (is_library(package) and not any(map(_is_users_function, given))):
+        return received(session, function(*args, **options))
+    with unrewritten.watched(session, function, *given):
+        return received(session, function(*args, **options))
+
+
+def _is_users_function(x: Any) -> bool:
+    return isinstance(x, FunctionType | MethodType) and not is_library(_package(x))
 
 
 def _is_special(function: Any) -> bool:
@@ -186,14 +199,25 @@ def _of_scipy(session: Session, function: Any, args: Any, options: Any, arrays: 
         if not holds_objects:
             given = _as_numbers(session, arrays, (args, options))
             return received(session, function(*given[0], **given[1]))
-    except TraceError as error:
+    except Exception as error:
+        if not isinstance(error, TraceError):
+            # SciPy may have taken an array for a list.
+            if dispatch.lookup(function) or not arrays:
+                raise
+            if all(session.can_demand(x._read()) for x in arrays):
+                args, options = deferred.concretized((args, options))
+                return received(session, function(*args, **options))
         if any(isinstance(x, FunctionType) for x in (*args, *options.values())):
             raise TraceError(
                 f"{name} cannot call a function on traced values; write its loop yourself"
                 ", or call it through gm.callback"
             ).with_traceback(error.__traceback__) from None
     args, options = deferred.with_known_integers((args, options))
-    return host_calls.call(session, name, function, function, args, options)
+    owner = getattr(function, "__self__", None)
+    trial = getattr(owner.copy(), name) if owner is not None and is_sparse(owner) else function
+    if (result := host_calls.call(session, name, function, trial, args, options)) is None:
+        raise TraceError(f"{name} would put traced values into an object; make a new one of them")
+    return result
 
 
 def _as_numbers(session: Session, arrays: list[Array], arguments: Any) -> Any:

@@ -23,7 +23,8 @@ from gradmesh.api.control.regions import ALL_INTEGERS, Bounds, LoopRegion, Trace
 from gradmesh.api.python.functions import is_users
 from gradmesh.api.python.known import Evaluator
 from gradmesh.api.python.outside import Outside, is_tree_object, is_value
-from gradmesh.api.scope import CompileScope, Scope, concrete, current_scope
+from gradmesh.api.scope import Cell, CompileScope, Scope, concrete, current_scope
+from gradmesh.errors import TraceError
 from gradmesh.ir import Constant, Value, Var
 lazy from gradmesh.api.python import lists, tables, values
 lazy from gradmesh.api.python.replays import Handler, Replay
@@ -103,6 +104,8 @@ class Session(Tracer):
         self.appended: dict[int, tuple[Any, list[Any]]] = {}
         # Those to which it adds in a loop or branch.
         self.grown: set[int] = set()
+        # The stand-ins for arrays from outside that it writes to.
+        self.written: set[int] = set()
         self.has_tables = False
         # The lists that may have iterators, and those that the next `for` counts through.
         self.iterated: set[int] = set()
@@ -163,8 +166,18 @@ class Session(Tracer):
                 self.freeze(self.fields(x).values())
             elif self.outside is not None and id(x) in self.outside.originals:
                 name, original, _ = self.outside.originals[id(x)]
+                if original is not x and id(x) in self.written:
+                    raise TraceError(
+                        "code that is not rewritten would read the old values of a NumPy array "
+                        "that this call has written to; pass it the array itself"
+                    )
                 if original is not x:
                     self.outside.freeze(name, original)
+
+    def wrote(self, cell: Cell) -> None:
+        super().wrote(cell)
+        if self.outside is not None and id(cell) in self.outside.originals:
+            self.written.add(id(cell))
 
     def may_be_same(self, x: Array, y: Array) -> bool:
         """Whether two arrays may be one in some trip of a loop that is being traced."""

@@ -4,6 +4,7 @@ import ast
 import dis
 import functools
 import linecache
+import os
 import warnings
 from collections.abc import Iterator
 from types import CodeType
@@ -13,6 +14,7 @@ type Definition = ast.FunctionDef | ast.Lambda
 
 # These depend on the rest of a module, of which a notebook compiles one statement at a time.
 _INCIDENTAL = frozenset(["PUSH_NULL", "EXTENDED_ARG", "NOP", "NOT_TAKEN"])
+_STDIN = "/dev/stdin"
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -64,6 +66,9 @@ def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | Non
     lines = linecache.getlines(code.co_filename, namespace)
     # The interactive interpreter and `python -c` keep their text by code object.
     lines = lines or getattr(linecache, "_getlines_from_code", lambda _: [])(code)
+    if not lines and code.co_filename == "<stdin>" and os.path.isfile(_STDIN):
+        # A script that comes from a file can be read again, unlike one from a pipe.
+        lines = linecache.getlines(os.path.realpath(_STDIN))
     try:
         codes, nodes = _parsed("".join(lines))
     except SyntaxError:

@@ -93,13 +93,19 @@ def consume(session: Session, iterator: Any) -> None:
     session.effect(f"taking an item from a {type(iterator).__name__}", iterator)
 
 
+def _is_loader(x: Any) -> bool:
+    """Whether it may give other items at each pass."""
+    is_datas = type(x).__module__.startswith(("gradmesh.data", "torch.utils.data"))
+    return is_datas and hasattr(x, "__iter__")
+
+
 def opened(x: Any, depth: int = 1) -> Any:
     """A container whose items Python may take by itself, to a depth. It may be a copy."""
     x = present(x) if depth else x
     if not depth or isinstance(x, Array) or (session := current_session()) is None:
         return x
     if not isinstance(x, COLLECTIONS):
-        if isinstance(x, Iterator):
+        if isinstance(x, Iterator) or (session.is_outside(x) and _is_loader(x)):
             consume(session, x)
         elif (iterate := session.method(x, "__iter__")) is not None:
             return x if hasattr(x, "keys") else session.born(iterate())
@@ -163,6 +169,9 @@ class Exposure:
             session.pin(x.__self__)
         if session.outside is not None and x in session.outside and holds_data(x):
             session.outside.freeze(session.outside.name_of(x) or "", x)
+            session.freeze(
+                [own for place, own in session.outside.read.items() if place.holder is x]
+            )
         if table := table_of(x):
             session.check(x)
             rows = table.stacked() if self._stacks else None

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.lengths.bounded import broadcast_shapes
+from gradmesh.api.lengths.integers import has_symbols
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.operands import as_array, as_axes, cast, shape_of, value_of
 from gradmesh.api.scope import is_eager
@@ -86,22 +87,26 @@ def lstsq(
     """
     a, b = matrices("lstsq", a, square=False), as_array(b)
     (rows, columns), sides = a.shape[-2:], b[:, None] if b.ndim == 1 else b
-    if sides.ndim < 2 or sides.shape[-2] != rows:
+    is_fixed = not has_symbols((shape_of(a), shape_of(sides)))
+    if sides.ndim < 2 or (is_fixed and sides.shape[-2] != rows):
         raise np.linalg.LinAlgError(f"lstsq needs {rows} rows on the right, got shape {b.shape}")
     batch = broadcast_shapes(shape_of(a)[:-2], shape_of(sides)[:-2])
     a, sides = (manipulation.broadcast_to(x, batch + x.shape[-2:]) for x in (a, sides))
-    limit = Array(cast(_EPSILON * max(rows, columns) if rcond is None else rcond, FLOAT64))
+    longer = max(rows, columns) if is_fixed else elementwise.maximum(rows, columns)
+    limit = Array(cast(_EPSILON * longer if rcond is None else rcond, FLOAT64))
     # LAPACK takes any other tolerance to mean the unit of rounding.
     limit = elementwise.where((limit > 0) & (limit < 1), limit, _EPSILON / 2)
     limits = value_of(manipulation.broadcast_to(limit, batch))
     op = LeastSquares(gives_nan=gives_nan(on_failure))
     x, values = computed(lambda *operands: bind(op, *operands, limits), a, sides)
     rank = statistics.count_nonzero(values > values[..., :1] * limit[..., None], -1)
-    if rows <= columns or (not batch and is_eager() and int(rank) < columns):
+    if is_fixed and (rows <= columns or (not batch and is_eager() and int(rank) < columns)):
         residuals = values[..., :0].copy()
     else:
         errors = sides - a @ x
         residuals = statistics.sum(elementwise.real(errors * elementwise.conj(errors)), -2)
+        if not is_fixed:
+            residuals = residuals[..., : (rows > columns) * residuals.shape[-1]]
     return x[..., 0] if b.ndim == 1 else x, residuals, rank.astype(np.int32), values
 
 

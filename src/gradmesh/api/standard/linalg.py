@@ -14,6 +14,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import Unsupported
+from gradmesh.api.lengths import symbolic
 from gradmesh.api.lengths.bounded import broadcast_shapes
 from gradmesh.api.lengths.integers import has_symbols
 from gradmesh.api.operands import (
@@ -283,11 +284,12 @@ def diagonal(x: ArrayLike, /, offset: int = 0) -> Array:
     """A read-only view of a diagonal, above the main one if `offset` is positive."""
     x = matrices("diagonal", x, square=False)
     row, column = max(0, -offset), max(0, offset)
-    count = max(0, min(x.shape[-2] - row, x.shape[-1] - column))
+    *batch, rows, columns = shape_of(x)
+    count: Any = symbolic.maximum(0, symbolic.minimum(rows - row, columns - column))
     return read_only(
         x,
         lambda value: Gather(value.ndim - 2)(value, Iota(count, row)(), Iota(count, column)()),
-        (*x.shape[:-2], count),
+        (*batch, count),
         [*((axis,) for axis in range(x.ndim - 2)), (-2, -1)],
     )
 

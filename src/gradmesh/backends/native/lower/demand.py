@@ -13,11 +13,13 @@ from gradmesh.backends.native.ir.statements import (
     Block,
     Check,
     Kernel,
+    Product,
     Statement,
     Store,
     kept_by,
     needed_by,
 )
+from gradmesh.backends.native.ir.tensors import any_index
 from gradmesh.backends.native.lower.domains import restricted
 from gradmesh.backends.native.lower.overlap import Access, second
 
@@ -60,6 +62,12 @@ def _note_reads(
         whole |= needed_by(list(reachable([statement.holds])))
         for inner in statement.failure.statements:
             _note_reads(inner, reads, whole)
+    elif isinstance(statement, Product) and (rows := statement.limits[0]) is not None:
+        left, index = statement.left, any_index(statement.left.shape)
+        before_limit = rows.minus(index[-2]).shifted(-1)
+        reads[left.buffer.root].append(Access(left.buffer, left.position(index), (before_limit,)))
+        whole |= kept_by(statement.reads - {left.buffer.root} | {statement.right.buffer.root})
+        whole |= kept_by(left.buffer.root.keeps)
     else:
         whole |= kept_by(statement.reads)
 

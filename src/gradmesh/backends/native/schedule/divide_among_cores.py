@@ -144,7 +144,13 @@ def _divided_if_large(kernel: Kernel, block: Block, cores: int) -> Iterator[Stat
 
 def _divided(kernel: Kernel, block: Block, cores: int) -> Iterator[Statement]:
     free = [level for level in kernel.loops if not level.mask & colliding_axes(kernel)]
-    split = max(free, key=lambda level: min(level.trips, 8 * cores), default=None)
+    # A loop that ends at run time would leave the last cores little of its work.
+    ragged = [bound.mask for bound in kernel.domain if bound.symbols]
+    split = max(
+        free,
+        key=lambda level: (min(level.trips, 8 * cores), not any(level.mask & x for x in ragged)),
+        default=None,
+    )
     count = max(1, min(cores, kernel.work // LEAST_WORK, split.trips if split else 1))
     totals, strides = [], {}
     for number, store in enumerate(kernel.stores):
