@@ -99,8 +99,34 @@ def consumes(x):
     return count, list(halves(abs(x[2])))
 
 
+def returns_early(x):
+    if x[0] < 0.01:
+        return "nothing to do", [0.5], None
+    records = []
+    for step, size in enumerate(halves(x[0]), 1):
+        records.append((step, size))
+        if size < abs(x[1]) / 50:
+            break
+    steps, sizes = zip(*records)  # noqa: B905
+    return "done", list(sizes), np.array(steps)
+
+
+def keeps_a_window(x):
+    newest = []
+    for value in x:
+        newest.insert(0, value)
+        if len(newest) > 5:
+            newest.pop()
+    nearest = min((i for i in range(50) if x[i] > 0), key=lambda i: x[i])
+    return sorted(newest), newest.index(max(newest)), nearest
+
+
 @pytest.mark.parametrize(
-    "function", [descent, peaks, flood, longest_rise, warping, distances, walk, consumes]
+    "function",
+    [
+        *[descent, peaks, flood, longest_rise, warping, distances, walk, consumes],
+        *[returns_early, keeps_a_window],
+    ],
 )
 def test_one_short_program_gives_pythons_answer(function):
     assert compilations(agrees(function, (X,), (X[::-1].copy(),), (X / 300,))) == 1

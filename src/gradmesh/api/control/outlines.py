@@ -91,6 +91,15 @@ class OneOf:
 
 
 @dataclass(eq=False)
+class Listed:
+    """A list whose items lie in arrays. Its tracer converts it, and makes its outline."""
+
+    form: Any
+    count: Any
+    columns: tuple[Array, ...]
+
+
+@dataclass(eq=False)
 class Unusable:
     """Stands in a variable whose possible values have nothing in common. Reading it raises."""
 
@@ -169,6 +178,8 @@ def outline_of(tracer: Tracer, x: Any, is_inner: Callable[[Any], bool], depth: i
         return Same(x)
     if depth > DEEPEST:
         return Conflict("an object that refers to itself")
+    if type(x) is list and (listed := tracer.list_outline(x)) is not None:
+        return listed  # type: ignore[no-any-return]
     fields = tracer.fields(x).items()
     children = {key: outline_of(tracer, part, is_inner, depth + 1) for key, part in fields}
     is_constant = isinstance(x, tuple) and all(type(own) is Same for own in children.values())
@@ -182,6 +193,8 @@ def opened(tracer: Tracer, outline: Outline) -> Outline:
         return leaf
     if isinstance(x, Unusable):
         return Conflict(x.reason)
+    if type(x) is list and (listed := tracer.list_outline(x)) is not None:
+        return listed  # type: ignore[no-any-return]
     if _is_node(x):
         return Node(type(x), {key: Same(part) for key, part in tracer.fields(x).items()})
     return outline
@@ -191,6 +204,8 @@ def _described(outline: Outline) -> str:
     match outline:
         case Leaf(type, is_weak):
             return f"a Python number ({type.dtype})" if is_weak else str(type)
+        case Node(cls) if cls is Listed:
+            return "a list"
         case Node(cls) if cls is OneOf:
             return "a string or a member of an enum"
         case Node(cls, children):
@@ -265,6 +280,8 @@ def joined(tracer: Tracer, x: Outline, y: Outline, widens: bool, depth: int = 0)
         case Leaf() as one, Leaf() as other:
             if (leaf := _joined_leaves(one, other, widens)) and _fits(x, leaf) and _fits(y, leaf):
                 return leaf
+        case Node(cls), Node(other_cls) if Listed in {cls, other_cls} <= {Listed, list}:
+            return tracer.joined_lists(first, second, widens)  # type: ignore[no-any-return]
         case Node(cls, parts), Node(other_cls, others) if depth < DEEPEST:
             if cls is other_cls and list(parts) == list(others):
                 children = {
@@ -302,7 +319,8 @@ def parts(tracer: Tracer, outline: Outline, x: Any) -> Iterator[tuple[Leaf | Nod
             x = cls(x is not cls.absent, UNUSED if x is cls.absent else x)
         if cls is OneOf and x is not UNUSED and type(x) is not cls:
             x = OneOf.of(tracer, x)
-        fields = {} if x is UNUSED else tracer.fields(x)
+        is_listed = cls is Listed and x is not UNUSED
+        fields = {} if x is UNUSED else tracer.fields(tracer.listed(x, outline) if is_listed else x)
         for key, child in outline.children.items():
             yield from parts(tracer, child, fields.get(key, UNUSED))
     if isinstance(outline, Leaf | Node):
@@ -342,7 +360,8 @@ def rebuilt(
                 key: rebuilt(tracer, child, arrays, objection, made)
                 for key, child in children.items()
             }
-            made.append(tracer.born(built(cls, fields)))
+            x = built(cls, fields)
+            made.append(tracer.born(tracer.unlisted(x) if cls is Listed else x))
     return made[-1]
 
 

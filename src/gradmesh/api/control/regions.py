@@ -86,6 +86,19 @@ class Tracer(Observer):
             return {key: self.load(Item(x, key)) for key in keys_of(x)}
         return {name: self.load(Attribute(x, name)) for name in attribute_names(x)}
 
+    # Only a session gives lists tables. See `api.python.carried_lists` for these four.
+    def list_outline(self, items: list[Any]) -> Any:
+        return None
+
+    def joined_lists(self, x: Any, y: Any, widens: bool) -> Any:
+        raise NotImplementedError
+
+    def listed(self, items: list[Any], outline: Any) -> Any:
+        raise NotImplementedError
+
+    def unlisted(self, x: Any) -> list[Any]:
+        raise NotImplementedError
+
     def _changing(self, holder: Any) -> Region | None:
         """The region that must record a change to this object, if any."""
         self.check(holder)

@@ -13,6 +13,7 @@ from gradmesh.api.control.places import CONTAINERS
 from gradmesh.api.python import (
     access,
     builtins,
+    generators,
     host_calls,
     impure,
     libraries,
@@ -25,7 +26,13 @@ from gradmesh.api.python.deferred import Held
 from gradmesh.api.python.functions import is_rewritten, is_users, twin_of
 from gradmesh.api.python.handlers import catching
 from gradmesh.api.python.outside import is_plain_object
-from gradmesh.api.python.session import Retry, Session, current_session, is_constant
+from gradmesh.api.python.session import (
+    Retry,
+    Session,
+    current_session,
+    is_constant,
+    running_session,
+)
 from gradmesh.api.python.values import Exposure, opened, present, received
 from gradmesh.errors import TraceError
 lazy from gradmesh.api.python import hooks
@@ -213,6 +220,8 @@ def header_callee(function: Any) -> Any:
         return callee(function)
 
     def call(*args: Any, **options: Any) -> Any:
+        if function is enumerate and args and id(args[0]) in running_session().generators:
+            return generators.numbered(running_session(), *args, **options)
         span = spans.combined(function, args, options)
         return callee(function)(*args, **options) if span is None else span
 

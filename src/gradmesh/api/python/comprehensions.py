@@ -8,7 +8,7 @@ from gradmesh.api.python.loops import for_
 from gradmesh.api.python.session import current_session, running_session
 from gradmesh.api.python.spans import Span, span_of
 from gradmesh.api.python.tables import table_of
-from gradmesh.api.python.values import opened, received
+from gradmesh.api.python.values import each, opened, received
 
 # A block that calls its argument with each item.
 type Feed = Callable[[Callable[[Any], Ending]], Ending]
@@ -33,6 +33,15 @@ def over(items: Any, body: Callable[[Any], Ending], orelse: None = None) -> Endi
         return for_(session.born(iter(span)), body, orelse)
     finally:
         session.rows = outer
+
+
+def unzipped(function: Any, items: Any) -> Any:
+    """`zip(*items)`."""
+    if (session := current_session()) is None:
+        return function(*items)
+    table = table_of(items) if function is zip else None
+    parts = table and table.unzipped()
+    return session.born(iter(parts)) if parts else session.callee(function)(*each(items))
 
 
 def as_list(items: Any = ()) -> list[Any]:

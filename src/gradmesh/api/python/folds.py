@@ -15,7 +15,7 @@ from gradmesh.api.control.places import UNBOUND, Result
 from gradmesh.api.operands import cast
 from gradmesh.api.python import access, deferred, operators
 from gradmesh.api.python.branches import Ending, Truth, choose, goes_on, if_, not_, truth
-from gradmesh.api.python.comprehensions import Feed, listed
+from gradmesh.api.python.comprehensions import Feed, as_list, listed
 from gradmesh.api.python.loops import for_
 from gradmesh.api.python.session import current_session, running_session
 from gradmesh.api.python.spans import Span
@@ -111,6 +111,10 @@ def _any_or_all(plain: Function, items: Any) -> Truth:
 
 
 def _sorted(items: Any, *, key: Function | None = None, reverse: bool = False) -> list[Any]:
+    if table_of(items):
+        items = as_list(items)
+        running_session().callee(items.sort)(key=key, reverse=reverse)
+        return items  # type: ignore[no-any-return]
     session, items = running_session(), list(opened(items))
     ranks = items if key is None else list(map(session.callee(key), items))
     if not any(isinstance(x, Array) and not session.can_demand(x._read()) for x in ranks):

@@ -7,12 +7,13 @@ def steps(x):                      def steps(emit, x):
 
 import ast
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
-from gradmesh.api.control.outlines import Exit, Jump
+from gradmesh.api.control.outlines import Jump
 from gradmesh.api.control.places import Result
 from gradmesh.api.python import names
 from gradmesh.api.python.branches import (
@@ -74,23 +75,36 @@ def feed_of(session: Session, x: Any) -> Callable[[Any], Any] | None:
     return feed  # type: ignore[no-any-return]
 
 
-class _Emit:
+def numbered(session: Session, generator: Any, start: Any = 0) -> Any:
+    """`enumerate` of a generator, as another that can be inverted."""
+
+    def inverse() -> Callable[[Any], Any] | None:
+        if (feed := feed_of(session, generator)) is None:
+            return None
+        count = Result(start)
+        session.born(count.holder)
+
+        def counted(emit: Any, item: Any) -> Any:
+            session.store(count, (number := count.get()) + 1)
+            return emit((number, item))
+
+        return lambda emit: feed(_Inline(functools.partial(counted, emit)))
+
+    pairs = session.born(pair for pair in enumerate(generator, start))
+    session.generators[id(pairs)] = inverse
+    return pairs
+
+
+class _Inline:
+    """A function that rewritten code calls as it is."""
+
     is_traced_inline = True
 
-    def __init__(self, session: Session, body: Callable[[Any], Ending], variables: Variables):
-        self._session, self._body, self._variables = session, body, variables
-        self.ending = Result(NEXT)
-        for place in (self.ending, *variables.places):
-            session.born(place.holder)
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
 
-    def __call__(self, item: Any) -> Truth:
-        # To the generator's loops and branches, these are another frame's.
-        for place in self._variables.places:
-            self._session.will_store(place)
-        ending = renamed(self._body(item), Jump.CONTINUE, Jump.NEXT)
-        self._variables.forget(ending)
-        self._session.store(self.ending, ending or NEXT)
-        return not_(goes_on(ending))
+    def __call__(self, item: Any) -> Any:
+        return self._function(item)
 
 
 def run(
@@ -99,6 +113,18 @@ def run(
     body: Callable[[Any], Ending],
     variables: Variables,
 ) -> Ending:
-    feed(emit := _Emit(session, body, variables))
-    ending: Exit = emit.ending.get()
-    return settled(ending)
+    result = Result(NEXT)
+    for place in (result, *variables.places):
+        session.born(place.holder)
+
+    def emit(item: Any) -> Truth:
+        # To the generator's loops and branches, these are another frame's.
+        for place in variables.places:
+            session.will_store(place)
+        ending = renamed(body(item), Jump.CONTINUE, Jump.NEXT)
+        variables.forget(ending)
+        session.store(result, ending or NEXT)
+        return not_(goes_on(ending))
+
+    feed(_Inline(emit))
+    return settled(result.get())

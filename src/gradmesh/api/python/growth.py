@@ -95,13 +95,15 @@ class Attempts:
         depth = len(self._session.regions)
         try:
             while True:
-                kept = len(self._session.kept)
+                kept, iterated = len(self._session.kept), len(self._session.iterated)
                 try:
                     return attempt()
                 except Repack as repack:
                     if repack.depth != depth:
                         raise
                     self._forget_since(kept)
+                    while len(self._session.iterated) > iterated:
+                        self._session.iterated.popitem()
                     if not table_of(repack.items):
                         self._session.will_change(repack.items)
                         self._plain.append((repack.items, list(repack.items)))

@@ -31,7 +31,7 @@ from gradmesh.api.python.branches import (
 )
 from gradmesh.api.python.builtins import field, joined
 from gradmesh.api.python.calls import callee, header_callee, manager, subject
-from gradmesh.api.python.comprehensions import listed, over
+from gradmesh.api.python.comprehensions import listed, over, unzipped
 from gradmesh.api.python.deferred import raising
 from gradmesh.api.python.folds import fold
 from gradmesh.api.python.handlers import catching, try_

@@ -1,5 +1,6 @@
 """What Python does with a list that has a table, or that needs one."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradmesh.api.array import Array
+from gradmesh.api.control.outlines import Leaf
 from gradmesh.api.control.regions import LoopRegion
 from gradmesh.api.operands import cast
 from gradmesh.api.python import growth
@@ -23,7 +25,9 @@ from gradmesh.api.python.tables import (
     table_of,
 )
 from gradmesh.api.python.values import opened
-from gradmesh.api.standard.manipulation import moveaxis, reshape
+from gradmesh.api.standard import creation, elementwise
+from gradmesh.api.standard.manipulation import concat, moveaxis, reshape, stack
+from gradmesh.api.standard.searching import sort
 from gradmesh.ir import INDEX
 from gradmesh.primitives.arrays import scalar
 lazy from gradmesh.api.python.loops import for_
@@ -176,6 +180,42 @@ def columns_to_move(session: Session, items: list[Any]) -> list[Array]:
     return table.filled()
 
 
+def _insert(session: Session, items: list[Any], key: Any, x: Any) -> None:
+    append(session, items, x)
+    table: Table = items[0]
+    last = table.count - 1
+    position = elementwise.clip(elementwise.where(key < 0, key + last, key), 0, last)
+    for column in columns_to_move(session, items):
+        places = creation.arange(column.shape[0])
+        column[...] = column[
+            elementwise.where(places == position, last, places - (places > position))
+        ]
+
+
+def _numbers(session: Session, items: list[Any]) -> Array | None:
+    """The array of a list of numbers, if some are traced."""
+    if table := table_of(items):
+        is_flat = isinstance(table.outline, Leaf) and not table.outline.type.shape
+        return table.filled()[0] if is_flat else None
+    own = list(opened(items))
+    is_traced = all(map(is_scalar, own)) and any(isinstance(x, Array) for x in own)
+    return stack(own) if is_traced else None
+
+
+def _index(numbers: Array, x: Any) -> Array:
+    is_found = concat([numbers == x, creation.ones(1, bool)])
+    position = Array(is_found.argmax()._read(), weak=True)
+    return required(position, position < numbers.shape[0], ValueError, "x is not in the list")
+
+
+def _sort(session: Session, items: list[Any], key: Any = None, reverse: bool = False) -> None:
+    if key is not None:
+        return session.callee(unpack(session, items).sort)(key=key, reverse=reverse)  # type: ignore[no-any-return]
+    (column,) = columns_to_move(session, items)
+    column[...] = sort(column, descending=reverse)
+    return None
+
+
 def _reverse(session: Session, items: list[Any]) -> None:
     for column in columns_to_move(session, items):
         column[...] = column[::-1].copy()
@@ -185,7 +225,7 @@ def unpack(session: Session, items: list[Any]) -> list[Any]:
     """Make it a plain list again, for a change that its table does not know."""
     if (table := table_of(items)) is not None:
         if growth.younger_regions(session, items) or table.parent is not None:
-            refuse("can only be indexed, appended to, extended, popped and reversed there")
+            refuse("can only be indexed, grown, shortened, reversed and sorted there")
         items[:] = table.items()
     return items
 
@@ -204,14 +244,25 @@ def method(session: Session, items: Any, name: str) -> Callable[..., Any] | None
         return lambda *args: _GROWING[name](session, items, *args)
     if name == "extend":
         return lambda x: _extend_plain(session, items, x)
+    if name in ("index", "count") and (numbers := _numbers(session, items)) is not None:
+        if name == "count":
+            return lambda x: Array((numbers == x).sum()._read(), weak=True)
+        return lambda x, *ends: opened(items).index(x, *ends) if ends else _index(numbers, x)
     if (table := table_of(items)) is None:
         return None
+    if name == "sort" and _numbers(session, items) is not None:
+        return functools.partial(_sort, session, items)
     if name == "copy":
         return lambda: table.sliced(slice(None))
     return (lambda: _reverse(session, items)) if name == "reverse" else None
 
 
-_GROWING: dict[str, Callable[..., Any]] = {"append": append, "extend": extend, "pop": pop}
+_GROWING: dict[str, Callable[..., Any]] = {
+    "append": append,
+    "extend": extend,
+    "pop": pop,
+    "insert": _insert,
+}
 
 
 def _stacked(rows: Array, axis: int = 0) -> Array:

@@ -258,6 +258,12 @@ class Expressions(ast.NodeTransformer):
             return ast.Call(node.func, [load("__class__"), load(first)], [])
         if is_builtin and name in _FOLDS and (folded := self._fold(node)):
             return folded
+        lone = node.args[0] if len(node.args) == 1 else None
+        if name == "zip" and isinstance(lone, ast.Starred) and not node.keywords:
+            return hook("unzipped", self.visit(node.func), self.visit(lone.value))
+        takes_all = is_builtin and name in ("min", "max", "sorted")
+        if takes_all and isinstance(lone, ast.GeneratorExp):
+            node.args = [ast.copy_location(ast.ListComp(lone.elt, lone.generators), lone)]
         arguments = list(map(self.header if in_header else self.visit, node.args))
         for keyword in node.keywords:
             value = self.visit(keyword.value)

@@ -26,7 +26,7 @@ from gradmesh.api.python.outside import Outside, is_tree_object, is_value
 from gradmesh.api.scope import Cell, CompileScope, Scope, concrete, current_scope
 from gradmesh.errors import TraceError
 from gradmesh.ir import Constant, Value, Var
-lazy from gradmesh.api.python import lists, tables, values
+lazy from gradmesh.api.python import carried_lists, lists, tables, values
 lazy from gradmesh.api.python.replays import Handler, Replay
 
 # An integer argument within this needs no checks for overflow in ordinary index arithmetic.
@@ -108,7 +108,7 @@ class Session(Tracer):
         self.written: set[int] = set()
         self.has_tables = False
         # The lists that may have iterators, and those that the next `for` counts through.
-        self.iterated: set[int] = set()
+        self.iterated: dict[int, None] = {}
         self.spanned: list[tuple[list[Any], Any]] = []
         self.counters: set[Value] = set()
         # For each new generator, how to get its inverse; and those whose inverse has run.
@@ -253,6 +253,18 @@ class Session(Tracer):
         if isinstance(x, CONTAINERS):
             return {key: self.load(Item(x, key)) for key in keys_of(x)}
         return super().fields(x)
+
+    def list_outline(self, items: list[Any]) -> Any:
+        return carried_lists.outline_of(self, items) if self.has_tables else None
+
+    def joined_lists(self, x: Any, y: Any, widens: bool) -> Any:
+        return carried_lists.joined(self, x, y, widens)
+
+    def listed(self, items: list[Any], outline: Any) -> Any:
+        return carried_lists.listed(self, items, outline)
+
+    def unlisted(self, x: Any) -> list[Any]:
+        return carried_lists.unlisted(self, x)
 
     def _holds_atoms(self, x: Any) -> bool:
         return (

@@ -71,6 +71,7 @@ class Table:
         self.parent: Table | None = None
         # By identity, the lists that its rows were, unless one of them may be in it twice.
         self.rows: dict[int, Any] | None = {}
+        self._heirs: list[Table] = []
         self.owns_rows = self.is_spoiled = self.has_lent = False
 
     @staticmethod
@@ -81,7 +82,7 @@ class Table:
         as_rows = _is_row(outline) if outline else are_rows(items)
         stored = [_stored(session, x, as_rows) for x in items]
         outline = _common(session, stored, outline)
-        leaves = _leaves(session, outline)
+        leaves = leaves_of(session, outline)
         cells = [[x for _, x in _parts(session, outline, own)] for own in stored]
         columns = [_column(leaf, [own[n] for own in cells]) for n, leaf in enumerate(leaves)]
         table = Table(session, outline, columns, len(items))
@@ -119,17 +120,26 @@ class Table:
     def row_size(self) -> int:
         return max(1, sum(math.prod(column.shape[1:]) for column in self.columns))
 
-    def reshape(self, outline: Outline, room: int) -> None:
-        """Move the items to other columns, for an outline that suits them too."""
-        session, old_room = self.session, self.room
-        template = outlines.rebuilt(session, self.outline, iter(self.columns), refuse, [])
+    def columns_for(self, outline: Outline, room: int) -> list[Array]:
+        """New columns with its items, for an outline that suits them too."""
+        template = outlines.rebuilt(self.session, self.outline, iter(self.columns), refuse, [])
         columns = []
-        for leaf, old in _parts(session, outline, template):
+        for leaf, old in _parts(self.session, outline, template):
             columns.append(new := creation.zeros((room, *leaf.type.shape), leaf.type.dtype))
-            if old is not UNUSED and old_room:
-                new[:old_room] = old
-        self.outline, self.columns, self.room = outline, columns, room
-        self.bound(old_room)
+            if old is not UNUSED and self.room:
+                new[: self.room] = old
+        return columns
+
+    def reshape(self, outline: Outline, room: int) -> None:
+        self.bound(self.room)
+        self.outline, self.columns, self.room = outline, self.columns_for(outline, room), room
+
+    def inherit(self, sources: Sequence[Table]) -> None:
+        """Note that its items are those of other tables, and so are spoiled along with them."""
+        self.rows = None
+        for source in sources:
+            source._heirs.append(self)
+            self.is_spoiled |= source.is_spoiled
 
     def widened(self, x: Any) -> Outline:
         """An outline for its items and one more."""
@@ -164,6 +174,8 @@ class Table:
 
     def spoil(self) -> None:
         self.is_spoiled = True
+        for heir in self._heirs:
+            heir.spoil()
         if self.has_lent:
             self.check()
 
@@ -176,7 +188,7 @@ class Table:
                 refuse("has a row that is used after the list has grown")
 
     def _rebuilt(self, cells: Sequence[Array]) -> Any:
-        leaves = _leaves(self.session, self.outline)
+        leaves = leaves_of(self.session, self.outline)
         values = (cell._read() for cell in cells)
         arrays = map(functools.partial(outlines.array_for, self.session), leaves, values)
         return outlines.rebuilt(self.session, self.outline, arrays, refuse, [])
@@ -241,10 +253,21 @@ class Table:
         for target, column in zip(padded, columns, strict=True):
             target[:count] = column
         part = Table(self.session, self.outline, padded, count)
-        part.rows = None
-        for _, spoilers in self.session.kept.values():
-            spoilers += [part.spoil] * (self.spoil in spoilers)
+        part.inherit([self])
         return self.session.born([part])
+
+    def unzipped(self) -> list[list[Any]] | None:
+        """A list for each part of its items, if those are tuples."""
+        if not isinstance(self.outline, Node) or self.outline.cls not in (tuple, list):
+            return None
+        columns, found = iter(self.columns), []
+        for child in self.outline.children.values():
+            own = [next(columns).copy() for _ in leaves_of(self.session, child)]
+            part = Table(self.session, child, own, self.count)
+            part.room = self.room
+            part.inherit([self])
+            found.append(self.session.born([part]))
+        return found
 
     def stacked(self) -> Array | None:
         """`np.array` of the list, unless its items are not numbers, arrays or sequences of them."""
@@ -400,17 +423,24 @@ def _varying(session: Session, outline: Outline) -> Outline:
         outline = outlines.opened(session, outline)
     if not isinstance(outline, Node):
         return outline
+    if outline.cls is outlines.Listed:
+        refuse("cannot hold long lists inside other objects")
     return Node(outline.cls, {key: _varying(session, x) for key, x in outline.children.items()})
 
 
 def _common(session: Session, items: Sequence[Any], outline: Outline | None) -> Outline:
-    found: Outline = outline or Same(UNUSED)
-    for x in items:
-        own = outlines.outline_of(session, x, functools.partial(_is_opened, session))
+    is_opened = functools.partial(_is_opened, session)
+    each = [outlines.outline_of(session, x, is_opened) for x in items]
+    return common_outline(session, [outline or Same(UNUSED), *each])
+
+
+def common_outline(session: Session, each: Sequence[Outline]) -> Outline:
+    found: Outline = Same(UNUSED)
+    for own in each:
         found = outlines.joined(session, found, _varying(session, own), widens=True)
     if isinstance(found, Conflict):
         refuse(f"needs items of one structure, shape and dtype, got {found.reason}")
-    leaves = _leaves(session, found)
+    leaves = leaves_of(session, found)
     if not all(type(length) is int for leaf in leaves for length in leaf.type.shape):
         refuse("needs arrays of one fixed shape; pad them, or join them with np.concatenate")
     if len(leaves) > _MOST_COLUMNS:
@@ -423,7 +453,7 @@ def _parts(session: Session, outline: Outline, x: Any) -> list[tuple[Leaf, Any]]
     return [(leaf, own) for leaf, own in parts if isinstance(leaf, Leaf)]
 
 
-def _leaves(session: Session, outline: Outline) -> list[Leaf]:
+def leaves_of(session: Session, outline: Outline) -> list[Leaf]:
     return [leaf for leaf, _ in _parts(session, outline, UNUSED)]
 
 

@@ -116,7 +116,7 @@ def opened(x: Any, depth: int = 1) -> Any:
         return x
     if table_of(x):
         return session.born([opened(own, depth - 1) for own in session.fields(x).values()])
-    session.iterated.add(id(x))
+    session.iterated[id(x)] = None
     if depth == 1 and not session.is_outside(x):
         return x
     fields = session.fields(x)
@@ -130,7 +130,7 @@ def each(x: Any, depth: int = 0) -> Any:
     if session is None:
         return x
     if type(x) is list and not session.is_outside(x) and not table_of(x):
-        session.iterated.add(id(x))
+        session.iterated[id(x)] = None
         # Its items may change while the loop runs.
         return session.born(opened(usable(item), depth) for item in x)
     items = opened(x)
