@@ -218,3 +218,25 @@ def test_the_checker_finds_a_wrong_derivative_at_its_order(dtype):
     gm.testing.check_gradients(sine, x, order=1)
     with pytest.raises(AssertionError, match="order 2"):
         gm.testing.check_gradients(sine, x)
+
+
+def test_an_eager_forward_rule_runs_at_the_call_and_gives_the_value():
+    rng = np.random.default_rng(0)
+
+    def noisy_product(x):
+        for scale in (2.0, 3.0):
+
+            def forward(x):
+                gain = scale * rng.random()
+                return x * gain, gain
+
+            noisy = gm.custom_vjp(lambda x: forward(x)[0])
+            noisy.defvjp(forward, lambda gain, g: (g * gain,))
+            x = noisy(x)
+        return 2 * x
+
+    for value, slope in (
+        gm.value_and_grad(noisy_product)(1.0),
+        gm.jvp(noisy_product, (1.0,), (1.0,)),
+    ):
+        assert_same(slope, value)

@@ -13,9 +13,10 @@ from gradmesh.api.autodiff.gradients import directions
 from gradmesh.api.control.loops import checkpoint_count
 from gradmesh.api.control.state import Arguments, State
 from gradmesh.api.operands import cast
-from gradmesh.api.scope import Scope, invoke, is_eager
+from gradmesh.api.scope import Scope, concrete, invoke, is_eager
 from gradmesh.errors import TraceError
-from gradmesh.ir import Builder, Value, Values, bind, building, current_builder
+from gradmesh.ir import Builder, Value, Values, Var, bind, building, current_builder
+from gradmesh.ir.builder import RunningBuilder
 from gradmesh.primitives.arrays.movement import filled
 from gradmesh.primitives.control.calls import ONLY_BRANCH, Checkpoint
 from gradmesh.primitives.control.loop_switch import Body
@@ -28,6 +29,10 @@ def _called_on_copies(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[
     """As in a trace, neither writes to the arguments nor to the results reach other arrays."""
     own_args, own_kwargs = Arguments((args, kwargs)).copied()
     return Arguments(fn(*own_args, **own_kwargs)).copied()
+
+
+def _carries_derivative(x: Value) -> bool:
+    return isinstance(x, Var) and x.builder.carries_derivative(x)
 
 
 def checkpoint(fn: Callable[..., Any], *, checkpoints: int | None = None) -> Callable[..., Any]:
@@ -140,8 +145,11 @@ class _CustomFunction:
                 f"{list(bound.kwargs)}; make them positional parameters"
             )
         call = _Invocation(self, bound.args)
-        results = custom_call(self.what, call.primal, call.given.values, *self._derivatives(call))
+        results = self._emitted(call)
         return call.result.holding(results).tree()
+
+    def _emitted(self, call: _Invocation) -> Values:
+        return custom_call(self.what, call.primal, call.given.values, *self._derivatives(call))
 
     def _derivatives(self, call: _Invocation) -> tuple[Body, Pull | None]:
         raise TypeError(f"{self.what} has no rule")
@@ -194,7 +202,32 @@ class custom_vjp(_CustomFunction):
         a tuple with each argument's cotangent, or None for zeros."""
         self._rules = [forward, backward]
 
-    def _derivatives(self, call: _Invocation) -> tuple[Body, Pull | None]:
+    def _emitted(self, call: _Invocation) -> Values:
+        """Under one eager derivative, the forward rule runs now, and its result is the one used.
+
+        Later it would draw other random numbers, and see what its variables have become.
+        """
+        builder, arguments = current_builder(), call.given.values
+        is_first = type(builder) is RunningBuilder and builder.parent is None
+        if not (is_first and self._rules and any(map(_carries_derivative, arguments))):
+            return super()._emitted(call)
+
+        @functools.cache
+        def forward() -> tuple[Values, Body]:
+            with building(None):
+                return self._derivatives(call)[1](*map(concrete, arguments))
+
+        def primal(*values: Value) -> Values:
+            # The rule's result is checked against the function's.
+            call.primal(*values)
+            return forward()[0]
+
+        def pull(*_: Value) -> tuple[Values, Body]:
+            return forward()
+
+        return custom_call(self.what, primal, arguments, push_from_pull(pull), pull)
+
+    def _derivatives(self, call: _Invocation) -> tuple[Body, Pull]:
         def pull(*values: Value) -> tuple[Values, Body]:
             with call.scope.entered():
                 found = invoke(self._rule(0, "defvjp"), *call.arguments(values))
