@@ -126,6 +126,8 @@ class Writer:
         running = f"gm.cumulative_sum({x}, axis={axis}, dtype='{self.dtype}')"
         if self.is_half:
             running = f"gm.astype(gm.cumulative_sum({x} > 0, axis={axis}) % 7, '{self.dtype}')"
+        elif self.rng.random() < 0.3:
+            running = f"np.maximum.accumulate({x}, axis={axis})"
         return self.rng.choice(
             [
                 f"{reduced}False)",

@@ -9,6 +9,7 @@ from backends.native.loop_nests import loop_nest
 from backends.test_random_programs import random_machine
 
 import gradmesh as gm
+from gradmesh.transforms.autodiff import undoing
 
 SEEDS = range(*map(int, os.environ.get("NESTS", "0:50").split(":")))
 
@@ -37,6 +38,8 @@ def test_compiled_loops_agree_with_numpy(seed, monkeypatch, tmp_path, run_by_num
 @pytest.mark.parametrize("seed", SEEDS[::5])
 def test_gradients_of_loops_agree_with_differences(seed, monkeypatch, tmp_path):
     random_machine(seed, monkeypatch)
+    if seed % 2:
+        monkeypatch.setattr(undoing, "pays", lambda *_, **__: True)
     (path := tmp_path / "nest.py").write_text(text := "\n".join(loop_nest(seed, ["float64"])))
     names, rng = runpy.run_path(str(path), {"np": np}), np.random.default_rng(seed)
     function, (*arrays, order, k) = names["f"], names["arguments"]

@@ -1,6 +1,7 @@
 """Choices that save passes over memory, at the sizes at which they are made."""
 
 import re
+import runpy
 
 import numpy as np
 import pytest
@@ -97,3 +98,36 @@ def test_the_gradient_of_a_loop_over_sparse_rows_keeps_no_padding():
 
     gradient = gm.compile(gm.grad(total))
     np.testing.assert_allclose(gradient(values, x)[: 3 * rows], x[columns[: 3 * rows]])
+
+
+@pytest.mark.parametrize("key", ["i * i :: i", "i:-3:i", ":: i + 1", "-i::i", "500::i"])
+def test_a_write_with_a_traced_step_stays_in_its_loop(statements, key, tmp_path):
+    (path := tmp_path / "sieve.py").write_text(
+        "def sieve(x):\n"
+        "    for i in range(2, 40):\n"
+        "        if x[0, i] > 0.3:\n"
+        f"            x[:, {key}] = x[:, i : i + 1] / 2\n"
+        "    return x[1]\n"
+    )
+    text = statements(runpy.run_path(str(path))["sieve"], RNG.random((3, 300)))
+    assert key == "500::i" or "While" in text
+
+
+def factorise(a):
+    for i in range(len(a)):
+        for j in range(i):
+            a[i, j] -= a[i, :j] @ a[:j, j]
+            a[i, j] /= a[j, j]
+        for j in range(i, len(a)):
+            a[i, j] -= a[i, :i] @ a[:i, j]
+    return np.log(np.diagonal(a)).sum()
+
+
+def test_a_gradient_undoes_small_writes_and_keeps_no_slices(monkeypatch, capsys):
+    a, direction = RNG.random((12, 12)) + 12 * np.eye(12), RNG.random((12, 12))
+    gradient, inverse = gm.grad(lambda a: factorise(a.copy())), np.linalg.inv(a)
+    second = gm.compile(gm.grad(lambda a: (gradient(a) * direction).sum()))(a)
+    np.testing.assert_allclose(second, -inverse.T @ direction.T @ inverse.T, atol=1e-14)
+    monkeypatch.setenv("GRADMESH_SHOW", "simplify")
+    np.testing.assert_allclose(gm.compile(gradient)(a), inverse.T, atol=1e-14)
+    assert set(re.findall(r"tape of \w+\[(.*?)\]", capsys.readouterr().err)) <= {"", "1, 1"}

@@ -11,11 +11,12 @@ from gradmesh.api.dtypes import Unsupported, as_dtype
 from gradmesh.api.numpy import reductions
 from gradmesh.api.numpy.arguments import along
 from gradmesh.api.numpy.outputs import stored
-from gradmesh.api.operands import as_array, as_axes, as_axis, cast
+from gradmesh.api.operands import as_array, as_axes, as_axis, cast, value_of
 from gradmesh.api.sharding.relayout import on_host
 from gradmesh.api.standard import creation, elementwise, indexing, manipulation, searching
 from gradmesh.api.standard.statistics import Axis, cumulative_prod, cumulative_sum
 from gradmesh.ir import BOOL, DType
+from gradmesh.primitives.arrays.cumulative import Cumulative
 from gradmesh.primitives.arrays.reduction import kept_shape
 
 Binary = Callable[[Array, Array], Array]
@@ -132,6 +133,8 @@ class Folds:
         if self._name in ("add", "multiply", "subtract") and x.dtype != BOOL:
             total = cumulative_prod if self._name == "multiply" else cumulative_sum
             return stored(total(x, axis, dtype=x.dtype), out)
+        if self._name in ("maximum", "minimum") and (x.dtype.kind in "iu" or x.dtype.char in "fd"):
+            return stored(Array(Cumulative(self._name, axis)(value_of(x))), out)
         rows = running(self._function, manipulation.moveaxis(x, axis, 0))
         return stored(manipulation.moveaxis(rows, 0, axis).copy(), out)
 

@@ -14,8 +14,10 @@ from gradmesh.api.lengths.runs import Run
 from gradmesh.api.lengths.symbolic import (
     Integer,
     capacity,
+    floor_divide,
     is_within,
     low,
+    minimum,
     value as value_for,
     variable,
 )
@@ -28,7 +30,7 @@ from gradmesh.ir import BOOL, INDEX, Constant, Literal, NDArray, Shape, Value, c
 from gradmesh.layout import Layout
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import CheckIndex, convert, out_of_bounds
-from gradmesh.primitives.arrays.movement import broadcast_to
+from gradmesh.primitives.arrays.movement import broadcast_to, iota
 
 # Each entry of a key, with the lengths of the axes that it covers.
 Entries = list[tuple[Any, Shape]]
@@ -137,6 +139,21 @@ def position(entry: Any, length: int, size: int = 1) -> Integer:
 def _slice_run(entry: slice, length: int) -> Run:
     first, last = (x if x is None else as_integer(x) for x in (entry.start, entry.stop))
     return Run.sliced(first, last, 1 if entry.step is None else operator.index(entry.step), length)
+
+
+def with_stepped_positions(entries: Entries) -> Entries:
+    """For a write by slices alone: an index array in place of one with a traced, positive step."""
+    if not all(isinstance(entry, slice) or entry is ... for entry, _ in entries):
+        return entries
+    for number, (entry, lengths) in enumerate(entries):
+        step = as_integer(entry.step) if entry is not ... and isinstance(entry.step, Array) else 0
+        if has_symbols(step) and low(step) > 0:
+            run = _slice_run(slice(entry.start, entry.stop), lengths[0])
+            count = minimum(floor_divide(run.size + step - 1, step), capacity(run.size))
+            steps = scalar.multiply(iota(as_shape([count]), 0), value_for(step))
+            places = Array(scalar.add(steps, value_for(run.start)))
+            return [*entries[:number], (places, lengths), *entries[number + 1 :]]
+    return entries
 
 
 def is_traced_mask(entry: Any, lengths: Shape) -> bool:

@@ -35,6 +35,7 @@ from gradmesh.api.standard.index_keys import (
     position,
     positions,
     select,
+    with_stepped_positions,
 )
 from gradmesh.api.standard.manipulation import flat
 from gradmesh.api.standard.result_order import as_indexed, in_order, order_of
@@ -169,7 +170,7 @@ def write(x: Array, key: Any, update: ArrayLike) -> None:
 
 
 def _write(x: Array, key: Any, update: ArrayLike) -> None:
-    entries = entries_of(key, x._value.shape)
+    entries = with_stepped_positions(entries_of(key, x._value.shape))
     if is_basic(entries):
         _write_view(x._as_view().followed_by(pick(entries)), update, has_ellipsis(key))
         return

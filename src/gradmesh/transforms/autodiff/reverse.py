@@ -22,6 +22,7 @@ from gradmesh.ir import (
     Program,
     Value,
     Values,
+    Var,
     evaluate,
     literal,
 )
@@ -31,7 +32,7 @@ from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.control.calls import Checkpoint, CompiledCall, Custom, Duals, OwnRules
 from gradmesh.primitives.control.loop_switch import Loop, Switch, loop, switch
 from gradmesh.primitives.control.tape import ReadTape, WriteTape, tape_of, zeros
-from gradmesh.transforms.autodiff import loop_checkpoints, reverse_calls
+from gradmesh.transforms.autodiff import loop_checkpoints, reverse_calls, undoing
 from gradmesh.transforms.autodiff.eager_recording import BuilderLifetime
 from gradmesh.transforms.autodiff.forward import push_tangents, spread
 from gradmesh.transforms.autodiff.pullbacks import Pullback, Reversed, Use, dense, loop_pullback
@@ -60,11 +61,20 @@ class History:
         """Whether the backward pass can read this value without a tape."""
         return True
 
+    def undoes(self, op: Loop, position: int, first: Value) -> bool:
+        """Whether a loop's backward pass should undo the writes to some of its state."""
+        return undoing.pays(op, position, is_inner=False)
+
+    def note_undone(self, firsts: Values, found: Values) -> None:
+        """Take the values that a loop's backward pass has found again."""
+
 
 class NestedHistory(History):
     """The history of a body: it comes in through extra inputs and leaves through extra outputs."""
 
-    def __init__(self, builder: Builder, invariant: Values, spills: bool) -> None:
+    def __init__(self, builder: Builder, invariant: Values, undoable: Values, spills: bool) -> None:
+        self.undoable = set(undoable)
+        self.undone: dict[Value, Value] = {}
         self.spills = spills
         self.builder = builder
         self.invariant = set(invariant)
@@ -81,6 +91,15 @@ class NestedHistory(History):
 
     def is_invariant(self, value: Value) -> bool:
         return value in self.invariant or isinstance(value, Literal)
+
+    def undoes(self, op: Loop, position: int, first: Value) -> bool:
+        version: Value | None = first
+        while isinstance(version, Var) and version.equation:
+            version = undoing.earlier_version(version.equation, version)
+        return version in self.undoable or undoing.pays(op, position, is_inner=True)
+
+    def note_undone(self, firsts: Values, found: Values) -> None:
+        self.undone.update(zip(firsts, found, strict=True))
 
 
 def linearize(
@@ -161,14 +180,16 @@ class Recorded:
     Attributes:
         forward: `(*inputs, *history)` to `(*outputs, *history)`.
         history: The types of the cursors and tapes. The body's own cursor is at `cursor`.
+        undone: The positions of the state whose writes a backward step undoes.
         backward: Emits one backward step from the inputs (of which it reads only invariant ones),
             the final history, the cursor at which that step wrote, the cotangents of the wanted
-            outputs, and the running totals of the inputs that have them.
+            outputs, the running totals of the inputs that have them, and the undone state.
     """
 
     forward: Program
     history: list[ArrayType]
     cursor: int
+    undone: Sequence[int]
     backward: Callable[..., list[Value]]
 
 
@@ -179,22 +200,31 @@ def _record(
     invariant: Sequence[int],
     accumulated: Sequence[int],
     spills: bool,
+    undoable: Sequence[int] = (),
 ) -> Recorded:
     forward = Builder()
     inputs = [forward.input(type) for type in body.input_types]
-    history = NestedHistory(forward, [inputs[position] for position in invariant], spills)
+    history = NestedHistory(
+        forward, [inputs[p] for p in invariant], [inputs[p] for p in undoable], spills
+    )
     with building(forward):
         outputs, pullback = linearize(body, inputs, active, wanted, history)
 
     def pull(*values: Value) -> list[Value]:
         running = dict(zip(accumulated, values[len(wanted) :], strict=True))
         totals = pullback(values[: len(wanted)], [running.get(position) for position in active])
-        return [t or zeros(inputs[p].type) for p, t in zip(active, totals, strict=True)]
+        return [*dense(totals, [inputs[p] for p in active]), *history.undone.values()]
 
     types = [*(outputs[p].type for p in wanted), *(inputs[p].type for p in accumulated)]
     backward, captured = without_unused(*trace(pull, types))
     tapes = [value for value in history.final if value.type.tape]
-    saved, recomputed = choose_residuals(forward.equations, captured, [*history.invariant, *tapes])
+    ends = {position: (inputs[position], outputs[position]) for position in undoable}
+    undone = dict(zip(history.undone, backward.outputs[len(active) :], strict=True))
+    undo = undoing.Undoing(forward, ends, backward, undone)
+    kept = undo.saved(captured)
+    available = {*history.invariant, *tapes, *undo.versions, *kept}
+    saved, recomputed = choose_residuals(forward.equations, [*captured, *undo.needed], available)
+    saved += kept
 
     cursor = len(history.initial)
     with building(forward):
@@ -208,11 +238,14 @@ def _record(
         known = Environment([inputs[p] for p in invariant], [operands[p] for p in invariant])
         known.update((h, v) for h, v in zip(history.final, final, strict=True) if v.type.tape)
         known.write(saved, [ReadTape()(tape, position) for tape in final[cursor + 1 :]])
-        known.replay(recomputed)
-        return evaluate(backward, [*values, *known.read(captured)])
+        known.write([outputs[p] for p in undo.positions], values[len(types) :])
+        totals = undo.emit_backward(known, recomputed, captured, values[: len(types)])
+        return [*totals[: len(active)], *known.read([inputs[p] for p in undo.positions])]
 
     program, _ = forward.finish([*outputs, *history.final])
-    return Recorded(prune(program), [v.type for v in history.final], cursor, emit_backward)
+    return Recorded(
+        prune(program), [v.type for v in history.final], cursor, undo.positions, emit_backward
+    )
 
 
 def _reverse_loop(op: Loop, use: Use, history: History) -> Reversed:
@@ -221,7 +254,8 @@ def _reverse_loop(op: Loop, use: Use, history: History) -> Reversed:
     constants = [position for position in given if position >= count]
     # A counter follows from the number of the trip, so it needs no tape either.
     invariant = [*op.steps, *range(count, len(operands))]
-    step = _record(op.body, [*active, *constants], active, invariant, constants, spills)
+    undoable = [p for p in active if operands[p].shape and history.undoes(op, p, operands[p])]
+    step = _record(op.body, [*active, *constants], active, invariant, constants, spills, undoable)
 
     def advance(*state: Value) -> list[Value]:
         return evaluate(step.forward, [*state[:count], *operands[count:], *state[count:]])
@@ -242,7 +276,10 @@ def _reverse_loop(op: Loop, use: Use, history: History) -> Reversed:
     trips = _trips(op, operands) or scalar.subtract(end, start)
 
     def backward(values: Values) -> Values:
-        return loop(retreat, [scalar.less(0, trips), trips, *values], op.trips, spills=spills)[2:]
+        state = [scalar.less(0, trips), trips, *values, *(results[p] for p in step.undone)]
+        found = loop(retreat, state, op.trips, spills=spills)[2:]
+        history.note_undone([operands[p] for p in step.undone], found[len(values) :])
+        return found[: len(values)]
 
     return results[:count], loop_pullback(use, count, backward)
 

@@ -10,9 +10,13 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Sequence
 
-from gradmesh.ir import Equation, Value, Values, Var
+from gradmesh.ir import Equation, Primitive, Value, Values, Var
 
 Graph = dict[Hashable, dict[Hashable, float]]
+
+
+def is_repeatable(op: Primitive) -> bool:
+    return op.cheap or op.reads_table
 
 
 def choose_residuals(
@@ -22,7 +26,7 @@ def choose_residuals(
     producers: dict[Value, Equation] = {}
     free = set(available)
     for equation in equations:
-        if equation.op.cheap or equation.op.reads_table:
+        if is_repeatable(equation.op):
             producers.update(dict.fromkeys(equation.results, equation))
             if all(value in free or not isinstance(value, Var) for value in equation.operands):
                 free.update(equation.results)

@@ -10,7 +10,7 @@ from gradmesh.backends.native.ir.expressions import Affine, Axis, Buffer, Guard,
 from gradmesh.backends.native.ir.statements import Level
 from gradmesh.backends.native.llvm.writer import INT32, Function, Lines, Register
 from gradmesh.backends.native.math import operations
-from gradmesh.ir import INDEX, DType
+from gradmesh.ir import BOOL, INDEX, DType
 from gradmesh.layout import Interval
 
 type Pointers = Callable[[Buffer], Register]
@@ -166,6 +166,9 @@ class Elements:
             sides = self._alike(operands, chooser.lanes)
             return operations.operate("where", chooser.splat(sides[0].lanes), *sides)
         if node.op == "convert":
+            inner = operands[0]
+            if inner.op == "convert" and node.dtype == inner.operands[0].dtype == BOOL:
+                return self.value(inner.operands[0])
             return operations.convert(self.value(operands[0]), node.dtype)
         return operations.operate(node.op, *self._alike(operands))
 

@@ -9,6 +9,8 @@ A kernel's domain leaves out the elements at which it changes nothing.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from gradmesh.backends.native.ir.expressions import (
     Affine,
     Guard,
@@ -30,6 +32,14 @@ class Anything(int):
     """A constant that need not be stored, since any value will do in its place."""
 
 
+def _are_same_constant(x: Node, y: Node) -> bool:
+    if not x.op == y.op == "constant" or isinstance(x.detail, Anything) != isinstance(
+        y.detail, Anything
+    ):
+        return False
+    return len({np.asarray(own.detail).astype(own.dtype).tobytes() for own in (x, y)}) == 1
+
+
 def assuming(roots: Iterable[Node], facts: Inequalities) -> dict[Node, Node]:
     """Each node, simplified for the elements at which the facts hold."""
 
@@ -37,7 +47,8 @@ def assuming(roots: Iterable[Node], facts: Inequalities) -> dict[Node, Node]:
         if node.guards:
             guards = open_guards(node.guards, facts)
             if node.op == "guarded":
-                return operands[1] if guards is None else guarded(guards, *operands)
+                is_fixed = guards is None or _are_same_constant(*operands)
+                return operands[1] if is_fixed else guarded(guards or (), *operands)
             if guards is None:
                 return constant(0, node.dtype)
             return Node("load", node.dtype, operands, node.detail, node.position, guards)
@@ -126,7 +137,7 @@ def support(node: Node, facts: Inequalities) -> tuple[tuple[Guard, ...], Node]:
         value = assuming([node], beyond)[node]
         if value.op == "constant" and not fills:
             fills.append(value)
-        return bool(fills) and is_constant(value, fills[0].detail)
+        return bool(fills) and _are_same_constant(value, fills[0])
 
     bounds = _bounds_where(reachable([node]), facts, is_idle)
     return tuple(map(Guard.of, bounds)), fills[0] if fills else node

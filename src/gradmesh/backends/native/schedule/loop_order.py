@@ -161,6 +161,7 @@ def strip_width(kernel: Kernel) -> int:
 def _lanes(kernel: Kernel) -> int:
     sizes = [real_dtype(x.dtype).itemsize for x in kernel.nodes if x.axes and x.dtype.kind in "fc"]
     sizes = sizes or [x.dtype.itemsize for x in kernel.loads if x.axes and x.dtype != BOOL]
+    sizes = sizes or [x.dtype.itemsize for x in kernel.nodes if x.axes and x.dtype != BOOL]
     sizes = sizes or [store.value.dtype.itemsize for store in kernel.stores]
     return max(2, min(32, current_target().vector_bytes // min(sizes)))
 
