@@ -88,8 +88,19 @@ def _from_definition(value: Value, depth: int) -> Integer | None:
             if op is scalar.floor_divide
             else variable(value, 0, high(y) - 1)
         )
+    if op.selects:
+        op, operands = _as_extreme(*operands), operands[1:]
     meaning = _MEANINGS.get(op)
     return meaning and meaning(*(integer(operand, depth - 1) for operand in operands))
+
+
+def _as_extreme(test: Value, x: Value, y: Value) -> Primitive:
+    """Python's `min` and `max` choose between the two sides of a comparison."""
+    if isinstance(test, Var) and test.equation and test.equation.op is scalar.less:
+        sides = list(test.equation.operands)
+        if sides in ([x, y], [y, x]):
+            return scalar.minimum if sides == [x, y] else scalar.maximum
+    return scalar.where
 
 
 def settled(value: Value) -> Literal | None:

@@ -32,7 +32,9 @@ class Anything(int):
     """A constant that need not be stored, since any value will do in its place."""
 
 
-def _are_same_constant(x: Node, y: Node) -> bool:
+def _are_same(x: Node, y: Node) -> bool:
+    if x.op == y.op == "load" and not (x.operands or y.operands):
+        return (x.detail, x.position, x.guards) == (y.detail, y.position, y.guards)
     if not x.op == y.op == "constant" or isinstance(x.detail, Anything) != isinstance(
         y.detail, Anything
     ):
@@ -47,7 +49,7 @@ def assuming(roots: Iterable[Node], facts: Inequalities) -> dict[Node, Node]:
         if node.guards:
             guards = open_guards(node.guards, facts)
             if node.op == "guarded":
-                is_fixed = guards is None or _are_same_constant(*operands)
+                is_fixed = guards is None or _are_same(*operands)
                 return operands[1] if is_fixed else guarded(guards or (), *operands)
             if guards is None:
                 return constant(0, node.dtype)
@@ -137,7 +139,7 @@ def support(node: Node, facts: Inequalities) -> tuple[tuple[Guard, ...], Node]:
         value = assuming([node], beyond)[node]
         if value.op == "constant" and not fills:
             fills.append(value)
-        return bool(fills) and _are_same_constant(value, fills[0])
+        return bool(fills) and _are_same(value, fills[0])
 
     bounds = _bounds_where(reachable([node]), facts, is_idle)
     return tuple(map(Guard.of, bounds)), fills[0] if fills else node

@@ -81,8 +81,17 @@ def near_position_of(frame: Frame, x: Tensor) -> Affine:
     low, high = (form := position_of(frame, x)).bounds()
     if low >= -FAR and high <= FAR + 1:
         return form
-    below = operation("minimum", integer(form), constant(FAR))
-    return _form(frame, operation("maximum", below, constant(-FAR)))
+    if (key := ("near", form)) not in frame.symbols:
+        below = operation("minimum", integer(form), constant(FAR))
+        frame.symbols[key] = _form(frame, operation("maximum", below, constant(-FAR)))
+    return frame.symbols[key]
+
+
+def offset_of(frame: Frame, x: Tensor) -> Affine:
+    """A near position that cancels with its negative, as those of a slice's read and write do."""
+    if (node := x.at(())).op == "negative":
+        return near_position_of(frame, tensors.scalar(node.operands[0])).times(-1)
+    return near_position_of(frame, x)
 
 
 def as_tensor(position: Affine) -> Tensor:

@@ -273,7 +273,7 @@ def _gather(op: Gather, frame: Frame, result: Var, x: Tensor, *indices: Tensor) 
 
 @lower.register
 def _shift(op: Shift, frame: Frame, result: Var, x: Tensor, offset: Tensor) -> Tensor:
-    return tensors.shifted(x, op.axis, integers.near_position_of(frame, offset), result.shape)
+    return tensors.shifted(x, op.axis, integers.offset_of(frame, offset), result.shape)
 
 
 @lower.register

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from gradmesh.backends.native.ir.expressions import Affine, Axis, Guard
-from gradmesh.backends.native.ir.statements import Kernel, Level, Store, indexed_axes
+from gradmesh.backends.native.ir.statements import Kernel, Level, Store, indexed_axes, instructions
 from gradmesh.backends.native.target import current_target
 from gradmesh.ir import BOOL
 from gradmesh.layout import Interval
@@ -57,7 +57,8 @@ def plan_loops(kernel: Kernel) -> list[Level]:
 
 def _accesses(kernel: Kernel) -> list[Affine]:
     stores = [s.position for s in kernel.stores if s.buffer not in kernel.unstored]
-    return [*(load.position for load in kernel.loads), *stores]
+    loads = dict.fromkeys((x.detail, x.position, *x.operands) for x in kernel.loads)
+    return [*(load[1] for load in loads), *stores]
 
 
 def instructions_each(kernel: Kernel, loops: Sequence[Level]) -> float:
@@ -85,7 +86,7 @@ def _free_loops(
         return ordered
     vector = min(levels[::-1], key=lambda level: _cost(kernel, level, accesses, lanes))
     levels.remove(vector)
-    size = len(kernel.nodes) + len(kernel.stores)
+    size = sum(instructions(node.op) for node in kernel.nodes) + len(kernel.stores)
     # A gather over a short run gains nothing from vectors, and its last one costs much.
     gathers = kernel.has_unknown_work and any(
         x.operands and x.axes & vector.mask for x in kernel.loads
@@ -186,7 +187,7 @@ def _merged(levels: Sequence[Level], kernel: Kernel) -> list[Level]:
 
 def _cost(kernel: Kernel, level: Level, accesses: Sequence[Affine], lanes: int) -> float:
     """About how many instructions an element takes if vectors run along this loop."""
-    work: float = sum(bool(node.axes & level.mask) for node in kernel.nodes)
+    work: float = sum(instructions(node.op) for node in kernel.nodes if node.axes & level.mask)
     work += sum(1.5 * lanes for x in accesses if abs(x.step(level.axis)) > 1)
     work += sum(
         2 * lanes for load in kernel.loads if load.operands and load.operands[0].axes & level.mask
@@ -194,7 +195,7 @@ def _cost(kernel: Kernel, level: Level, accesses: Sequence[Affine], lanes: int) 
     folds = sum(
         12 for store in kernel.stores if store.reduction and not store.position.step(level.axis)
     )
-    once = sum(not node.axes & level.mask for node in kernel.nodes if node.axes)
+    once = sum(instructions(x.op) for x in kernel.nodes if x.axes and not x.axes & level.mask)
     return (math.ceil(level.length / lanes) * (work + 1) + folds + once) / level.length
 
 
