@@ -12,13 +12,15 @@ import time
 
 import numpy as np
 
-MOST_RUNS = 30
+MOST_RUNS = 100
 # Some libraries' threads spin for this long after a call, and would slow the next in turn.
-SPIN_SECONDS = 0.12
+SPIN_SECONDS = 0.04
+# No program here writes to a larger array, so processes share its memory.
+MOST_COPIED_BYTES = 10**9
 
 
 def copy(x):
-    return x.copy() if isinstance(x, np.ndarray) else x
+    return x.copy() if isinstance(x, np.ndarray) and x.nbytes < MOST_COPIED_BYTES else x
 
 
 def summaries(arrays):
@@ -46,9 +48,9 @@ def for_jax(function):
 
 
 class Runs:
-    """Calls of one function. Its outputs are its results, and the arguments that it changes."""
+    """Calls of one function. `outputs` picks what others must match, from its result and arguments."""
 
-    def __init__(self, arguments, call, place=copy):
+    def __init__(self, arguments, call, place=copy, outputs=None):
         self._call, self._place, self._arguments = call, place, arguments
         self._given = list(map(place, arguments))
         start = time.perf_counter()
@@ -60,7 +62,7 @@ class Runs:
             if np.ndim(pair[0]) and not np.array_equal(*summaries(pair))
         ]
         results = result if isinstance(result, tuple | list) else [result] * (result is not None)
-        self.results = summaries(results)
+        self.results = summaries(outputs(result, self._given) if outputs else results)
         self.written = summaries(self._given[position] for position in self._changed)
 
     def best(self, seconds):
@@ -103,7 +105,7 @@ class Server:
         return json.loads(self._process.stdout.readline())
 
 
-def race(entries, tolerance, rounds=3, seconds=0.1):
+def race(entries, tolerance, rounds=3, seconds=0.06):
     """The best time, and that of the first call, of each entry that agrees with the first.
 
     `entries` maps names to a server and a request. With no rounds, the first call is the only one.

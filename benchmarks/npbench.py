@@ -1,55 +1,72 @@
 """NPBench's NumPy programs, unchanged under `gm.compile`, beside their ports to other libraries.
 
-    python benchmarks/npbench.py NPBENCH --libraries gradmesh numpy numba jax --times times.json
+    python benchmarks/npbench.py NPBENCH --numba NUMBA_ENV/bin/python --times times.json
 
-NPBENCH is a checkout of https://github.com/spcl/npbench. Times accumulate in the JSON file, so a
-library that needs another environment can be run from there. Every result is checked against
-NumPy's, and a port that fails or disagrees is left out.
+NPBENCH is a checkout of https://github.com/spcl/npbench. Each port runs in a process of its own,
+and they take turns. A port that fails, or disagrees with the first of the list, is left out.
 """
 
 import argparse
 import importlib
 import json
-import statistics
+import shlex
 import sys
-import time
+import tempfile
 from pathlib import Path
 
 import numpy as np
+from in_turns import Runs, Server, for_jax, race, report, serve
 
-# The endings of each library's modules. Numba's object mode is never its fastest.
-PORTS = {
-    "gradmesh": ["numpy"],
-    "numpy": ["numpy"],
-    "numba": ["numba_n", "numba_np", "numba_npr"],
-    "jax": ["jax", "jax_lib"],
-}
-MOST_RUNS = 30
+# Numba's object mode is never its fastest.
+PORTS = ["numpy", "gradmesh", "numba_n", "numba_np", "numba_npr", "jax", "jax_lib"]
 
 
 class Program:
-    def __init__(self, folder, name, preset):
-        self.info = info = json.loads((folder / f"bench_info/{name}.json").read_text())["benchmark"]
-        path = f"npbench/benchmarks/{info['relative_path']}/{info['module_name']}"
-        self._folder, self._path = folder, path
-        self.values = dict(info["parameters"][preset])
-        if init := info.get("init"):
-            make = getattr(self.module(""), init["func_name"])
-            made = make(*(self.values[name] for name in init["input_args"]))
-            names = init["output_args"]
-            self.values.update(zip(names, made if len(names) > 1 else [made], strict=True))
-        self.arguments = [self.values[name] for name in info["input_args"]]
+    """With `kept`, its inputs are made once, in a folder from which all processes map them."""
 
-    def module(self, ending):
+    def __init__(self, folder, name, preset, kept=None):
+        self.info = json.loads(Path(folder, f"bench_info/{name}.json").read_text())["benchmark"]
+        path = f"npbench/benchmarks/{self.info['relative_path']}/{self.info['module_name']}"
+        self._folder, self._path, self._kept = folder, path, kept and Path(kept, f"{preset}_{name}")
+        self.parameters = self.info["parameters"][preset]
+        # This file's own folder is on the path, and its name would hide the package.
+        sys.path.insert(0, str(folder))
+
+    def _module(self, ending):
         return importlib.import_module(self._path.replace("/", ".") + ending)
 
-    def ports(self, library):
-        for ending in PORTS[library]:
-            if (self._folder / f"{self._path}_{ending}.py").exists():
-                yield ending
+    def has(self, port):
+        return port == "gradmesh" or Path(self._folder, f"{self._path}_{port}.py").exists()
 
-    def function(self, ending):
-        return getattr(self.module(f"_{ending}"), self.info["func_name"])
+    def function(self, port):
+        ending = "numpy" if port == "gradmesh" else port
+        return getattr(self._module(f"_{ending}"), self.info["func_name"])
+
+    def _made(self):
+        if not (init := self.info.get("init")):
+            return {}
+        make, names = getattr(self._module(""), init["func_name"]), init["output_args"]
+        made = make(*(self.parameters[name] for name in init["input_args"]))
+        return dict(zip(names, made if len(names) > 1 else [made], strict=True))
+
+    def keep_inputs(self):
+        self._kept.mkdir(exist_ok=True)
+        for name, x in () if any(self._kept.iterdir()) else self._made().items():
+            if type(x) in (int, float):
+                (self._kept / f"{name}.json").write_text(json.dumps(x))
+            else:
+                np.save(self._kept / name, x)
+
+    @property
+    def arguments(self):
+        values = dict(self.parameters)
+        if self._kept:
+            values |= {x.stem: json.loads(x.read_text()) for x in self._kept.glob("*.json")}
+            for path in self._kept.glob("*.npy"):
+                values[path.stem] = np.asarray(np.load(path, mmap_mode="c"))[()]
+        else:
+            values |= self._made()
+        return [values[name] for name in self.info["input_args"]]
 
     def outputs(self, result, arguments):
         """What a call returned, or if nothing, the arguments that it is meant to write."""
@@ -59,59 +76,9 @@ class Program:
         return [named[name] for name in self.info["output_args"] or self.info["array_args"][:1]]
 
 
-def copy(x):
-    return x.copy() if isinstance(x, np.ndarray) else x
-
-
-def summaries(arrays):
-    """A few thousand elements of each array, so that large results need not be kept."""
-    return [np.ravel(x)[:: np.size(x) // 5000 | 1].copy() for x in map(np.asarray, arrays)]
-
-
-def agrees(found, expected, tolerance):
-    def is_close(x, y):
-        x, y = (np.nan_to_num(np.asarray(z, complex), posinf=0, neginf=0) for z in (x, y))
-        scale = np.abs(y).max(initial=0) or 1
-        error = np.linalg.norm((x - y) / scale) if x.shape == y.shape else np.inf
-        return error <= tolerance * np.linalg.norm(y / scale)
-
-    return all(any(is_close(x, y) for x in found) for y in expected)
-
-
-def measure(call, arguments, seconds, place=copy):
-    """The times of the first call and of the best one, and what the first left behind."""
-    given = list(map(place, arguments))
-    start = time.perf_counter()
-    result = call(*given)
-    first, times = time.perf_counter() - start, []
-    written = [x for x in given if np.ndim(x)]
-    left = summaries([*(result if isinstance(result, tuple | list) else [result]), *written])
-    left = left[result is None :]
-    # Only what a call changes has to be copied for the next.
-    originals = summaries(x for x in arguments if np.ndim(x))
-    changed = {
-        id(x)
-        for x, now, before in zip(written, summaries(written), originals, strict=True)
-        if not np.array_equal(now, before)
-    }
-    stale = [id(x) in changed for x in given]
-    deadline = time.perf_counter() + seconds
-    while not times or (time.perf_counter() < deadline and len(times) < MOST_RUNS):
-        given = [place(a) if s else x for a, x, s in zip(arguments, given, stale, strict=True)]
-        del result
-        start = time.perf_counter()
-        result = call(*given)
-        times.append(time.perf_counter() - start)
-    return first, min(times), left
-
-
-def floats_of(arguments):
-    return [p for p, x in enumerate(arguments) if np.ndim(x) and x.dtype.kind == "f"]
-
-
-def gradient(library, function, program):
+def gradient(library, function, program, arguments):
     """The gradient of the sum of a program's first output, for each of its real arrays."""
-    arguments, positions = program.arguments, floats_of(program.arguments)
+    positions = [p for p, x in enumerate(arguments) if np.ndim(x) and x.dtype.kind == "f"]
 
     def total(arrays):
         own = dict(zip(positions, arrays, strict=True))
@@ -121,95 +88,72 @@ def gradient(library, function, program):
     return lambda *given: library.grad(total)([given[p] for p in positions])
 
 
-def contender(library, function, program, differentiates):
-    """The function to time, and how it takes each argument."""
-    if library == "gradmesh":
-        gm = importlib.import_module("gradmesh")
-        return gm.compile(gradient(gm, function, program) if differentiates else function), copy
-    if library == "jax":
-        jax = importlib.import_module("jax")
-        function = jax.jit(gradient(jax, function, program)) if differentiates else function
-        return (
-            lambda *given: jax.block_until_ready(function(*given)),
-            lambda x: jax.numpy.array(x) if isinstance(x, np.ndarray) else x,
-        )
-    if library == "numba" and hasattr(function, "enable_caching"):
+def prepare(port, differentiates, *place):
+    program, library = Program(*place), importlib.import_module(port.split("_")[0])
+    if port.startswith("jax"):
+        library.config.update("jax_enable_x64", True)
+    function, arguments = program.function(port), program.arguments
+    if differentiates:
+        function = gradient(library, function, program, arguments)
+    if port.startswith("jax"):
+        return Runs(arguments, *for_jax(library.jit(function) if differentiates else function))
+    if hasattr(function, "enable_caching"):
         function.enable_caching()
-    return function, copy
+    function = library.compile(function) if port == "gradmesh" else function
+    return Runs(arguments, function, outputs=program.outputs)
 
 
-def expected_outputs(program):
-    given = list(map(copy, program.arguments))
-    return summaries(program.outputs(program.function("numpy")(*given), given))
-
-
-def run(program, options, record):
-    expected = None if options.gradients else expected_outputs(program)
-    tolerance = program.info.get("norm_error", 1e-5)
-    for library in options.libraries:
-        found = []
-        for ending in program.ports(library):
-            try:
-                if library == "jax":
-                    importlib.import_module("jax").config.update("jax_enable_x64", True)
-                function = program.function(ending)
-                call, place = contender(library, function, program, options.gradients)
-                first, best, left = measure(call, program.arguments, options.seconds, place)
-            except Exception as error:
-                print(f"  {library} ({ending}) fails: {str(error)[:300]!r}", file=sys.stderr)
-                continue
-            # NumPy has no gradients, so the first library's are those that the others must match.
-            expected = expected or left[: len(floats_of(program.arguments))]
-            if agrees(left, expected, 1e-3 if options.gradients else tolerance):
-                found.append((best, first))
-            else:
-                print(f"  {library} ({ending}) disagrees", file=sys.stderr)
-        record.pop(library, None)
-        if found:
-            record[library] = dict(zip(("seconds", "first"), min(found), strict=True))
-
-
-def report(records):
-    """A Markdown table of milliseconds, and of gradmesh's speed against the best of the others."""
-    libraries = sorted({x for record in records.values() for x in record} - {"gradmesh"})
-    print(f"| Program | {' | '.join(libraries)} | gradmesh | Speed-up |")
-    print(f"| --- |{' ---: |' * (len(libraries) + 2)}")
-    ratios = []
-    for name, record in sorted(records.items()):
-        times = {library: own["seconds"] * 1e3 for library, own in record.items()}
-        cells = [f"{times[x]:.4g}" if x in times else "" for x in (*libraries, "gradmesh")]
-        ours = times.pop("gradmesh", None)
-        ratios += [min(times.values()) / ours] if ours and times else []
-        print(f"| {name} | {' | '.join(cells)} | {f'{ratios[-1]:.2f}' if ours and times else ''} |")
-    if ratios:
-        mean = statistics.geometric_mean(ratios)
-        print(f"\nGeometric mean of {len(ratios)}: {mean:.2f}. Lowest: {min(ratios):.2f}.")
+def by_library(record):
+    best = {}
+    for port, own in sorted(record.items(), key=lambda item: -item[1]["seconds"]):
+        best[port.split("_")[0]] = own
+    return best
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, help="a checkout of NPBench")
-    parser.add_argument("programs", nargs="*", help="names; by default, all")
-    parser.add_argument("--libraries", nargs="*", choices=PORTS, default=["gradmesh", "numpy"])
-    parser.add_argument("--preset", choices=["S", "M", "L"], default="M")
-    parser.add_argument("--gradients", action="store_true", help="time gradients (gradmesh, jax)")
-    parser.add_argument("--seconds", type=float, default=1.0, help="how long to repeat each call")
-    parser.add_argument("--times", type=Path, help="a JSON file in which times accumulate")
+    option = parser.add_argument
+    option("folder", type=Path, help="a checkout of NPBench")
+    option("programs", nargs="*", help="names; by default, all")
+    option("--ports", nargs="*", default=PORTS, help=", ".join(PORTS))
+    option("--numba", default=sys.executable, help="a Python that has Numba")
+    option("--server", nargs=2, default=(), metavar=("PORT", "COMMAND"), help="see in_turns.serve")
+    option("--preset", choices=["S", "M", "L"], default="M")
+    option("--gradients", action="store_true", help="time gradients (gradmesh, jax)")
+    option("--rounds", type=int, default=3, help="with 0, only the first call is timed")
+    option("--inputs", type=Path, help="a folder in which inputs are kept between runs")
+    option("--times", type=Path, help="a JSON file in which times accumulate")
+    option("--within", type=float, help="only peers within this factor of the best, by --screened")
+    option("--screened", type=Path, help="the times of an earlier run at preset M")
     options = parser.parse_args()
-    # This file's own folder comes first, and its name would hide the package.
-    sys.path[0] = str(options.folder)
     names = options.programs or sorted(x.stem for x in options.folder.glob("bench_info/*.json"))
-    times = (
-        json.loads(options.times.read_text()) if options.times and options.times.exists() else {}
-    )
+    has_times = options.times and options.times.exists()
+    times = json.loads(options.times.read_text()) if has_times else {}
     records = times.setdefault(options.preset + " gradients" * options.gradients, {})
-    for name in names if options.libraries else ():
+    commands = {
+        port: [options.numba if port.startswith("numba") else sys.executable, __file__]
+        for port in options.ports
+    }
+    commands |= {options.server[0]: shlex.split(options.server[1])} if options.server else {}
+    servers = {port: Server(*command) for port, command in commands.items()}
+    for name in names if servers else ():
         print(name, file=sys.stderr)
-        run(Program(options.folder, name, options.preset), options, records.setdefault(name, {}))
+        with tempfile.TemporaryDirectory() as folder:
+            place = [str(options.folder), name, options.preset, str(options.inputs or folder)]
+            (program := Program(*place)).keep_inputs()
+            ports = [port for port in servers if program.has(port)]
+            if options.within:
+                earlier = json.loads(options.screened.read_text())["M"][name]
+                seconds = {x: own["seconds"] for x, own in earlier.items() if x != "gradmesh"}
+                near = [x for x in seconds if seconds[x] <= options.within * min(seconds.values())]
+                ports = [port for port in ports if port in ("gradmesh", *near)]
+            entries = {port: (servers[port], [port, options.gradients, *place]) for port in ports}
+            tolerance = 1e-3 if options.gradients else program.info.get("norm_error", 1e-5)
+            records[name] = race(entries, tolerance, options.rounds)
         if options.times:
             options.times.write_text(json.dumps(times, indent=1))
-    report({name: records[name] for name in names if name in records})
+    report({name: by_library(records[name]) for name in names if name in records})
 
 
 if __name__ == "__main__":
-    main()
+    serve(prepare) if "--serve" in sys.argv else main()
