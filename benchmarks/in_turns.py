@@ -48,7 +48,7 @@ def for_jax(function):
 
 
 class Runs:
-    """Calls of one function. `outputs` picks what others must match, from its result and arguments."""
+    """Calls of one function. `outputs` picks what others must match, as `Program.outputs` does."""
 
     def __init__(self, arguments, call, place=copy, outputs=None):
         self._call, self._place, self._arguments = call, place, arguments

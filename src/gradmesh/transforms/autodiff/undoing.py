@@ -24,7 +24,11 @@ def earlier_version(equation: Equation, x: Value) -> Value | None:
     """The operand of which a result is a later version, if the step between can be undone."""
     op = equation.op
     if isinstance(op, Loop):
-        return equation.operands[list(equation.results).index(x)] if not op.checkpoints else None
+        return (
+            equation.operands[list[Value](equation.results).index(x)]
+            if not op.checkpoints
+            else None
+        )
     return (
         equation.operands[0]
         if op.is_identity or isinstance(op, DynamicUpdate | Overwrite)
@@ -51,7 +55,7 @@ def _writes(body: Program, position: int) -> list[int] | None:
     steps, sizes = _chain(body.equations, body.inputs[position], body.outputs[position]), []
     for equation, x in steps or ():
         if isinstance(equation.op, Loop):
-            if (inner := _writes(equation.op.body, list(equation.results).index(x))) is None:
+            if (inner := _writes(equation.op.body, list[Value](equation.results).index(x))) is None:
                 return None
             sizes += inner
         elif not equation.op.is_identity:
@@ -105,7 +109,7 @@ class Undoing:
         self._forward, self._backward, self._undone = forward, backward, undone
         self._steps: list[Equation] = []
         self._overwritten: list[Value] = []
-        self._made = {
+        self._made: dict[Value, int] = {
             x: n for n, equation in enumerate(backward.equations) for x in equation.results
         }
         # The equation of the backward pass after which each version is known.
@@ -168,7 +172,11 @@ class Undoing:
         return list(dict.fromkeys([*self._overwritten, *early, *starts]))
 
     def emit_backward(
-        self, known: Environment, recomputed: Sequence[Equation], captured: Values, values: Values
+        self,
+        known: Environment[Value],
+        recomputed: Sequence[Equation],
+        captured: Values,
+        values: Values,
     ) -> list[Value]:
         """Emit the backward pass, and what it reads of the trip as soon as that can be known."""
         backward, waiting = self._backward, [list(recomputed), list(self._steps)]

@@ -57,7 +57,7 @@ def plan_loops(kernel: Kernel) -> list[Level]:
 
 def _accesses(kernel: Kernel) -> list[Affine]:
     stores = [s.position for s in kernel.stores if s.buffer not in kernel.unstored]
-    loads = dict.fromkeys((x.detail, x.position, *x.operands) for x in kernel.loads)
+    loads = dict.fromkeys((x.detail, x.position, tuple(x.operands)) for x in kernel.loads)
     return [*(load[1] for load in loads), *stores]
 
 
