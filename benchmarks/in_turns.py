@@ -13,6 +13,8 @@ import time
 import numpy as np
 
 MOST_RUNS = 100
+# A call this long evens out its own noise, and needs one round only.
+LONG_SECONDS = 0.5
 # Some libraries' threads spin for this long after a call, and would slow the next in turn.
 SPIN_SECONDS = 0.04
 # No program here writes to a larger array, so processes share its memory.
@@ -122,15 +124,13 @@ def race(entries, tolerance, rounds=3, seconds=0.06):
             records[name] = {"seconds": answer[2], "first": answer[2]}
         else:
             print(f"  {name} disagrees", file=sys.stderr)
-    for name in [*records] * rounds:
-        # One that is far behind after a whole round cannot be the best.
-        own, others = (
-            records[name],
-            [x["seconds"] for key, x in records.items() if key != "gradmesh"],
-        )
-        if name == "gradmesh" or own["seconds"] == own["first"] or own["seconds"] < 2 * min(others):
-            time.sleep(SPIN_SECONDS)
-            own["seconds"] = min(own["seconds"], entries[name][0].ask(seconds))
+    for number in range(rounds):
+        best = min((x["seconds"] for key, x in records.items() if key != "gradmesh"), default=0)
+        for name, own in records.items():
+            is_behind = name != "gradmesh" and own["seconds"] > 2 * best
+            if not number or not (is_behind or own["seconds"] > LONG_SECONDS):
+                time.sleep(SPIN_SECONDS)
+                own["seconds"] = min(own["seconds"], entries[name][0].ask(seconds))
     for server, _ in entries.values():
         server.ask([])
     return records
