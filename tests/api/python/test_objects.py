@@ -96,6 +96,8 @@ def test_powers_of_integers_may_be_fractions():
 
 def test_integers_beyond_64_bits_work_or_name_the_way_out():
     assert gm.compile(lambda n: (n + 2**70) % 11)(5) == (5 + 2**70) % 11
+    left = gm.compile(lambda seed: seed % 7)
+    assert [left(seed) for seed in (2**70, 2**63, 3)] == [2, 1, 3]
     with pytest.raises(gm.TraceError, match=r"np\.uint64"):
         gm.compile(lambda x: int(x[0]) & (2**64 - 1))(X)
 
@@ -154,3 +156,15 @@ def test_a_derivative_keeps_a_dataclass_settings_and_drops_what_may_be_stale():
     assert slope.weight.tolist() == [15] * 3 and not hasattr(slope, "doubled")
     slope.width = 0
     assert gm.tree.map(np.add, layer, slope).width == 3
+
+
+def test_a_dataclass_argument_brings_the_attributes_that_are_no_fields():
+    def step(layer):
+        layer.later = getattr(layer, "later", 0) + layer.doubled * layer.gain
+        return (layer.weight**2).sum() * layer.width
+
+    compiled, first, second = gm.compile(step), Layer(X), Layer(X)
+    for gain in (1.0, 4.0):
+        first.gain = second.gain = gain
+        assert_close([compiled(first), first.later], [step(second), second.later])
+    assert_close(gm.grad(lambda x: compiled(Layer(x)))(X), 6 * X)

@@ -61,6 +61,11 @@ def _are_tangled(captured: Sequence[Any], shared: Sequence[Any]) -> bool:
     return not are_cells or len(set(map(id, own))) < len(own)
 
 
+def _is_object(x: Any) -> bool:
+    """A dataclass with attributes beyond its fields is followed, as other objects are."""
+    return tree.is_more_than_fields(x) and is_followed(x)
+
+
 @functools.cache
 def _flat_structure(count: int) -> tree.Structure:
     """The structure of a call with only leaves as arguments, which then needs no flattening."""
@@ -191,7 +196,7 @@ class Compiled:
         if self._static:
             args = [Static(x) if p in self._static_positions else x for p, x in enumerate(args)]
             kwargs = {name: Static(x) if name in self._static else x for name, x in kwargs.items()}
-        return tree.flatten_ordered((args, kwargs))
+        return tree.flatten_ordered((args, kwargs), _is_object)
 
     def _specialize(
         self,
@@ -223,7 +228,12 @@ class Compiled:
                 if not leaf.flags.c_contiguous:
                     strides.append(aliases.strides_of(leaf, len(inputs)))
             elif number := _NUMBER_TYPES.get(type(leaf)):
-                value, weak = Constant(number, UNPLACED, np.array(leaf, number.dtype)), True
+                try:
+                    value, weak = Constant(number, UNPLACED, np.array(leaf, number.dtype)), True
+                except OverflowError:
+                    # An integer beyond 64 bits, such as a seed.
+                    fixed = [Static(x) if x is leaf else x for x in leaves]
+                    return self._specialize(fixed, structure, orders, function, pinned)
             elif type(leaf) is Static:
                 signature.append((Static, leaf))
                 continue
