@@ -2,6 +2,7 @@
 
 import operator
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -65,6 +66,14 @@ def test_as_strided_follows_the_strides_that_an_array_reports(arrange):
         assert_same(run(split(VALUES, 3)), windows(VALUES))
     with pytest.raises(ValueError, match="own elements"):
         gm.lib.stride_tricks.as_strided(gm.asarray(VALUES)[:, :2], (3,), (8,)).tolist()
+
+
+def test_threads_fill_their_own_outputs():
+    images = np.random.default_rng(0).random((8, 200, 200))
+    filtered = gm.zeros(images.shape)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda x, y: ndimage.median_filter(x, 3, output=y), images, filtered))
+    assert_same(filtered, ndimage.median_filter(images, (1, 3, 3)))
 
 
 def test_a_later_write_to_that_output_raises():

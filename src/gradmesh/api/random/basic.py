@@ -13,6 +13,7 @@ from gradmesh.api.operands import as_axis, as_lengths, cast, common_dtype, value
 from gradmesh.api.scope import known
 from gradmesh.api.sharding.defaults import made_by_default, placed_by_default
 from gradmesh.api.standard import searching
+from gradmesh.api.standard.compile_when_large import made_together
 from gradmesh.ir import FLOAT64, INDEX, DType, Shape, Value, literal
 from gradmesh.ir.types import BFLOAT16, kind
 from gradmesh.primitives.arrays import scalar
@@ -188,9 +189,11 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0) -> Array:
 
 def draw(what: str, key: ArrayLike, shape: ShapeLike, finish: Callable[[Value], Value]) -> Array:
     own, lengths = as_key(what, key), as_shape(what, shape)
-    return Array(
-        made_by_default(lambda: finish(threefry(own, placed_by_default(_counters(lengths)))))
-    )
+
+    def make() -> Value:
+        return finish(threefry(own, placed_by_default(_counters(lengths))))
+
+    return made_together(math.prod(lengths), lambda: Array(made_by_default(make)))
 
 
 def _counters(shape: Shape) -> Value:

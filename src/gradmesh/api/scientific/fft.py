@@ -8,6 +8,7 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype
 from gradmesh.api.numpy.outputs import stored
 from gradmesh.api.operands import as_array, as_axes, as_axis, as_shape, shape_of, value_of
+from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.creation import Device, made_on
 from gradmesh.api.standard.elementwise import conj
 from gradmesh.api.standard.manipulation import roll
@@ -224,6 +225,7 @@ def rfftfreq(n: int, d: float = 1.0, device: Device = None, *, dtype: Any = None
     return _frequencies(n, n // 2 + 1, n + 1, d, dtype, device)
 
 
+@fused
 def _shift(x: ArrayLike, axes: int | Lengths, direction: int) -> Array:
     array = as_array(x)
     chosen = as_axes(axes, array.ndim)

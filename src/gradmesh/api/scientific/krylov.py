@@ -132,12 +132,14 @@ def _minimal_residual(
         x, size, count, r, _ = state
 
         def step(inner: Any) -> Any:
-            k, _, basis, turns, triangle = inner
-            w, column = matvec(precondition(basis[k])), as_array(0)
+            k, _, turns, triangle = inner
+            w, column = matvec(precondition(basis[k].copy())), creation.zeros_like(identity[0])
+            found = basis[: k + 1]
             # Twice is enough to make it orthogonal.
             for _ in range(2):
-                weights = tensordot(conj(basis), w, w.ndim)
-                w, column = w - tensordot(weights, basis, 1), column + weights
+                weights = conj(tensordot(found, conj(w), w.ndim))
+                w = w - tensordot(weights, found, 1)
+                column[: k + 1] += weights
             rest = _norm(w)
             basis[k + 1] = where(rest == 0, 0, w / rest)
             column = turns @ column
@@ -147,17 +149,18 @@ def _minimal_residual(
             turns[k], turns[k + 1] = conj(c) * upper + s * lower, c * lower - s * upper
             column[k] = radius
             triangle[k] = column
-            return k + 1, abs(turns[k + 1, 0]) * size, basis, turns, triangle
+            return k + 1, abs(turns[k + 1, 0]) * size, turns, triangle
 
+        # Outside the loop's state, so that eager code too writes a row in place.
         basis = manipulation.broadcast_to(creation.zeros_like(r), (length + 1, *r.shape)).copy()
         basis[0] = r / size
-        start = 0, size, basis, identity, identity
-        k, _, basis, turns, triangle = while_loop(
+        start = 0, size, identity, identity
+        k, _, turns, triangle = while_loop(
             lambda inner: (inner[0] < length) & goes_on(inner[1], count), step, start
         )
         sides = where(creation.arange(length + 1, device=NO_MESH) < k, turns[:, 0] * size, 0)
         weights = solve_triangular(triangle.T, sides, on_failure="nan")
-        x = x + precondition(tensordot(weights, basis, 1))
+        x = x + precondition(tensordot(weights[:k], basis[:k], 1))
         r = b - matvec(x)
         after = _norm(r)
         # A cycle that gains nothing would be repeated exactly.

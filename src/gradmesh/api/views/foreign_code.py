@@ -3,13 +3,15 @@
 It asks the array nothing by which it could be told apart, so it is known by its frame.
 """
 
+import sys
 import threading
+import traceback
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from gradmesh.api.ownership import write_lock
+from gradmesh.api.ownership import ONE_HOLDER, write_lock
 from gradmesh.api.views.view import View, in_its_order, is_in_memory, require_writable
 from gradmesh.ir import Constant, NDArray, current_builder
 
@@ -53,17 +55,30 @@ def _are_one(x: Any, y: Any) -> bool:
 swaps = _Swaps()
 
 
+def _is_ndimage(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("scipy.ndimage.")
+
+
 class _Lent(Constant):
-    """Memory to which a routine may write, until the array is next used."""
+    """Memory to which routines may write, until the array is next used.
 
-    __slots__ = ("_loan",)
+    Attributes:
+        loans: What each routine was given, and its thread.
+    """
 
-    def __init__(self, like: Constant, whole: NDArray, loan: NDArray) -> None:
+    __slots__ = ("loans",)
+
+    def __init__(self, like: Constant, whole: NDArray) -> None:
         super().__init__(like.type, like.layout, whole)
-        self._loan = loan
+        self.loans: list[tuple[NDArray, int]] = []
 
     def whole(self) -> NDArray:
-        self._loan.flags.writeable = False
+        for loan, thread in self.loans:
+            frame = None if thread == threading.get_ident() else sys._current_frames().get(thread)
+            if frame and any(_is_ndimage(own) for own, _ in traceback.walk_stack(frame)):
+                raise ValueError("another thread may still be writing to this array, as output=")
+            loan.setflags(write=False)
+        self.loans = []
         return super().whole()
 
     def shards(self) -> Any:
@@ -76,8 +91,7 @@ def export_for(x: Any, caller: FrameType) -> NDArray | None:
     if caller.f_code is _AS_STRIDED:
         return _with_its_strides(x._as_view())
     # Given a read-only `output=`, `zoom` writes to a copy.
-    is_ndimage = str(caller.f_globals.get("__name__")).startswith("scipy.ndimage.")
-    is_output = is_ndimage and caller.f_locals.get("output") is x
+    is_output = _is_ndimage(caller) and caller.f_locals.get("output") is x
     return _lent(x._as_view()) if is_output else None
 
 
@@ -103,7 +117,10 @@ def _lent(view: View) -> NDArray:
                 "SciPy cannot write to an array that is traced, on XLA or in several processes; "
                 "leave out output=, and assign the result"
             )
-        whole = in_its_order(cell)
-        loan = view.on_host(whole).view()
-        cell._write(_Lent(old, whole, loan))
+        # Threads may fill different parts, unless a copy has come to share the memory.
+        if not (
+            type(old) is _Lent and old.loans and sys.getrefcount(cell._value) == ONE_HOLDER + 1
+        ):
+            cell._write(old := _Lent(old, in_its_order(cell)))
+        old.loans.append((loan := view.on_host(old._whole).view(), threading.get_ident()))
     return loan

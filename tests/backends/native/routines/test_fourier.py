@@ -40,6 +40,11 @@ def test_random_transforms(seed, run_by_numpy, monkeypatch):
     assert not run_by_numpy
 
 
+@pytest.mark.parametrize("kind", ["rfft", "irfft"])
+def test_a_long_real_line_with_a_large_prime_factor(kind):
+    check(kind, 2 * 43 * 93, [9], 1, False, "backward", np.random.default_rng(0))
+
+
 def test_lines_do_not_mix():
     x = draw(np.random.default_rng(0), 9, 32)
     x[2, 5], x[3] = np.nan, x[3] * 1e200

@@ -42,7 +42,9 @@ SHORTEST_MATRIX = 128
 @rules.lower.register
 def _fourier(op: Fourier, frame: Frame, result: Var, x: Tensor) -> Tensor:
     lines = x.size // x.shape[op.axis]
-    if radices(op.length) is None and (op.length > LONGEST_LINE or not _fills(lines, x.dtype)):
+    is_halved = op.kind in ("rfft", "irfft") and op.length % 2 == 0
+    is_long = op.length > LONGEST_LINE * (1 + is_halved)
+    if radices(op.length) is None and (is_long or not _fills(lines, x.dtype)):
         return expand(frame, partial(_by_convolution, op), [x])
     target = frame.place_for(result)
     order = [*(axis for axis in range(result.ndim) if axis != op.axis), op.axis]
