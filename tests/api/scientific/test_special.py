@@ -86,3 +86,9 @@ def test_complex_arguments_are_left_to_scipy():
     assert_same(scipy.special.erfc(gm.asarray(z)), scipy.special.erfc(z))
     with pytest.raises(gm.TraceError, match="real numbers"):
         gm.compile(lambda z: scipy.special.erfc(z))(z)
+
+
+@pytest.mark.parametrize("order", [0, 1, 2, 16, 17, -3])
+def test_yn_of_a_fixed_order(order):
+    x = np.array([0, 1e-200, 0.01, 0.7, 30, 900, -1, np.nan])
+    assert_same(gm.special.yn(order, x), scipy.special.yn(order, x))

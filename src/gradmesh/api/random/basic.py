@@ -9,6 +9,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype, floating
+from gradmesh.api.lengths.symbolic import capacity
 from gradmesh.api.operands import as_axis, as_lengths, cast, common_dtype, value_of
 from gradmesh.api.scope import known
 from gradmesh.api.sharding.defaults import made_by_default, placed_by_default
@@ -182,9 +183,11 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0) -> Array:
 
     values = value_of(x)
     if not values.ndim:
-        return Array(placed_by_default(order(operator.index(x))))
+        count = operator.index(x)
+        return made_together(count, lambda: Array(placed_by_default(order(count))))
     axis = as_axis(axis, values.ndim)
-    return Array(LayoutLike()(Gather(axis)(values, order(values.shape[axis])), values))
+    places = made_together(capacity(length := values.shape[axis]), lambda: Array(order(length)))
+    return Array(LayoutLike()(Gather(axis)(values, value_of(places)), values))
 
 
 def draw(what: str, key: ArrayLike, shape: ShapeLike, finish: Callable[[Value], Value]) -> Array:

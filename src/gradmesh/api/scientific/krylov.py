@@ -141,7 +141,7 @@ def _minimal_residual(
                 w = w - tensordot(weights, found, 1)
                 column[: k + 1] += weights
             rest = _norm(w)
-            basis[k + 1] = where(rest == 0, 0, w / rest)
+            basis[k + 1] = w / where(rest == 0, 1, rest)
             column = turns @ column
             head = column[k]
             radius = elementary.hypot(abs(head), rest)

@@ -11,8 +11,11 @@ from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import floating
 from gradmesh.api.numpy.ufuncs import Ufunc, universal
 from gradmesh.api.operands import cast, common_dtype, value_of
+from gradmesh.api.scope import known
 from gradmesh.api.standard import elementary, elementwise, statistics
+from gradmesh.api.standard.compile_when_large import fused
 from gradmesh.api.standard.elementwise import apply, where
+from gradmesh.ir import FLOAT64
 from gradmesh.primitives.arrays import scalar
 from gradmesh.primitives.arrays.elementwise import Elementwise
 from gradmesh.primitives.control.calls import require
@@ -25,6 +28,9 @@ __all__ = [
     "log_expit", "log_ndtr", "logit", "logsumexp", "multigammaln", "ndtr", "ndtri", "polygamma",
     "psi", "softmax", "xlog1py", "xlogy", "y0", "y1", "yn", "yv",
 ]  # fmt: skip
+
+# Up to this order, a recurrence is short to compile, and several times as fast as `yv`.
+_LONGEST_RECURRENCE = 16
 
 
 def _real(what: str, *operands: ArrayLike) -> np.dtype[Any]:
@@ -97,7 +103,20 @@ kve = _function(functions.kve, "`kv(order, x) * exp(x)`.")
 @_composed(2)
 def yn(n: Array, x: Array) -> Array:
     """`yv` for a whole order."""
-    return apply(functions.yv, x.dtype, elementwise.trunc(n), x)
+    order = None if n.ndim or (given := known(value_of(n))) is None else given.whole().item()
+    if order is None or not 0 <= order <= _LONGEST_RECURRENCE:
+        return apply(functions.yv, x.dtype, elementwise.trunc(n), x)
+    return _by_recurrence(int(order), x)
+
+
+@fused
+def _by_recurrence(order: int, x: Array) -> Array:
+    """`Y(k + 1) = 2 k Y(k) / x - Y(k - 1)` is stable upwards."""
+    wide = Array(cast(x, FLOAT64))
+    lower, upper = y0(wide), y1(wide)
+    for k in range(1, order):
+        lower, upper = upper, where(upper == -math.inf, upper, 2 * k * upper / wide - lower)
+    return Array(cast(upper if order else lower, x.dtype))
 
 
 @_composed(2)

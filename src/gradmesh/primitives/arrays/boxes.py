@@ -49,6 +49,12 @@ def _batched(steps: Steps) -> Steps:
     return frozendict({axis + 1: step for axis, step in steps.items()})
 
 
+def _copy(x: NDArray) -> NDArray:
+    """Repeated zeros become memory that costs nothing until it is written."""
+    is_zero = x.size and not any(x.strides) and not any(x.flat[:1].tobytes())
+    return np.zeros(x.shape, x.dtype) if is_zero else x.copy()
+
+
 def _every(steps: Steps, ndim: int) -> tuple[slice, ...]:
     return tuple(slice(None, None, steps.get(axis)) for axis in range(ndim))
 
@@ -146,7 +152,7 @@ class DynamicUpdate(Primitive):
         return [x]
 
     def evaluate(self, x: NDArray, update: NDArray, *starts: NDArray) -> Sequence[NDArray]:
-        result, every = x.copy(), _every(self.steps, x.ndim)
+        result, every = _copy(x), _every(self.steps, x.ndim)
         box = result[_key(self.axes, starts, hull(update.shape, self.steps)) or ...]
         box[every] = box[every] + update if self.mode == "add" else update
         return [result]
@@ -214,7 +220,7 @@ class Overwrite(Primitive):
         return [x]
 
     def evaluate(self, x: NDArray, update: NDArray) -> Sequence[NDArray]:
-        result = x.copy()
+        result = _copy(x)
         result[box_slices(self.box) or ...][_every(self.steps, x.ndim)] = update
         return [result]
 
