@@ -22,11 +22,9 @@ def write_lock(cell: Any) -> threading.RLock:
     return lock
 
 
-def _is_plain(block: NDArray, in_any_order: bool = False) -> bool:
+def _is_plain(block: NDArray) -> bool:
     flags = block.flags
-    if flags.owndata:
-        return flags.writeable and (in_any_order or flags.c_contiguous)
-    return flags.writeable and flags.c_contiguous and owns_memory(block)
+    return flags.c_contiguous and flags.writeable and owns_memory(block)
 
 
 def is_private(array: Any, holders: int = 0, in_any_order: bool = False) -> bool:
@@ -35,7 +33,10 @@ def is_private(array: Any, holders: int = 0, in_any_order: bool = False) -> bool
         return False
     value = array._value
     if (shards := value._shards) is None:
-        return getrefcount(value._whole) == ONE_HOLDER and _is_plain(value._whole, in_any_order)
+        if getrefcount(value._whole) != ONE_HOLDER:
+            return False
+        flags = value._whole.flags
+        return (in_any_order and flags.owndata and flags.writeable) or _is_plain(value._whole)
     return all(
         getrefcount(shards[p]) == ONE_HOLDER and _is_plain(shards[p]) for p in range(len(shards))
     )

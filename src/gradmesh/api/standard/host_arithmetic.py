@@ -27,7 +27,7 @@ def _operand(other: Any, own: ArrayType, mesh: Mesh) -> Any:
     if (cls := type(other)) is not Array:
         return other if cls is float or cls is int else None
     given = other._value.type
-    fits = given.dtype is own.dtype and given.shape in (own.shape, ())
+    fits = given.dtype is own.dtype and (given.shape == own.shape or not given.shape)
     return on_host(other, mesh) if fits else None
 
 

@@ -3,6 +3,7 @@
 These shortcuts give what `indexing` would, in a microsecond or two.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, cast
 from weakref import getweakrefcount
@@ -121,6 +122,11 @@ def renew(cell: Any) -> None:
         cell._value = Constant(old.type, old.layout, old._whole)
 
 
+@functools.lru_cache(maxsize=256)
+def _row_type(type: ArrayType) -> ArrayType:
+    return type.with_shape(type.shape[1:])
+
+
 def read_on_host(x: Array, key: Any) -> Array | None:
     """`x[key]` for a plain key, or None where the general way is needed."""
     own = x._value
@@ -129,8 +135,7 @@ def read_on_host(x: Array, key: Any) -> Array | None:
         return None
     is_row = type(key) is int and len(shape) > 1 and -shape[0] <= key < shape[0]
     if is_row and type(own) is Constant and own.layout is UNPLACED:
-        kind = tuple.__new__(ArrayType, (shape[1:], dtype, None))
-        return Array(View(kind, x, (Key(key, shape),), True, None), False)
+        return Array(View(_row_type(own.type), x, (Key(key, shape),), True, None), False)
     mesh = NO_MESH
     if (whole := on_host(x, mesh)) is None and type(x._cell._value) is Constant:
         whole = on_host(x, mesh := mesh_in_memory(x._cell))
@@ -168,8 +173,10 @@ def write_on_host(x: Array, cell: Any, key: Any, update: Any) -> bool:
     # Before the update is read, since that may be part of the same memory.
     if not can_write_in_place(cell):
         return False
-    mesh = NO_MESH if cell._value.layout is UNPLACED else mesh_in_memory(cell)
-    if (place := on_host(x, mesh)) is None:
+    is_unplaced = cell._value.layout is UNPLACED
+    mesh = NO_MESH if is_unplaced else mesh_in_memory(cell)
+    place = cell._value._whole if is_unplaced and x is cell else None
+    if place is None and (place := on_host(x, mesh)) is None:
         return False
     new: Any = on_host(update, mesh) if type(update) is Array else update
     # NumPy's versions differ on a sequence of one element in place of a scalar.

@@ -45,6 +45,7 @@ def outermost_first(strides: Sequence[Any]) -> Order:
 class Step:
     """A way to look at an array."""
 
+    __slots__ = ()
     is_writable = True
     # Whether it keeps all the elements in their order, so that a row-major array stays that.
     keeps_row_major = False
