@@ -34,6 +34,7 @@ from gradmesh.primitives.arrays.elementwise import convert
 from gradmesh.primitives.arrays.layout_constraints import LayoutLike
 from gradmesh.primitives.arrays.movement import Iota, broadcast_to
 from gradmesh.primitives.linalg.matrix import above_diagonal
+from gradmesh.primitives.precision import working
 
 Device = Mesh | Layout | None
 ShapeLike = int | Sequence[int]
@@ -232,7 +233,8 @@ def linspace(
 ) -> Array:
     """`num` evenly spaced values from `start` to `stop`, which may be traced scalars."""
     (count,), own = as_lengths("linspace", num), floating(common_dtype(start, stop, 0.0))
-    wide = np.result_type(FLOAT64, np.complex64 if own.kind == "c" else FLOAT64)
+    # As NumPy rounds, so that the same values fall on the edges of bins.
+    wide = working(own)
     first, last, result = (
         cast(start, wide),
         cast(stop, wide),

@@ -175,7 +175,7 @@ def write_on_host(x: Array, cell: Any, key: Any, update: Any) -> bool:
         return False
     is_unplaced = cell._value.layout is UNPLACED
     mesh = NO_MESH if is_unplaced else mesh_in_memory(cell)
-    place = cell._value._whole if is_unplaced and x is cell else None
+    place: Any = cell._value._whole if x is cell and is_unplaced else None  # type: ignore[attr-defined]
     if place is None and (place := on_host(x, mesh)) is None:
         return False
     new: Any = on_host(update, mesh) if type(update) is Array else update
