@@ -173,3 +173,12 @@ def test_uniform_differentiates_in_its_bounds():
 def test_misuse_names_its_cause(call, error, cause):
     with pytest.raises(error, match=cause):
         call()
+
+
+def test_a_draw_along_a_run_time_inner_axis():
+    def noisy(x):
+        return x + gm.random.uniform(gm.random.key(0), x.shape)
+
+    run = gm.compile(noisy, dynamic={"x": 1})
+    for length in (5, 7):
+        assert_same(run(np.ones((3, length))), noisy(np.ones((3, length))))

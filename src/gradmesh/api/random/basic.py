@@ -9,7 +9,7 @@ import numpy as np
 
 from gradmesh.api.array import Array, ArrayLike
 from gradmesh.api.dtypes import as_dtype, floating
-from gradmesh.api.lengths.symbolic import capacity
+from gradmesh.api.lengths.symbolic import capacity, value as value_for
 from gradmesh.api.operands import as_axis, as_lengths, cast, common_dtype, value_of
 from gradmesh.api.scope import known
 from gradmesh.api.sharding.defaults import made_by_default, placed_by_default
@@ -205,7 +205,7 @@ def _counters(shape: Shape) -> Value:
     for axis in range(len(shape)):
         own = convert(iota(shape, axis), UINT64)
         stride = math.prod(shape[axis + 1 :])
-        own = own if stride == 1 else scalar.multiply(own, stride)
+        own = own if stride == 1 else scalar.multiply(own, convert(value_for(stride), UINT64))
         total = scalar.add(total, own) if axis else own
     return total
 
