@@ -19,6 +19,7 @@ from gradmesh.backends.native.emit.tiles import (
     prefetch,
     transposer,
 )
+from gradmesh.backends.native.ir.recipes import Strided
 from gradmesh.backends.native.ir.statements import Product
 from gradmesh.backends.native.ir.tensors import View
 from gradmesh.backends.native.llvm.writer import POINTER, Module, Register
@@ -192,6 +193,10 @@ class _ProductWriter(RoutineWriter):
         return packed, plan.columns, step
 
 
-def emit_product(module: Module, product: Product, helpers: dict[Any, str]) -> Routine:
+def emit_product(module: Module, product: Product, helpers: dict[Any, Any]) -> Routine:
     """A function of pointers to the result, the two operands and the scratch space."""
-    return _ProductWriter(module, product).emit()
+    # A model repeats a few products many times. Their blocks follow from these.
+    key = *map(Strided.of, (product.result, product.left, product.right)), product.limits
+    if key not in helpers:
+        helpers[key] = _ProductWriter(module, product).emit()
+    return helpers[key]  # type: ignore[no-any-return]

@@ -11,10 +11,11 @@ Products take part as kernels do. No row may need another, so the cores can divi
 an array that only these statements use shrinks to one block.
 """
 
+import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from gradmesh.backends.native.ir.expressions import (
     Affine,
@@ -70,6 +71,8 @@ class Pointers:
     def __init__(self, loops: Sequence[While] = ()) -> None:
         self.aliases = {spare: old for loop in loops for spare, old in loop.aliases.items()}
         self.apart = {pointer for loop in loops for pointer in loop.initial}
+        self._written = functools.cache(lambda own: self._all(x for x in own.touches if x.writes))
+        self._touched = functools.cache(lambda own: self._all(own.touches))
 
     def buffer(self, x: Touch) -> Buffer:
         return self.aliases.get(x.access.buffer, x.access.buffer)
@@ -78,7 +81,13 @@ class Pointers:
         root = self.aliases.get(x.access.buffer.root, x.access.buffer.root)
         return {root} if root in self.apart else kept_by([root])
 
+    def _all(self, touches: Iterable[Touch]) -> set[Buffer]:
+        return {buffer for x in touches for buffer in self.memory(x)}
+
     def conflicts(self, first: Pass, other: Pass) -> Iterator[tuple[Touch, Touch]]:
+        pairs = (first, other), (other, first)
+        if all(self._written(x).isdisjoint(self._touched(y)) for x, y in pairs):
+            return
         for x, y in itertools.product(first.touches, other.touches):
             if (x.writes or y.writes) and not self.memory(x).isdisjoint(self.memory(y)):
                 yield x, y
