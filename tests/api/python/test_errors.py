@@ -43,6 +43,10 @@ def test_python_numbers_do_not_divide_by_zero(function):
     assert_same_outcomes(function, [(0.0, 2.0), (1.5, 0.0), (0.0, -1.0), (-2.0, 3.0)])
 
 
+def test_a_float_meets_a_large_integer():
+    agrees(lambda x: x / math.factorial(25) * 10**25, (0.5,))
+
+
 def test_numpys_numbers_do():
     assert gm.compile(lambda x: 1 / x[0])(np.zeros(1)) == math.inf
     with pytest.raises(ZeroDivisionError):
@@ -107,9 +111,17 @@ def solves(a):
     return "definite", np.linalg.solve(a, a[0])
 
 
+def first_negative(x):
+    try:
+        return np.where(x < 0)[0][0]
+    except IndexError:
+        return -1
+
+
 def test_a_handler_runs_when_pythons_would():
     calls = [(np.array(x),) for x in ([3.0, -1, 2, 4, 5], [-3.0, 0, 2, -1, -1], [1.0] * 5)]
     assert compilations(agrees(catches, *calls)) == 1
+    agrees(first_negative, *calls)
     agrees(solves, (np.eye(2),), (-np.eye(2),))
 
 

@@ -9,6 +9,7 @@ import scipy.interpolate
 import scipy.linalg
 import scipy.sparse.linalg
 import scipy.spatial
+import scipy.stats
 from api.python.agree import agrees, assert_close, compilations, loops
 
 import gradmesh as gm
@@ -31,6 +32,14 @@ def test_scipys_functions_and_objects():
     for x in (X, 2 * X):
         assert_close(compiled(matrix, x), implicit_steps(matrix, x))
     assert compilations(compiled) == 1
+
+
+def test_a_tuple_with_further_attributes():
+    def fit(y):
+        found = scipy.stats.linregress(np.arange(16), y)
+        return found[0], found.rvalue, found.intercept_stderr
+
+    agrees(fit, (X,), (X**2,))
 
 
 def test_what_scipy_cannot_do_there():

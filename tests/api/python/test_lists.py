@@ -116,7 +116,7 @@ def keeps_a_window(x):
     for value in x:
         newest.insert(0, value)
         if len(newest) > 5:
-            newest.pop()
+            del newest[-1]
     nearest = min((i for i in range(50) if x[i] > 0), key=lambda i: x[i])
     return sorted(newest), newest.index(max(newest)), nearest
 
@@ -213,6 +213,28 @@ def grows_as_it_is_read(x):
         if len(found) < 40:
             found.append(value)
     return found
+
+
+def grows_under_a_branch_as_it_is_read(x):
+    queue = [8.0]
+    for value in queue:
+        if value > abs(x[0]):
+            queue.append(value / 2)
+    return queue
+
+
+def resumes_an_iterator(x):
+    values = (2 * value for value in x[:5])
+    for value in values:
+        if value < 0:
+            break
+    return list(values)
+
+
+@pytest.mark.parametrize("function", [grows_under_a_branch_as_it_is_read, resumes_an_iterator])
+def test_an_iterator_that_tracing_cannot_follow_is_refused(function):
+    with pytest.raises(gm.TraceError, match="iterat"):
+        gm.compile(function)(X)
 
 
 def beyond_64_bits(x):

@@ -343,3 +343,15 @@ def test_what_would_be_read_only_once_is_refused():
     ):
         with pytest.raises(gm.TraceError):
             gm.compile(function)(np.ones(2))
+
+
+def test_a_returned_dataclass_keeps_attributes_that_are_not_fields():
+    @dataclasses.dataclass
+    class Grid:
+        x: np.ndarray
+
+        def __post_init__(self):
+            self.step = self.x[1] - self.x[0]
+
+    compiled = gm.compile(lambda x: Grid(x * 2))
+    assert [compiled(x).step for x in (X, 2 * X)] == [2, 4]

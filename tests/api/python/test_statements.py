@@ -575,6 +575,7 @@ def test_plain_loops_differentiate_and_map():
     assert_close(gm.vmap(gm.compile(newton))(a), a**0.5)
     assert_close(gm.grad(gm.compile(newton))(4.0), 0.25)
     assert_close(gm.compile(gm.grad(gm.grad(newton)))(4.0), -1 / 32)
+    assert_close(gm.compile(gm.grad(gm.grad(gm.grad(newton))))(4.0), 3 / 256)
     assert_close(gm.compile(gm.vmap(gm.grad(newton)))(split(a, 3)), 0.5 * a**-0.5)
     assert_close(gm.compile(gm.vmap(checked_root))(abs(X)[None]), np.sqrt(abs(X))[None])
 
@@ -582,11 +583,13 @@ def test_plain_loops_differentiate_and_map():
 def on_two_devices(backend="native"):
     def function(x, n):
         assert x[0] > 0
+        history = [x[0]]
         for i in range(1, n):
             if x[i] > 3:
                 break
             x[i] += x[:i].sum()
-        return (x * x).sum() + newton(x[0])
+            history.append(history[-1] * x[i])
+        return (x * x).sum() + newton(x[0]) + sum(history)
 
     layout = gm.Layout(["d"], gm.Mesh({"d": 2}, backend=backend))
     x, expected = gm.relayout(X, layout), X.copy()

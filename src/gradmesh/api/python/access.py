@@ -233,6 +233,9 @@ def _key_of(session: Session, x: Any, key: Any) -> Any:
         if isinstance(entry, Array) and entry.dtype.kind == "i":
             holds = ((-length <= entry) & (entry < length)).all()
             entries[axis] = required(entry, holds, IndexError, "an index is out of bounds")
+        elif type(entry) is int and isinstance(length, Array):
+            holds = (-length <= entry) & (entry < length)
+            required(length, holds, IndexError, "an index is out of bounds")
         elif not isinstance(entry, int | slice):
             break
     return tuple(entries)
@@ -337,6 +340,9 @@ def store_item(session: Session, x: Any, key: Any, value: Any) -> None:
             return lists.store(session, x, key, value)
         if are_numbers and len(x) <= _MOST_SELECTED:
             return _stored_at(session, x, key, value)
+    if value is UNBOUND and not isinstance(key, slice) and lists.wants_table(session, x):
+        lists.pop(session, x, key)
+        return None
     if table_of(x):
         session.will_change(x)
     key = operators.as_key(key)

@@ -44,16 +44,27 @@ def _example(type: ArrayType, number: int, is_random: bool) -> NDArray:
     return np.asarray(values if shape else (number + 1) / (number + 3), type.dtype)
 
 
-def _flattened(x: Any) -> list[Any]:
+def _parts(x: Any) -> list[Any] | None:
+    """A short sequence's items, and the attributes that some of SciPy's tuples have too."""
     is_sequence = isinstance(x, tuple | list) and len(x) <= _MOST_RESULTS
-    return [leaf for part in x for leaf in _flattened(part)] if is_sequence else [x]
+    return [*x, *getattr(x, "__dict__", {}).values()] if is_sequence else None
+
+
+def _flattened(x: Any) -> list[Any]:
+    parts = _parts(x)
+    return [x] if parts is None else [leaf for part in parts for leaf in _flattened(part)]
 
 
 def _like(x: Any, leaves: Iterator[Any]) -> Any:
-    if not isinstance(x, tuple | list) or len(x) > _MOST_RESULTS:
+    if (parts := _parts(x)) is None:
         return next(leaves)
-    parts = [_like(part, leaves) for part in x]
-    return parts if type(x) is list else type(x)(*parts) if hasattr(x, "_fields") else tuple(parts)
+    parts = [_like(part, leaves) for part in parts]
+    if isinstance(x, list):
+        return parts[: len(x)]
+    made = tuple.__new__(type(x), parts[: len(x)])
+    if hasattr(x, "__dict__"):
+        vars(made).update(zip(vars(x), parts[len(x) :], strict=True))
+    return made
 
 
 def _type_of(x: Any) -> ArrayType | None:

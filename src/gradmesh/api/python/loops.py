@@ -379,7 +379,11 @@ def for_(
         return _finished(ending, orelse, last)
     if session is not None and (feed := generators.feed_of(session, items)) is not None:
         return _finished(generators.run(session, feed, body, variables), orelse, last)
-    return _finished(_unrolled(_over(iter(each(items)), body), variables), orelse, last)
+    ending = _unrolled(_over(iter(each(items)), body), variables)
+    if session is not None and ending and len(ending.jumps) > 1 and isinstance(items, Iterator):
+        # Tracing has taken all its items, but the code may jump before the last.
+        session.spent.add(id(session.born(items)))
+    return _finished(ending, orelse, last)
 
 
 def while_(

@@ -53,6 +53,9 @@ def binary(name: str, x: Any, y: Any) -> Any:
         x, y = _folded(x), _folded(y)
         if not integers.are_numbers(x, y):
             return _operator(name)(x, y)
+        if name == "truediv" or not (integers.is_integer(x) and integers.is_integer(y)):
+            # No array holds an integer beyond 64 bits, and here Python too makes it a float.
+            x, y = (float(z) if type(z) is int and z.bit_length() > 63 else z for z in (x, y))
         return domains.of_operator(name, x, y, integers.binary(name, x, y))
     if (result := _by_users(session, name, f"r{name}", x, y)) is not NotImplemented:
         return result

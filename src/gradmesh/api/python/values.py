@@ -84,7 +84,10 @@ def with_items(x: Any, fields: dict[Any, Any]) -> Any:
 
 def consume(session: Session, iterator: Any) -> None:
     if id(iterator) in session.spent:
-        raise Unlisted("a generator is used again after a traced loop has gone through it")
+        raise Unlisted(
+            "an iterator is used again after a loop that only the compiled code can end; make a "
+            "list of it first"
+        )
     if session.is_outside(iterator):
         raise TraceError(
             f"a {type(iterator).__name__} from outside would give its next item only once, when "
@@ -131,9 +134,11 @@ def each(x: Any, depth: int = 0) -> Any:
         return x
     if type(x) is list and not session.is_outside(x) and not table_of(x):
         session.iterated[id(x)] = None
-        # Its items may change while the loop runs.
-        return session.born(opened(usable(item), depth) for item in x)
+        # Its items may change while the loop runs. `growth.pack` looks for the iterator object,
+        # which a `for` over the list itself does not make.
+        return session.born(opened(usable(item), depth) for item in iter(x))
     items = opened(x)
+    items = session.born(iter(items)) if type(items) is list else items
     return session.born(opened(item, depth) for item in items) if depth else items
 
 
