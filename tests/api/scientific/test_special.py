@@ -84,8 +84,9 @@ def test_derivatives():
 def test_complex_arguments_are_left_to_scipy():
     z = np.array([1 + 2j])
     assert_same(scipy.special.erfc(gm.asarray(z)), scipy.special.erfc(z))
+    assert_same(gm.compile(lambda z: scipy.special.erfc(z))(z), scipy.special.erfc(z))
     with pytest.raises(gm.TraceError, match="real numbers"):
-        gm.compile(lambda z: scipy.special.erfc(z))(z)
+        gm.grad(lambda z: scipy.special.erfc(z).real.sum())(z)
 
 
 @pytest.mark.parametrize("order", [0, 1, 2, 16, 17, -3])
