@@ -65,7 +65,7 @@ class Runs:
         ]
         results = result if isinstance(result, tuple | list) else [result] * (result is not None)
         self.results = summaries(outputs(result, self._given) if outputs else results)
-        self.written = summaries(self._given[position] for position in self._changed)
+        self.left = summaries(x for x in self._given if np.ndim(x))
 
     def best(self, seconds):
         times, deadline = [], time.perf_counter() + seconds
@@ -87,7 +87,7 @@ def serve(prepare):
                 runs = None
                 with contextlib.redirect_stdout(sys.stderr):
                     runs = prepare(*request) if request else None
-                groups = (runs.results, runs.written) if runs else ()
+                groups = (runs.results, runs.left) if runs else ()
                 answer = [[x.view(float).tolist() for x in own] for own in groups]
                 answer += [runs and runs.first]
             else:
@@ -118,9 +118,9 @@ def race(entries, tolerance, rounds=3, seconds=0.06):
         if isinstance(answer := server.ask(request), str):
             print(f"  {name} fails: {answer}", file=sys.stderr)
             continue
-        results, written = ([np.array(x).view(complex) for x in own] for own in answer[:2])
-        expected = expected or results or written
-        if agrees(results + written, expected, tolerance):
+        results, left = ([np.array(x).view(complex) for x in own] for own in answer[:2])
+        expected = expected or results or left
+        if agrees(results + left, expected, tolerance):
             records[name] = {"seconds": answer[2], "first": answer[2]}
         else:
             print(f"  {name} disagrees", file=sys.stderr)
