@@ -8,6 +8,7 @@ and they take turns. A port that fails, or disagrees with the first of the list,
 
 import argparse
 import importlib
+import inspect
 import json
 import shlex
 import sys
@@ -94,7 +95,8 @@ def prepare(port, differentiates, *place):
         library.config.update("jax_enable_x64", True)
     function, arguments = program.function(port), program.arguments
     if differentiates:
-        function = gradient(library, function, program, arguments)
+        # Under its own `jit`, a JAX port's loops have traced counts, and so no reverse mode.
+        function = gradient(library, inspect.unwrap(function), program, arguments)
     if port.startswith("jax"):
         return Runs(arguments, *for_jax(library.jit(function) if differentiates else function))
     if hasattr(function, "enable_caching"):

@@ -107,6 +107,9 @@ def _free_loops(
         has_rows = any(not any(x.mask & level.mask for x in kernel.domain) for level in outer)
         width = 1 if not is_small else 2 if has_rows and not kernel.has_unknown_work else 4
         return [*outer, _with_lanes(vector, lanes * width), *inner]
+    if ordered and levels and vector.length < ORDERED_STRIP:
+        # So few elements could not hide a recurrence's latency.
+        return [*levels[:-1], *ordered, levels[-1], _with_lanes(vector, lanes)]
     # Independent halves hide the latency of a running sum, and the loop's own cost.
     doubles = is_small and vector.length >= 32 * lanes
     return [*levels, *ordered, _with_lanes(vector, lanes * (1 + doubles))]
