@@ -131,3 +131,14 @@ def test_a_gradient_undoes_small_writes_and_keeps_no_slices(monkeypatch, capsys)
     monkeypatch.setenv("GRADMESH_SHOW", "simplify")
     np.testing.assert_allclose(gm.compile(gradient)(a), inverse.T, atol=1e-14)
     assert set(re.findall(r"tape of \w+\[(.*?)\]", capsys.readouterr().err)) <= {"", "1, 1"}
+
+
+def test_one_value_is_written_at_chosen_positions_as_they_lie(statements):
+    def mark(x, counts, rows, columns):
+        is_high = x > 0.5
+        counts[rows[is_high], columns[is_high]] = 7
+        np.add.at(counts[0], columns[~is_high], 1)
+        return counts[1]
+
+    text = statements(mark, RNG.random(40), np.zeros((9, 9), int), *RNG.integers(-9, 9, (2, 40)))
+    assert not re.search(r"\[i0\] add=", text)

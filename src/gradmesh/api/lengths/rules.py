@@ -45,6 +45,7 @@ from gradmesh.primitives.arrays.movement import Broadcast, Flip, Iota, Reshape, 
 from gradmesh.primitives.arrays.reduction import Reduce, identity, reduce
 from gradmesh.primitives.arrays.sorting import Search, Sort
 from gradmesh.primitives.arrays.window import Concatenate, Stride, Window
+from gradmesh.primitives.base import defined_by
 from gradmesh.primitives.linalg.decompositions import LeastSquares
 from gradmesh.primitives.linalg.dot import Dot
 
@@ -272,6 +273,11 @@ def _gather(op: Gather, *operands: Value) -> Value:
 
 
 @translate.register
-def _scatter(op: Scatter, *operands: Value) -> Value:
-    given, _ = _indexed(op, *operands)
+def _scatter(op: Scatter, x: Value, update: Value, *indices: Value) -> Value:
+    repeated = defined_by(data_of(update), Broadcast)
+    if repeated and repeated[1].type.size == 1 and update.shape == indices[0].shape:
+        # One value suits the indices wherever they lie, so those need not be packed.
+        axes = axes_of(indices[0])
+        update = bounded(broadcast_to(repeated[1], tuple(axis.room for axis in axes)), axes)
+    given, _ = _indexed(op, x, update, *indices)
     return bounded(op(*map(data_of, given)), axes_of(given[0]))
