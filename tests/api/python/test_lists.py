@@ -111,6 +111,15 @@ def returns_early(x):
     return "done", list(sizes), np.array(steps)
 
 
+def grows_in_a_branch_and_then_a_loop(x):
+    found = []
+    if x[0] > 0.5:
+        found.append(x[0])
+    for value in x:
+        found.append(value)
+    return found
+
+
 def keeps_a_window(x):
     newest = []
     for value in x:
@@ -125,7 +134,7 @@ def keeps_a_window(x):
     "function",
     [
         *[descent, peaks, flood, longest_rise, warping, distances, walk, consumes],
-        *[returns_early, keeps_a_window],
+        *[returns_early, grows_in_a_branch_and_then_a_loop, keeps_a_window],
     ],
 )
 def test_one_short_program_gives_pythons_answer(function):

@@ -131,7 +131,7 @@ class Table:
         return columns
 
     def reshape(self, outline: Outline, room: int) -> None:
-        self.bound(self.room)
+        self.bound(self.most)
         self.outline, self.columns, self.room = outline, self.columns_for(outline, room), room
 
     def inherit(self, sources: Sequence[Table]) -> None:
