@@ -68,6 +68,14 @@ def warping(x):
     return cost[-1]
 
 
+def counts_paths(x):
+    paths = [[1] * 12 for _ in range(12)]
+    for i in range(1, 12):
+        for j in range(1, 12):
+            paths[i][j] = 0 if x[i + j] > 0.99 else paths[i - 1][j] + paths[i][j - 1]
+    return paths
+
+
 def distances(x):
     total = sum(abs(x[i] - x[j]) for i, j in itertools.combinations(range(len(x)), 2))
     return total, np.array([[a - b for b in x] for a in x])
@@ -134,7 +142,7 @@ def keeps_a_window(x):
     "function",
     [
         *[descent, peaks, flood, longest_rise, warping, distances, walk, consumes],
-        *[returns_early, grows_in_a_branch_and_then_a_loop, keeps_a_window],
+        *[counts_paths, returns_early, grows_in_a_branch_and_then_a_loop, keeps_a_window],
     ],
 )
 def test_one_short_program_gives_pythons_answer(function):

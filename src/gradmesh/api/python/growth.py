@@ -21,6 +21,8 @@ from gradmesh.ir import current_builder
 # Room for all that a loop could add costs under a millisecond up to this many elements. Beyond it,
 # a table starts with the second number of them, or with the third number of items.
 _MOST_FORESEEN, _FIRST_ELEMENTS, _FIRST_ITEMS = 1 << 19, 1 << 17, 16
+# Each list takes two or three.
+_MOST_ATTEMPTS = 256
 _LIST_ITERATORS = (type(iter([0])), type(reversed([0])))
 
 
@@ -94,7 +96,7 @@ class Attempts:
     def run[T](self, attempt: Callable[[], T]) -> T:
         depth = len(self._session.regions)
         try:
-            while True:
+            for _ in range(_MOST_ATTEMPTS):
                 kept, iterated = len(self._session.kept), len(self._session.iterated)
                 try:
                     return attempt()
@@ -108,6 +110,7 @@ class Attempts:
                         self._session.will_change(repack.items)
                         self._plain.append((repack.items, list(repack.items)))
                     repack.change()
+            refuse("needs another table each time that the code is traced")
         except BaseException:
             self.undo()
             raise

@@ -27,7 +27,7 @@ from gradmesh.api.python.session import Session
 from gradmesh.api.standard import creation
 from gradmesh.api.standard.manipulation import stack
 from gradmesh.errors import OutOfRoom
-from gradmesh.ir import ArrayType
+from gradmesh.ir import INDEX, ArrayType
 from gradmesh.primitives.arrays import scalar
 
 # A Python integer, which may be traced.
@@ -217,7 +217,9 @@ class Table:
         assert isinstance(self.outline, Node) and isinstance(self.outline.children[1], Same)
         numbers, kind = self.columns[0][position], self.outline.children[1].value
         inner = ArrayType(numbers.shape[1:], numbers.dtype)
-        outline = _row_outline(inner, kind) if inner.shape else Leaf(inner, kind == "weak", False)
+        is_weak = kind == "weak"
+        number = Leaf(inner, is_weak, False, may_overflow=is_weak and inner.dtype == INDEX)
+        outline = _row_outline(inner, kind) if inner.shape else number
         row = Table(self.session, outline, [numbers], numbers.shape[0])
         row.parent, self.has_lent = self, True
         return self.session.born([row])
