@@ -22,6 +22,8 @@ from gradmesh.primitives.long_sums import SUM_BLOCK, is_long
 
 # The blocks of a long sum form a chain of their own, which this many terms keep short.
 PIECE = 128 * SUM_BLOCK
+# Equal pieces in multiples of this divide evenly among a few cores, whose number must not matter.
+EVEN_PIECES = 4
 # A loop keeps a transposed copy of an operand up to this size. A larger one comes from memory on
 # each trip, and packing it meanwhile costs little.
 HOISTED_BYTES = 1 << 20
@@ -133,17 +135,20 @@ def _as_products(
 
 def _in_pieces(frame: Frame, a: View, b: View, c: View) -> None:
     """Cut the inner axis into a batch of products, and sum their results."""
-    whole, rest = divmod(a.shape[-1], PIECE)
+    terms = a.shape[-1]
+    least = EVEN_PIECES * -(-terms // (EVEN_PIECES * PIECE))
+    piece = max(1, terms // (least * SUM_BLOCK)) * SUM_BLOCK
+    whole, rest = divmod(terms, piece)
     type = c.type.with_shape((whole + bool(rest), *c.shape))
     partial = frame.allocate(type, row_major(type.shape))
 
     def pieces(x: View, axis: int, first: int, count: int, length: int) -> View:
-        shape, stride = [count, *x.shape], PIECE * x.strides[axis]
+        shape, stride = [count, *x.shape], piece * x.strides[axis]
         shape[axis] = length
         strides = (stride, *x.strides)
         return View(x.type.with_shape(tuple(shape)), x.buffer, strides, x.offset + first * stride)
 
-    for run in [(0, whole, PIECE), (whole, 1, rest)][: 1 + bool(rest)]:
+    for run in [(0, whole, piece), (whole, 1, rest)][: 1 + bool(rest)]:
         results = rules.part(partial, 0, *run[:2])
         add_product(frame, pieces(a, -1, *run), pieces(b, -2, *run), results)
     rules.reduce_into(frame, "add", partial, [0], c, fixed_order=True)

@@ -256,9 +256,14 @@ def _divide_product(product: Product, block: Block, cores: int) -> Statement:
     options += sorted([(-2, rows, 2), (-1, columns, 2 * width)], key=lambda option: -option[1])
     # Equal parts of an axis that is only partly used would be unequal work.
     limits = {-2: product.limits[0], -1: product.limits[2]}
-    axis, length, unit = max(
-        options, key=lambda x: (min(x[1] // x[2], 4 * cores), not limits.get(x[0]))
-    )
+
+    def merit(option: tuple[int, int, int]) -> tuple[int, bool]:
+        axis, length, unit = option
+        # Parts of a batch share no operand, and need not be many if they come out even.
+        is_even = axis >= 0 and length % cores == 0
+        return 4 * cores if is_even else min(length // unit, 4 * cores), not limits.get(axis)
+
+    axis, length, unit = max(options, key=merit)
     count = min(cores, product.work // LEAST_WORK, length // unit)
     if count < 2:
         return _blocked(product, block)
