@@ -107,6 +107,7 @@ def test_a_write_with_a_traced_step_stays_in_its_loop(statements, key, tmp_path)
         "    for i in range(2, 40):\n"
         "        if x[0, i] > 0.3:\n"
         f"            x[:, {key}] = x[:, i : i + 1] / 2\n"
+        f"        x[1:, {key}] += x[0, i]\n"
         "    return x[1]\n"
     )
     text = statements(runpy.run_path(str(path))["sieve"], RNG.random((3, 300)))

@@ -25,7 +25,7 @@ from gradmesh.api.python.outside import is_plain_object
 from gradmesh.api.python.session import Session, current_session
 from gradmesh.api.python.tables import is_scalar, table_of
 from gradmesh.api.python.values import COLLECTIONS, Exposure, opened, present, received, usable
-from gradmesh.api.standard.index_keys import positions
+from gradmesh.api.standard.index_keys import entries_of, positions, with_stepped_positions
 from gradmesh.api.standard.manipulation import stack
 from gradmesh.ir import BOOL, INDEX
 
@@ -391,6 +391,13 @@ class Items:
 
 
 def fetched(holder: Attributes | Items, key: Any) -> tuple[Any, Any, Any]:
+    x, slices = holder._holder, key if type(key) is tuple else (key,)
+    has_step = any(isinstance(own, slice) and isinstance(own.step, Array) for own in slices)
+    if has_step and isinstance(x, Array) and (session := current_session()):
+        # No view has a traced step, but what is read here is only written back.
+        entries = entries_of(_array_key(session, key), x._value.shape)
+        if (stepped := with_stepped_positions(entries)) is not entries:
+            key = tuple(entry for entry, _ in stepped)
     return holder, key, holder[key]
 
 
