@@ -128,6 +128,37 @@ def grows_in_a_branch_and_then_a_loop(x):
     return found
 
 
+def grows_in_unrolled_trips(x):
+    found = [0.5]
+    for i in range(4):
+        found.append(x[i])
+        if x[i] < -0.9:
+            break
+    for value in (1.0, 2.0, 3.0):
+        found.append(value)
+        if value * x[1] > 1:
+            break
+    return found
+
+
+def grows_in_peeled_trips(x):
+    found, total = [], 0
+    for i in range(int(abs(x[0]) * 9)):
+        total = total + x[:2]
+        found.append(total[0] + i)
+    return found
+
+
+def grows_in_a_try(x):
+    found = []
+    try:
+        found.append(x[0])
+        found.append(1 / int(x[0] + 0.5))
+    except ZeroDivisionError:
+        found.append(-1.0)
+    return found
+
+
 def keeps_a_window(x):
     newest = []
     for value in x:
@@ -142,6 +173,7 @@ def keeps_a_window(x):
     "function",
     [
         *[descent, peaks, flood, longest_rise, warping, distances, walk, consumes],
+        *[grows_in_unrolled_trips, grows_in_peeled_trips, grows_in_a_try],
         *[counts_paths, returns_early, grows_in_a_branch_and_then_a_loop, keeps_a_window],
     ],
 )

@@ -16,6 +16,7 @@ from gradmesh.api.control.regions import Region, Uncarried
 from gradmesh.api.lengths.checks import checked
 from gradmesh.api.python.branches import Ending, Variables, choose, if_, truth
 from gradmesh.api.python.deferred import raising
+from gradmesh.api.python.growth import Attempts
 from gradmesh.api.python.replays import (
     GIVEN_UP,
     REPLAYED,
@@ -57,12 +58,18 @@ def _first_undecided(
     session: Session, run: Callable[[], Ending], variables: Variables
 ) -> tuple[int, Value] | None:
     """The number and condition of a branch that may raise. Nothing else of the trace is kept."""
-    region = Region("a try statement", is_strict=True)
-    try:
-        with region.recording(variables.places):
+    regions, attempts = list[Region](), Attempts(session)
+
+    def attempt() -> None:
+        regions.append(Region("a try statement", is_strict=True))
+        with regions[-1].recording(variables.places):
             run()
+
+    try:
+        attempts.run(attempt)
+        attempts.undo()
     except Undecided as undecided:
-        program, captured = region.builder.finish([undecided.holds])
+        program, captured = regions[-1].builder.finish([undecided.holds])
         equations = _needed(program.equations, program.outputs[0])
         if any(equation.op.has_effects for equation in equations):
             raise Uncarried("its condition would have an effect twice") from None

@@ -40,6 +40,7 @@ from gradmesh.api.python.deferred import can_wait
 from gradmesh.api.python.growth import Attempts, check_unchanged, pass_on_keepers
 from gradmesh.api.python.session import Retry, Session, current_session
 from gradmesh.api.python.spans import Span, require_length, span_of
+from gradmesh.api.python.tables import refuse
 from gradmesh.api.python.values import each
 from gradmesh.errors import TraceError
 from gradmesh.ir import BOOL, INDEX, Value, Values, current_builder
@@ -74,7 +75,9 @@ def checkpointing(count: int | None) -> Iterator[None]:
 
 
 def _unrolled(
-    trip: Callable[[], Ending], variables: Variables, reason: Exception | None = None
+    next_trip: Callable[[], Callable[[], Ending]],
+    variables: Variables,
+    reason: Exception | None = None,
 ) -> Ending:
     """Run trips until one says that the loop is done. After a traced jump, each is a branch."""
     ending: Ending = None
@@ -86,16 +89,39 @@ def _unrolled(
         if len(equations) > most or guarded > _MOST_GUARDED_TRIPS:
             why = reason or "it is not over a range or the rows of arrays"
             raise TraceError(f"this loop is too long to unroll, and cannot stay a loop: {why}")
-        ending = then(ending, trip, variables)
+        ending = then(ending, next_trip(), variables)
     return renamed(ending, Jump.DONE, Jump.NEXT)
 
 
-def _over(items: Iterator[Any], body: Callable[[Any], Ending]) -> Callable[[], Ending]:
-    def trip() -> Ending:
-        item = next(items, _DONE)
-        return _DONE if item is _DONE else renamed(body(item), Jump.CONTINUE, Jump.NEXT)
+class _Trips:
+    """One trip for each item. A trip under a branch may be traced twice, on the same item."""
 
-    return trip
+    def __init__(self, items: Iterator[Any], body: Callable[[Any], Ending]) -> None:
+        self._items, self._body = items, body
+        self._item: Any = None
+        self._can_repeat = True
+
+    def __call__(self) -> Callable[[], Ending]:
+        is_new = True
+
+        def trip() -> Ending:
+            nonlocal is_new
+            if is_new:
+                is_new, work = False, _work_so_far()
+                self._item = next(self._items, _DONE)
+                self._can_repeat = work == _work_so_far()
+            elif not self._can_repeat:
+                refuse("grows in a loop over an iterator that computes; make a list of it first")
+            item = self._item
+            return _DONE if item is _DONE else renamed(self._body(item), Jump.CONTINUE, Jump.NEXT)
+
+        return trip
+
+
+def _work_so_far() -> tuple[int, ...]:
+    builder, session = current_builder(), current_session()
+    regions = session.regions[-1:] if session else []
+    return len(builder.equations) if builder else 0, *(len(own.before) for own in regions)
 
 
 class _Loop:
@@ -143,9 +169,14 @@ class _Loop:
 
     def _peel(self, holds: Truth) -> Ending:
         self._peeled += 1
-        return if_(
-            holds, lambda: then(self.single(), self.run, self.variables), None, self.variables
-        )
+        state = dict(vars(self))
+
+        def trips() -> Ending:
+            # An arm may be traced twice.
+            vars(self).update(state)
+            return then(self.single(), self.run, self.variables)
+
+        return if_(holds, trips, None, self.variables)
 
     def run(self) -> Ending:
         if (holds := self.first()) is False:
@@ -272,7 +303,9 @@ class _For(_Loop):
         return all(self.session.can_demand(x) for x in traced)
 
     def unrolled(self, holds: Truth, reason: Exception | None) -> Ending:
-        return _unrolled(_over(iter(self._span), self.body), self.variables, reason)
+        span = self._span
+        trips = _Trips(iter(span.positions()), lambda position: self.body(span.at(position)))
+        return _unrolled(trips, self.variables, reason)
 
     def in_python(self) -> Block:
         is_short = self._span.is_known and self._span.count <= _PYTHON_TRIPS
@@ -341,7 +374,7 @@ class _While(_Loop):
                 raise reason
             return self.single() if holds else _DONE
 
-        return _unrolled(trip, self.variables, reason)
+        return _unrolled(lambda: trip, self.variables, reason)
 
     def _known_trips(self) -> Ending:
         holds: Truth = True
@@ -379,7 +412,7 @@ def for_(
         return _finished(ending, orelse, last)
     if session is not None and (feed := generators.feed_of(session, items)) is not None:
         return _finished(generators.run(session, feed, body, variables), orelse, last)
-    ending = _unrolled(_over(iter(each(items)), body), variables)
+    ending = _unrolled(_Trips(iter(each(items)), body), variables)
     if session is not None and ending and len(ending.jumps) > 1 and isinstance(items, Iterator):
         # Tracing has taken all its items, but the code may jump before the last.
         session.spent.add(id(session.born(items)))
@@ -395,5 +428,5 @@ def while_(
 ) -> Ending:
     if (session := current_session()) is not None:
         return _finished(_While(session, body, variables, test).run(), orelse, last)
-    trips = _over(iter(test, False), lambda _: body())
+    trips = _Trips(iter(test, False), lambda _: body())
     return _finished(_unrolled(trips, variables), orelse, last)
