@@ -194,6 +194,23 @@ def test_a_history_differentiates_maps_and_splits():
     assert_close(gm.compile(gm.vmap(gm.grad(loss)))(rows), np.array([*map(gm.grad(loss), rows)]))
 
 
+def test_lists_that_are_zipped_between_their_changes():
+    def remembers(x):
+        steps, sizes = [], []
+        while x @ x > 1e-3:
+            weights, y = [], x.copy()
+            for step, size in zip(reversed(steps), reversed(sizes), strict=False):
+                weights.append(step @ y / size)
+            for step, weight in zip(steps, reversed(weights), strict=False):
+                y += 1e-3 * weight * step
+            steps.append(x - y / 2)
+            sizes.append(x @ x)
+            x = y / 2
+        return x
+
+    agrees(remembers, (X[:3],))
+
+
 def test_a_list_that_outgrows_its_room():
     def snapshots(u):
         found = []

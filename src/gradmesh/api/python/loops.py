@@ -410,6 +410,9 @@ def for_(
         for own, count in spanned:
             require_length(own, count)
         return _finished(ending, orelse, last)
+    if session is not None:
+        # A `zip` that gave no span may have noted some of its lists.
+        session.spanned = []
     if session is not None and (feed := generators.feed_of(session, items)) is not None:
         return _finished(generators.run(session, feed, body, variables), orelse, last)
     ending = _unrolled(_Trips(iter(each(items)), body), variables)
