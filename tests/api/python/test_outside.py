@@ -1,12 +1,14 @@
 """What a compiled function reads from outside is current, and what it assigns there is seen."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import itertools
 import random
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -355,3 +357,48 @@ def test_a_returned_dataclass_keeps_attributes_that_are_not_fields():
 
     compiled = gm.compile(lambda x: Grid(x * 2))
     assert [compiled(x).step for x in (X, 2 * X)] == [2, 4]
+
+
+def test_values_that_are_reached_by_a_call_are_current(monkeypatch):
+    variable, weights = contextvars.ContextVar("variable"), np.ones(4)
+    reference = weakref.ref(weights)
+
+    def scaled(x, scale=1.0):
+        return x * scale
+
+    def function(x):
+        return x * variable.get(1.0), x * reference(), x * globals()["RATE"], scaled(x)
+
+    compiled = gm.compile(function)
+    for change in (
+        lambda: None,
+        lambda: variable.set(3.0),
+        lambda: weights.fill(5),
+        lambda: monkeypatch.setitem(globals(), "RATE", 7.0),
+        lambda: setattr(scaled, "__defaults__", (9.0,)),
+    ):
+        change()
+        assert_close(compiled(X), function(X))
+    assert compilations(compiled) <= 4
+
+
+def test_classes_choose_as_they_do_for_numpys_arrays():
+    @functools.singledispatch
+    def doubled(x):
+        return -x
+
+    @doubled.register
+    def _(x: np.ndarray):
+        return 2 * x if x[0] > 0 else x
+
+    def matching(x):
+        match x:
+            case str():
+                return 0
+            case np.ndarray():
+                return 1
+
+    assert_close(gm.compile(lambda x, s: (doubled(x), doubled(s)))(X, 2.0), (2 * X, -2.0))
+    assert gm.compile(matching)("text") == 0
+    with pytest.raises(gm.TraceError, match="isinstance"):
+        gm.compile(matching)(X)

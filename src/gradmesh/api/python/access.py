@@ -73,6 +73,13 @@ class _Names:
         self[name] = UNBOUND
 
 
+def namespace(names: dict[str, Any]) -> dict[str, Any]:
+    """What `globals()` gave."""
+    if (session := current_session()) is not None and session.outside is not None:
+        session.outside.holder(names)
+    return names
+
+
 def globals_() -> _Names:
     return _Names(sys._getframe(1).f_globals)
 

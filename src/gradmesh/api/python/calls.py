@@ -4,7 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
+import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
@@ -66,6 +69,7 @@ _READERS = frozenset(
 
 
 _MAKES_MANAGER = contextlib.contextmanager(iter).__code__
+_DISPATCHES = functools.singledispatch(iter).__code__  # type: ignore[attr-defined]
 
 
 def _twin(session: Session, function: FunctionType) -> FunctionType | None:
@@ -75,6 +79,12 @@ def _twin(session: Session, function: FunctionType) -> FunctionType | None:
             twin.__defaults__ = tuple(map(session.rooted, function.__defaults__ or ()))
             named = function.__kwdefaults__ or {}
             twin.__kwdefaults__ = {name: session.rooted(x) for name, x in named.items()}
+            if session.outside is not None and (twin.__defaults__ or named):
+                session.outside.require(
+                    f"a default of {function.__name__}",
+                    "{1}.__defaults__ is {2} and {1}.__kwdefaults__ is {3}",
+                    *(function, function.__defaults__, function.__kwdefaults__),
+                )
     return session.twins_of_functions[function]
 
 
@@ -120,10 +130,26 @@ def _manager_maker(session: Session, generator: Any) -> Function | None:
     return lambda *args, **options: session.born(contextlib.contextmanager(own)(*args, **options))
 
 
+def _by_class(function: Any, x: Any, /, *args: Any, **options: Any) -> Any:
+    """A function under `functools.singledispatch`."""
+    cls = type(x) if type(x) in function.registry else callee(type)(x)
+    return callee(function.dispatch(cls))(x, *args, **options)
+
+
+def _looked_up(session: Session, function: Any, /, *args: Any) -> Any:
+    """The value of a weak reference or a context variable, which is one more from outside."""
+    x = function(*args)
+    if session.outside is None or session.is_inside(x) or any(map(session.is_inside, args)):
+        return x
+    return session.outside.asked(functools.partial(function, *args), x, repr(function))
+
+
 def _of_users(session: Session, function: Any) -> Function | None:
     if getattr(function, "__code__", None) is _MAKES_MANAGER and isinstance(function, FunctionType):
         return _manager_maker(session, vars(function)["__wrapped__"])
     if isinstance(function, FunctionType):
+        if function.__code__ is _DISPATCHES:
+            return functools.partial(_by_class, function)
         if is_rewritten(function):
             return function
         twin = _twin(session, function) if is_users(function) else None
@@ -192,6 +218,8 @@ def callee(function: Any) -> Any:
     if (own := _of_users(session, function)) is not None:
         return own
     owner = getattr(function, "__self__", None)
+    if type(function) is weakref.ref or (type(owner) is ContextVar and function == owner.get):
+        return functools.partial(_looked_up, session, function)
     if isinstance(owner, Array) and isinstance(function, MethodType):
         if (own := builtins.FUNCTIONS.get(function.__func__)) is not None:
             return functools.partial(own, owner)
@@ -262,7 +290,15 @@ def manager(x: Any) -> Any:
     return x
 
 
-def subject(x: Any) -> Any:
-    """The subject of a `match`."""
-    session = current_session()
-    return x if session is None else Exposure(session, sees_objects=True)(x)
+def subject(x: Any, *classes: Any) -> Any:
+    """The subject of a `match`, whose patterns name these classes."""
+    if (session := current_session()) is None:
+        return x
+    x = (shown := Exposure(session, sees_objects=True))(x)
+    for cls, array in itertools.product(classes, shown.arrays):
+        if callee(isinstance)(array, cls) != isinstance(array, cls):
+            raise TraceError(
+                f"`case {cls.__name__}()` cannot tell what a traced value stands for; "
+                "use isinstance"
+            )
+    return x

@@ -13,6 +13,7 @@ from gradmesh.api.python.access import (
     global_,
     globals_,
     item,
+    namespace,
     update,
 )
 from gradmesh.api.python.branches import (

@@ -182,6 +182,10 @@ class Outside:
             self._known[id(x)] = (name := self._constant(x)), x, x
             self._paths[name] = path
 
+    def asked(self, ask: Callable[[], Any], x: Any, path: str) -> Any:
+        """Take in `x`, which a function with no effects has given, and is to give at each call."""
+        return self.adopt(x, f"{self._constant(ask)}()", path)
+
     def stands_for(self, x: Any, expression: str, array: Array) -> None:
         self._known.setdefault(id(x), (expression, x, array))
 

@@ -307,7 +307,9 @@ class _Statements(Expressions):
         return self._blocks(node, self._live)
 
     def visit_Match(self, node: ast.Match) -> Any:
-        node.subject, live = hook("subject", self.visit(node.subject)), self._live
+        patterns = (x for case in node.cases for x in ast.walk(case.pattern))
+        classes = [copy.deepcopy(x.cls) for x in patterns if isinstance(x, ast.MatchClass)]
+        node.subject, live = hook("subject", self.visit(node.subject), *classes), self._live
         for case in node.cases:
             case.guard = case.guard and self.decided(case.guard)
             self._blocks(case, live)

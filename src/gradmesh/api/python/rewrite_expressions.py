@@ -256,6 +256,8 @@ class Expressions(ast.NodeTransformer):
         first = next((frame.first for frame in self.frames[::-1] if frame.first), None)
         if is_builtin and name == "super" and not node.args and first:
             return ast.Call(node.func, [load("__class__"), load(first)], [])
+        if is_builtin and name == "globals":
+            return hook("namespace", node)
         if is_builtin and name in _FOLDS and (folded := self._fold(node)):
             return folded
         lone = node.args[0] if len(node.args) == 1 else None
