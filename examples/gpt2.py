@@ -92,19 +92,17 @@ def generate(weights, prompt, count, end, report=None):
     heads, size, _ = weights["h.0.attn.c_proj.weight"].shape
     cache = {h: [gm.zeros((1, heads, len(text), size), gm.float32)] * 2 for h in blocks(weights)}
 
-    def extend(text, cache, tokens, length):
+    def extend(tokens, length):
         last = features(weights, tokens[None], length - len(tokens), cache)[0, -1]
         text[length] = gm.argmax(weights["wte.weight"] @ last)
         if report:
             gm.callback(report)
-        return text, cache, text[length][None], length + 1
+        return length + 1
 
-    def goes_on(state):
-        _, _, token, length = state
-        return (length < len(text)) & (token[0] != end)
-
-    first = extend(text, cache, prompt, len(prompt))
-    return gm.while_loop(goes_on, lambda state: extend(*state), first)[0]
+    length = extend(prompt, len(prompt))
+    while length < len(text) and text[length - 1] != end:
+        length = extend(text[length - 1][None], length)
+    return text
 
 
 def loss(weights, tokens, key):

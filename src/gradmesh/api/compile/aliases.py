@@ -182,6 +182,7 @@ class Results:
         self._inner = [_fresh(cell, self.outputs) for cell in inner]
         self.leaves = [self._slot(x, places) if isinstance(x, Array) else x for x in leaves]
         self.are_fresh = not any(type(x) is Shared for x in self.leaves)
+        self._are_outputs = not inner and all(type(x) is Fresh for x in self.leaves)
 
     def _slot(self, x: Array, places: dict[int, int]) -> Fresh | Padded | Shared:
         place, steps = places.get(id(x._cell)), _steps(x)
@@ -196,6 +197,9 @@ class Results:
 
     def rebuilt(self, outputs: Iterator[Value], given: Sequence[Any]) -> list[Any]:
         """The results. `given` has the arguments and captured arrays, with their new values."""
+        if self._are_outputs:
+            fresh: Any = self.leaves
+            return list(map(Fresh.array, fresh, outputs))
         sources = [*given, *(made(slot, outputs) for slot in self._inner)]
 
         def shared(slot: Shared) -> Array:
