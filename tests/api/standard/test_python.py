@@ -40,8 +40,10 @@ def test_a_traced_array_knows_its_layout():
 
 
 def test_errors_give_the_way_out():
+    counting = gm.compile(lambda n: gm.arange(n[0]))
+    assert [counting(np.array([n])).tolist() for n in (3, 2)] == [[0, 1, 2], [0, 1]]
     with pytest.raises(gm.TraceError, match="static="):
-        gm.compile(lambda n: gm.arange(n[0]))(np.array([3]))
+        gm.compile(lambda n: gm.arange(n[0]))(gm.asarray([3]))
     for nested in ({"w": VALUES}, (VALUES, VALUES[0])):
         with pytest.raises(TypeError, match=r"tree\.map"):
             gm.relayout(nested, split(VALUES, 3).layout)

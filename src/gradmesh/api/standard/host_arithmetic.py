@@ -53,6 +53,7 @@ def binary(ufunc: np.ufunc, general: Operator, reflected: bool = False) -> Opera
         layout = UNPLACED
         if x is None and (found := _shared_layout(self, other)) is not None:
             layout = found
+            layout.mesh.require_own()
             x, y = on_host(self, layout.mesh), _operand(other, own, layout.mesh)
         if x is None or y is None or x.nbytes >= THREADED_BYTES:
             return general(self, other)
