@@ -402,3 +402,13 @@ def test_classes_choose_as_they_do_for_numpys_arrays():
     assert gm.compile(matching)("text") == 0
     with pytest.raises(gm.TraceError, match="isinstance"):
         gm.compile(matching)(X)
+
+
+def test_a_numpy_array_that_is_written_and_returned_stays_the_callers():
+    @gm.compile
+    def step(x):
+        x += 1
+        return x
+
+    first = np.zeros(3)
+    assert step(step(step(first))) is first and first.tolist() == [3, 3, 3]

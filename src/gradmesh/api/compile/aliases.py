@@ -195,14 +195,22 @@ class Results:
         self.outputs += [value_of(x)] if has_value else []
         return Shared(place, steps, has_value)
 
-    def rebuilt(self, outputs: Iterator[Value], given: Sequence[Any]) -> list[Any]:
-        """The results. `given` has the arguments and captured arrays, with their new values."""
+    def rebuilt(
+        self, outputs: Iterator[Value], given: Sequence[Any], written: Sequence[int]
+    ) -> list[Any]:
+        """The results. `given` has the arguments and captured arrays, with their new values.
+
+        A NumPy array whose place is `written` comes back itself, so that later writes reach it.
+        """
         if self._are_outputs:
             fresh: Any = self.leaves
             return list(map(Fresh.array, fresh, outputs))
         sources = [*given, *(made(slot, outputs) for slot in self._inner)]
 
-        def shared(slot: Shared) -> Array:
+        def shared(slot: Shared) -> Any:
+            is_written = slot.steps is None and slot.place in written
+            if is_written and type(given[slot.place]) is np.ndarray and current_builder() is None:
+                return given[slot.place]
             source = sources[slot.place]
             source = sources[slot.place] = source if type(source) is Array else _adopted(source)
             if slot.steps is None:

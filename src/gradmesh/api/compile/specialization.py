@@ -296,7 +296,7 @@ class Specialization:
             _write_all(writes)
             raise
         given = () if self._results.are_fresh else leaves
-        return self._structure.unflatten(self._results.rebuilt(iter(values), given))
+        return self._structure.unflatten(self._results.rebuilt(iter(values), given, self._written))
 
     def _targets(self, leaves: Sequence[Any]) -> list[Any]:
         targets = [leaves[position] for position in self._written]
